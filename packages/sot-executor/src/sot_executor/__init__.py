@@ -1,0 +1,1 @@
+"""The opcode executor, its graphs and its backends."""

@@ -1,0 +1,1 @@
+"""Backends: each turns a `FunctionGraph` into a callable."""

@@ -1,0 +1,140 @@
+"""The graph: the calls into Paddle's C core that a translation made, in their order.
+
+What a backend may rely on, because guards have checked it:
+
+- Each input has the dtype, device, shape and `stop_gradient` of its `Var`, and so has each result.
+  Strides are not guarded, and inputs may overlap in memory or be the same tensor.
+- Sizes that an op needs to agree do agree, even where they are spelt as different polynomials.
+  A symbolic size may be 1, but it never broadcasts: a size that does is the int 1.
+- Every op that can fail on data comes before the first write to an input's storage. If the callable
+  raises, the caller therefore starts again in the interpreter, where Paddle raises its own error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from sot_executor.graph.sizes import Poly, Size, Symbol
+
+
+@dataclass(eq=False, slots=True)
+class Var:
+    """One tensor object. An op that returns an argument has that argument's `Var` as its result."""
+
+    name: str
+    dtype: str  # as in "float32"
+    shape: tuple[Size, ...]
+    stop_gradient: bool = True
+    device: str = "cpu"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, slots=True)
+class Opaque:
+    """An input that is neither a tensor nor a number, such as a NumPy array."""
+
+    name: str
+    kind: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Input: TypeAlias = Var | Symbol | Opaque
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    filename: str
+    lineno: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}"
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """The call `target(*args, **kwargs)`.
+
+    `op` is the name in `paddle._C_ops`, or `Tensor.name` for a C method. Arguments nest lists,
+    tuples and slices around constants, `Var`, `Opaque`, `Poly` (ints) and `Symbol` (floats).
+    """
+
+    op: str
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    result: Any = None  # a Var, None, or nested lists and tuples of those
+    writes: tuple[Var, ...] = ()  # arguments whose storage the call may change
+    renames: Mapping[Var, Var] = field(default_factory=dict)  # same object, new metadata
+    fallible: bool = False  # may raise on some data, so it runs even if its result is unused
+    random: bool = False  # draws from Paddle's generator
+    stateful: bool = False  # changes a mode, such as whether gradients are recorded
+    location: Location | None = None  # the user's line
+
+    def operands(self) -> Iterator[Input]:
+        for leaf in leaves((self.args, tuple(self.kwargs.values()))):
+            yield from inputs_of(leaf)
+
+    def results(self) -> Iterator[Var]:
+        yield from (leaf for leaf in leaves(self.result) if isinstance(leaf, Var))
+        yield from self.renames.values()
+
+
+@dataclass(eq=False)
+class FunctionGraph:
+    """A straight-line program. Calling it takes `inputs` in order and returns `outputs` as a tuple.
+
+    Every symbol that a shape or an argument mentions is among the inputs.
+    """
+
+    inputs: list[Input]
+    nodes: list[Node]
+    outputs: list[Var]
+    name: str = "graph"
+
+    @cached_property
+    def replay(self) -> Callable[..., tuple[Any, ...]]:
+        """The reference meaning: the same calls again, as one generated function."""
+        from sot_executor.graph.replay import compile_replay
+
+        return compile_replay(self)
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self.replay(*inputs)
+
+    def __str__(self) -> str:
+        from sot_executor.graph.printer import format_graph
+
+        return format_graph(self)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if type(tree) in (list, tuple):
+        for item in tree:
+            yield from leaves(item)
+    elif type(tree) is slice:
+        yield from leaves((tree.start, tree.stop, tree.step))
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, item) for item in tree)
+    if type(tree) is slice:
+        return slice(*map_leaves(function, (tree.start, tree.stop, tree.step)))
+    return function(tree)
+
+
+def inputs_of(leaf: Any) -> Iterator[Input]:
+    """The names that a leaf of an argument refers to."""
+    if isinstance(leaf, Poly):
+        yield from leaf.symbols()
+    elif isinstance(leaf, (Var, Symbol, Opaque)):
+        yield leaf

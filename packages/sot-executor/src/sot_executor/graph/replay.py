@@ -1,0 +1,58 @@
+"""The `replay` backend: a graph as straight-line calls of Paddle's own ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sot_executor.graph.ir import FunctionGraph, Node, Opaque, Var
+from sot_executor.graph.sizes import Poly, Symbol
+from sot_executor.script import Script, tuple_of
+
+
+def compile_replay(graph: FunctionGraph) -> Callable[..., tuple[Any, ...]]:
+    script = Script("replay")
+    # Intermediates are dropped at their last use, so that peak memory is no more than eager's.
+    last_use = {var: node for node in graph.nodes for var in mentions(node)}
+    kept = {*graph.inputs, *graph.outputs}
+    for node in graph.nodes:
+        write_node(script, node)
+        if dead := [v.name for v in mentions(node) if last_use[v] is node and v not in kept]:
+            script.line(f"del {', '.join(dead)}")
+    script.line(f"return {tuple_of(var.name for var in graph.outputs)}")
+    return script.compile(map(str, graph.inputs))
+
+
+def mentions(node: Node) -> list[Var]:
+    names = dict.fromkeys([*node.operands(), *node.renames, *node.results()])
+    return [name for name in names if isinstance(name, Var)]
+
+
+def write_node(script: Script, node: Node) -> None:
+    """Append the statements of one node, with each `Var` as a local of its own name."""
+    call = script.call(
+        script.constant(node.target, node.op),
+        [_argument(script, arg) for arg in node.args],
+        {name: _argument(script, arg) for name, arg in node.kwargs.items()},
+    )
+    script.line(call if node.result is None else f"{_pattern(node.result)} = {call}")
+    for old, new in node.renames.items():
+        script.line(f"{new} = {old}")
+
+
+def _argument(script: Script, arg: Any) -> str:
+    if isinstance(arg, (Var, Opaque, Symbol, Poly)):
+        return str(arg)
+    if type(arg) is list:
+        return f"[{', '.join(_argument(script, item) for item in arg)}]"
+    if type(arg) is tuple:
+        return tuple_of(_argument(script, item) for item in arg)
+    if type(arg) is slice and not all(p is None or type(p) is int for p in (arg.start, arg.stop, arg.step)):
+        return f"slice{_argument(script, (arg.start, arg.stop, arg.step))}"
+    return script.constant(arg)
+
+
+def _pattern(result: Any) -> str:
+    if isinstance(result, (list, tuple)):
+        return tuple_of(map(_pattern, result))
+    return result.name if isinstance(result, Var) else "_"
