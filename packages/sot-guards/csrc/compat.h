@@ -1,0 +1,41 @@
+/* Everything that differs between versions of CPython. */
+
+#ifndef SOT_GUARDS_COMPAT_H
+#define SOT_GUARDS_COMPAT_H
+
+#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030E0000
+#error "sot-guards supports CPython 3.11, 3.12 and 3.13"
+#endif
+#ifdef Py_GIL_DISABLED
+#error "sot-guards needs the GIL"
+#endif
+
+/* Borrowed; NULL, with no exception, if the object has died. */
+static inline PyObject *
+weak_referent(PyObject *reference)
+{
+#if PY_VERSION_HEX >= 0x030D0000
+    PyObject *object = NULL;
+    (void)PyWeakref_GetRef(reference, &object);
+    Py_XDECREF(object);         /* it was alive, so it has another owner */
+    return object;
+#else
+    PyObject *object = PyWeakref_GET_OBJECT(reference);
+    return object == Py_None ? NULL : object;
+#endif
+}
+
+/* From 3.12, entering the interpreter from C is charged to a fixed budget
+   that sys.setrecursionlimit does not change. Add to it the cost of that
+   many entries. */
+static inline void
+extend_c_recursion_budget(int entries)
+{
+#if PY_VERSION_HEX >= 0x030C0000
+    PyThreadState_Get()->c_recursion_remaining += 2 * entries;
+#else
+    (void)entries;
+#endif
+}
+
+#endif

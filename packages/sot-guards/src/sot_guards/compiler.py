@@ -1,0 +1,55 @@
+"""From guards and sources to a program for the register machine in C."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from sot_guards._native import Program
+from sot_guards.guards import Guard, IdentityGuard, TensorIs
+from sot_guards.held import Held
+from sot_guards.sources import Call, Dimension, Source, Weak
+from sot_guards.terms import Term
+
+
+class Assembly:
+    """A program that tests `guards` in order and then reads `outputs`. A source is read at its first use."""
+
+    def __init__(self, guards: Iterable[Guard], outputs: Sequence[Source]) -> None:
+        self._listing: list[tuple[str, object, int, tuple[int, ...]]] = []
+        self._registers: dict[Source, int] = {}
+        self.weakly_held: list[Held] = []
+        for guard in guards:
+            self._load_operands(guard)
+            self._emit(guard)
+        for source in outputs:
+            if source not in self._registers:
+                self._load_operands(source)
+                self._load(source)
+        self.program = Program(tuple(self._listing), tuple(self._registers[source] for source in outputs))
+
+    def _load_operands(self, term: Term) -> None:
+        for source in term.walk(self._registers):
+            self._load(source)
+
+    def _load(self, source: Source) -> None:
+        self._emit(source)
+        self._registers[source] = len(self._registers)
+
+    def _emit(self, term: Term) -> None:
+        self._listing.append((*term.instruction(), tuple([self._registers[source] for source in term.operands])))
+        if isinstance(term, Weak | IdentityGuard) and term.held.weak:
+            self.weakly_held.append(term.held)
+
+
+def safety_guards(guards: Sequence[Guard], inputs: Sequence[Source]) -> list[Guard]:
+    """The guards without which compiled code could touch memory out of bounds.
+
+    Those are the guards on tensors, on their sizes, on the code's inputs, and on arithmetic over any of these.
+    """
+    roots = {*inputs, *(guard.source for guard in guards if isinstance(guard, TensorIs))}
+    critical: dict[Source, bool] = {}
+    for guard in guards:
+        for source in guard.walk(critical):
+            derived = isinstance(source, Call) and any(critical[operand] for operand in source.operands)
+            critical[source] = derived or source in roots or isinstance(source, Dimension)
+    return [guard for guard in guards if any(critical[source] for source in guard.operands)]

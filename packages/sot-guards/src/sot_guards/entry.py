@@ -1,0 +1,74 @@
+"""Entries: translations compiled for a table."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING
+
+from sot_guards._native import EntryBase
+from sot_guards.compiler import Assembly, safety_guards
+from sot_guards.guards import Guard
+from sot_guards.reference import cross_check
+from sot_guards.translation import CachePolicy, CustomCode, Translation
+
+if TYPE_CHECKING:
+    from sot_guards.request import Request
+    from sot_guards.table import Table
+
+# Orders the making of entries, and the misses between them.
+clock = itertools.count()
+
+
+class Entry(EntryBase):
+    __slots__ = ("__weakref__", "guards", "made_at", "watchers")
+
+    guards: tuple[Guard, ...]
+    made_at: int
+    watchers: list[weakref.ref[object]]
+
+
+def store(request: Request, translation: Translation, policy: CachePolicy) -> None:
+    """Add an entry to the request's table, until one of the objects that it holds weakly dies."""
+    guards = tuple(translation.guards)
+    function, inputs = (translation.code.function, translation.code.inputs) if translation.code else (None, ())
+    full = shortcut = Assembly(guards, inputs)
+    if policy.skip_guards_after is not None:
+        shortcut = Assembly(safety_guards(guards, inputs), inputs)
+    try:
+        watched = {held.label: held.get() for held in full.weakly_held}  # alive until the entry is in its table
+    except ReferenceError:
+        return
+
+    entry = Entry(
+        request.context,
+        request.options,
+        len(request.args),
+        request.keywords,
+        function,
+        full.program,
+        shortcut=shortcut.program,
+        shortcut_after=policy.skip_guards_after or 0,
+        audit=partial(cross_check, guards, inputs) if policy.cross_check else None,
+    )
+    # The callback holds both weakly, so that an entry is freed as soon as it leaves its table.
+    drop = partial(_drop, weakref.ref(request.table), weakref.ref(entry))
+    entry.watchers = [weakref.ref(obj, drop) for obj in watched.values()]
+    entry.guards = guards
+    entry.made_at = next(clock)
+
+    # No lock is held while translating, so threads that miss together all arrive with the same answer.
+    if not any(rival.made_at > request.made_at and rival.guards == guards for rival in request.comparable_entries()):
+        request.table._add(entry, policy.size_limit)
+
+
+def run_once(code: CustomCode) -> EntryBase:
+    """An entry that belongs to no table and has no guards, for the call that was just translated."""
+    return EntryBase(None, None, 0, (), code.function, Assembly((), code.inputs).program)
+
+
+def _drop(table_ref: weakref.ref[Table], entry_ref: weakref.ref[Entry], _dead: object) -> None:
+    table, entry = table_ref(), entry_ref()
+    if table is not None and entry is not None:
+        table._discard(entry)
