@@ -1,0 +1,186 @@
+"""The project's checks. `nox` runs those that every change must pass, and `nox --list` shows the rest."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.10"
+nox.options.default_venv_backend = "uv|virtualenv"  # uv links Paddle into each environment, where pip unpacks it
+nox.options.download_python = "never"
+
+ROOT = Path(__file__).parent.resolve()
+PYTHONS = ["3.11", "3.12", "3.13"]
+OLDEST_PADDLE = "3.2.2"
+PACKAGES = {folder.name: folder for folder in sorted((ROOT / "packages").glob("sot-*"))}
+PROJECTS = {**PACKAGES, "sot": ROOT}
+C_EXTENSIONS = {"sot-hook": "tests/hook", "sot-guards": "tests/guards"}
+CONFORMANCE = "tests/conformance/run.py"
+QUICKSTART = ROOT / "examples" / "quickstart.py"
+DIST = ROOT / "dist"
+
+
+def add_pyenv_versions_to_path() -> None:
+    """pyenv's shims refuse to run the versions that are installed but not selected."""
+    if shutil.which("pyenv"):
+        versions = Path(subprocess.check_output(["pyenv", "root"], text=True).strip(), "versions")
+        folders = [str(folder) for python in PYTHONS for folder in versions.glob(f"{python}.*[0-9]/bin")]
+        os.environ["PATH"] = os.pathsep.join([*folders, os.environ["PATH"]])
+
+
+add_pyenv_versions_to_path()
+
+
+@nox.session(python=PYTHONS[0])
+def lint(session: nox.Session) -> None:
+    """Check style, types and imports."""
+    install_tools(session, "lint")
+    install_project(session)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+    session.run("mypy")
+
+
+@nox.session(python=PYTHONS)
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments go to pytest."""
+    install_tools(session, "test")
+    install_project(session)
+    session.run("pytest", "-q", *session.posargs)
+
+
+@nox.session(python=PYTHONS)
+def conformance(session: nox.Session) -> None:
+    """Compare translated code with eager code on the conformance cases. Arguments go to their runner."""
+    install_project(session)
+    session.run("python", CONFORMANCE, *session.posargs)
+
+
+@nox.session(python=PYTHONS[0])
+def packaging(session: nox.Session) -> None:
+    """Install the project in each way that a user can, outside the checkout, and run it there."""
+    build_distributions(session)
+    with clean_environment(session) as python:
+        # With pip itself, since that is what users have, and it treats paths and URLs differently from uv.
+        pip = [python, "-m", "pip", "--quiet"]
+        session.run(python, "-m", "ensurepip", external=True, silent=True)
+        for source in (sorted(DIST.glob("*.whl")), [f"git+{ROOT.as_uri()}"]):
+            session.run(*pip, "install", "--no-compile", *source, external=True)
+            session.run(*pip, "check", external=True)
+            session.run(python, shutil.copy(QUICKSTART, "."), external=True)
+            session.run(*pip, "uninstall", "--yes", *PROJECTS, external=True)
+    for folder in PACKAGES.values():
+        with clean_environment(session) as python:
+            session.run("uv", "pip", "install", "--quiet", "--python", python, *rebuilding(), folder)
+            Path("example.py").write_text(readme_examples(folder), encoding="utf-8")
+            session.run(python, "example.py", external=True, silent=True)
+
+
+@nox.session(default=False)
+def dist(session: nox.Session) -> None:
+    """Build every package's sdist and wheel for release, into dist/."""
+    build_distributions(session)
+
+
+@nox.session(python=PYTHONS[0], default=False)
+def bench(session: nox.Session) -> None:
+    """Check and time the workloads. Arguments go to benchmarks/bench.py."""
+    install_project(session)
+    session.run("python", "benchmarks/bench.py", *(session.posargs or ["--tuned", "--contenders", "eager,sot"]))
+
+
+@nox.session(python=PYTHONS[0], default=False)
+def oldest_paddle(session: nox.Session) -> None:
+    """Run the tests and the conformance cases on the oldest supported Paddle."""
+    install_tools(session, "test")
+    install_project(session, f"paddlepaddle=={OLDEST_PADDLE}")
+    session.run("pytest", "-q")
+    session.run("python", CONFORMANCE, *session.posargs)
+
+
+@nox.session(python=PYTHONS, default=False)
+@nox.parametrize("package", list(C_EXTENSIONS), ids=list(C_EXTENSIONS))
+def asan(session: nox.Session, package: str) -> None:
+    """Run a C extension's tests under AddressSanitizer. Needs Linux and gcc."""
+    install_tools(session, "test")
+    flags = "-fsanitize=address -fno-omit-frame-pointer -g -O1 -UNDEBUG -Wall -Wextra"
+    with tempfile.TemporaryDirectory() as scratch:
+        # A copy, so that no later build picks up the instrumented objects.
+        ignored = shutil.ignore_patterns("build", "*.so", "*.egg-info")
+        copy = shutil.copytree(PACKAGES[package], Path(scratch, package), ignore=ignored)
+        session.install(str(copy), env={"CC": "gcc", "CFLAGS": flags, "LDFLAGS": "-fsanitize=address"})
+    sanitized = {
+        "LD_PRELOAD": subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip(),
+        "ASAN_OPTIONS": "detect_leaks=0",  # CPython frees little at exit; the reference-count tests cover leaks
+        "PYTHONMALLOC": "malloc",  # its own allocator would hide objects from the sanitizer
+    }
+    session.run("pytest", "-q", "--capture=sys", C_EXTENSIONS[package], *session.posargs, env=sanitized)
+
+
+def install_tools(session: nox.Session, group: str) -> None:
+    """Install one dependency group, at its pinned versions."""
+    tools = nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), group)
+    session.install("--constraint", str(ROOT / "constraints.txt"), *tools)
+
+
+def install_project(session: nox.Session, *more: str) -> None:
+    """Install every package, editable, with a kernel cache that starts empty."""
+    editable = [f"--editable={folder}" for folder in PROJECTS.values()]
+    session.install(*(rebuilding() if session.venv_backend == "uv" else []), *editable, *more)
+    session.env["SOT_CACHE_DIR"] = str(Path(session.bin).resolve().with_name("kernels"))
+
+
+def rebuilding() -> list[str]:
+    """Options without which uv would reuse its earlier build of a folder whose sources have changed."""
+    return [f"--reinstall-package={name}" for name in PROJECTS]
+
+
+def build_distributions(session: nox.Session) -> None:
+    """Fill dist/. Each wheel is built from its sdist, which proves the sdist complete."""
+    install_tools(session, "dist")
+    shutil.rmtree(DIST, ignore_errors=True)
+    for folder in PROJECTS.values():
+        session.run("uv", "build", "--quiet", "--out-dir", DIST, folder, env={"BUILD_SOT_RELEASE": "1"})
+    for sdist in DIST.glob("*.tar.gz"):
+        with tarfile.open(sdist) as tar:
+            require_files(session, sdist, tar.getnames())
+    for wheel in DIST.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            require_files(session, wheel, archive.namelist())
+            if any(b"file:" in archive.read(name) for name in archive.namelist() if name.endswith("/METADATA")):
+                session.error(f"{wheel.name} depends on a folder of this machine")
+
+
+def require_files(session: nox.Session, archive: Path, members: list[str]) -> None:
+    """Fail unless a distribution has the files that a build can drop unnoticed."""
+    if missing := {"LICENSE", "py.typed"} - {Path(member).name for member in members}:
+        session.error(f"{archive.name} lacks {', '.join(sorted(missing))}")
+
+
+@contextmanager
+def clean_environment(session: nox.Session) -> Iterator[str]:
+    """Work in an empty folder outside the checkout, and give the Python of an empty environment there."""
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        session.env["SOT_CACHE_DIR"] = str(Path(scratch, "kernels"))
+        session.run("python", "-m", "venv", "--without-pip", "venv")
+        yield str(Path(scratch, "venv", "bin", "python"))
+
+
+def readme_examples(folder: Path) -> str:
+    """The Python examples of a package's README, as one script."""
+    readme = (folder / "README.md").read_text(encoding="utf-8")
+    examples = re.findall(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    if not examples:
+        raise ValueError(f"the README of {folder.name} has no example")
+    return "\n".join(examples)
