@@ -1,6 +1,6 @@
 """The C extension; everything else is in pyproject.toml."""
 
-from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -8,8 +8,8 @@ setup(
     ext_modules=[
         Extension(
             "sot_guards._native",
-            sources=sorted(glob("csrc/*.c")),
-            depends=sorted(glob("csrc/*.h")),
+            sources=sorted(map(str, Path("csrc").glob("*.c"))),
+            depends=sorted(map(str, Path("csrc").glob("*.h"))),
             extra_compile_args=["-std=c11", "-Wall", "-Wextra", "-fvisibility=hidden"],
         )
     ]

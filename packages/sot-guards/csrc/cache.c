@@ -45,9 +45,11 @@ serve_miss(Dispatcher *dispatcher, PyObject *context, const Call *call)
     }
     PyObject *keywords = call->keywords ? Py_NewRef(call->keywords)
                                         : PyTuple_New(0);
-    PyObject *plan = PyObject_CallMethod((PyObject *)dispatcher->cache,
-                                         "_plan_miss", "OONN", dispatcher,
-                                         context, args, keywords);
+    PyObject *plan = PyObject_CallMethodObjArgs(
+        (PyObject *)dispatcher->cache, plan_miss_name,
+        dispatcher, context, args, keywords, NULL);
+    Py_DECREF(args);
+    Py_DECREF(keywords);
     if (plan == NULL) {
         return NULL;
     }

@@ -1,4 +1,4 @@
-/* Whether one constant can stand in for another: stricter than ==, under which
+/* Whether one constant can stand in for another: stricter than ==, for which
    1 equals True, and looser for NaN. constants.py has the reference. */
 
 #include "native.h"
@@ -79,10 +79,9 @@ same_slice(PyObject *a, PyObject *b)
 static PyObject *
 range_bounds(PyObject *range)
 {
-    const char *names[] = {"start", "stop", "step"};
     PyObject *bounds = PyTuple_New(3);
     for (int i = 0; bounds != NULL && i < 3; i++) {
-        PyObject *bound = PyObject_GetAttrString(range, names[i]);
+        PyObject *bound = PyObject_GetAttr(range, bound_names[i]);
         if (bound == NULL) {
             Py_CLEAR(bounds);
             break;

@@ -84,8 +84,8 @@ entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     PyObject *context, *options, *keywords, *function, *program;
     PyObject *shortcut = NULL, *audit = Py_None;
     Py_ssize_t count, shortcut_after = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOnO!OO!|O!nO:Entry", names,
-                                     &context, &options, &count,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOnO!OO!|O!nO:Entry",
+                                     names, &context, &options, &count,
                                      &PyTuple_Type, &keywords, &function,
                                      &Program_Type, &program,
                                      &Program_Type, &shortcut,

@@ -5,6 +5,8 @@
 PyObject *missing;
 PyObject *declined;
 PyTypeObject *deque_type;
+PyObject *plan_miss_name;
+PyObject *bound_names[3];
 
 typedef struct {
     PyObject_HEAD
@@ -38,6 +40,13 @@ add_sentinel(PyObject *module, const char *name, PyObject **global)
 }
 
 static int
+intern(const char *text, PyObject **global)
+{
+    *global = PyUnicode_InternFromString(text);
+    return *global == NULL ? -1 : 0;
+}
+
+static int
 import_deque(void)
 {
     PyObject *collections = PyImport_ImportModule("_collections");
@@ -62,7 +71,11 @@ populate(PyObject *module)
         }
     }
     if (add_sentinel(module, "MISSING", &missing) < 0
-        || add_sentinel(module, "DECLINED", &declined) < 0)
+        || add_sentinel(module, "DECLINED", &declined) < 0
+        || intern("_plan_miss", &plan_miss_name) < 0
+        || intern("start", &bound_names[0]) < 0
+        || intern("stop", &bound_names[1]) < 0
+        || intern("step", &bound_names[2]) < 0)
     {
         return -1;
     }

@@ -24,6 +24,10 @@ extern PyObject *missing;
 extern PyObject *declined;
 extern PyTypeObject *deque_type;
 
+/* Interned, so that CPython's cache of type attributes knows them again. */
+extern PyObject *plan_miss_name;
+extern PyObject *bound_names[3];        /* start, stop and step */
+
 /* One call, as vectorcall passes it. All references are borrowed. */
 typedef struct {
     PyObject *target;
@@ -188,7 +192,7 @@ extern PyTypeObject TensorProbe_Type;
 Py_ssize_t raw_length(PyObject *container);
 PyObject *instance_dict(PyObject *object);
 
-/* constants.c. Return 1 if value can stand in for constant, 0 if not, or -1. */
+/* constants.c. Return 1 if value can replace constant, 0 if not, or -1. */
 int same_value(PyObject *value, PyObject *constant);
 
 /* entry.c and table.c. All references in these structs are strong. */

@@ -2,7 +2,7 @@
 
    Each source fills the next register, and each guard may end the run. The
    registers belong to the run, so a program is re-entrant, and they are strong
-   references, since a step can run code that frees what an earlier one read. */
+   references, since a step can run code that frees what another has read. */
 
 #include "native.h"
 

@@ -27,7 +27,9 @@ table_find(Table *table, const Scope *scope, const Call *call, Entry **found,
         if (verdict > 0) {
             *found = (Entry *)Py_NewRef(entry);
             /* Two owners are the table and this search: nobody else looks. */
-            if (i > 0 && Py_REFCNT(entries) <= 2 && entries == table->entries) {
+            int unshared = entries == table->entries
+                           && Py_REFCNT(entries) == 2;
+            if (i > 0 && unshared) {
                 move_to_front(entries, i);
             }
         }

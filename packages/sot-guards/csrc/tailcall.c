@@ -13,7 +13,7 @@ tailcall_construct(PyObject *type, PyObject *const *args, size_t nargsf,
         || !Py_IS_TYPE(args[0], &Dispatcher_Type) || !PyTuple_Check(args[1]))
     {
         PyErr_SetString(PyExc_TypeError,
-                        "TailCall takes a Dispatcher and a tuple, by position");
+                        "TailCall takes a Dispatcher and a tuple");
         return NULL;
     }
     TailCall *self = PyObject_GC_New(TailCall, (PyTypeObject *)type);

@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Final, Self, final
 
+from typing_extensions import disjoint_base
+
 from sot_guards.table import Table
 
 @final
@@ -30,6 +32,7 @@ class Program:
         cls, listing: tuple[tuple[str, object, int, tuple[int, ...]], ...], outputs: tuple[int, ...]
     ) -> Self: ...
 
+@disjoint_base
 class EntryBase:
     def __new__(
         cls,
@@ -52,6 +55,7 @@ class EntryBase:
     @property
     def keywords(self) -> tuple[str, ...]: ...
 
+@disjoint_base
 class TableBase:
     def __len__(self) -> int: ...
     def _add(self, entry: EntryBase, limit: int, /) -> None: ...
@@ -60,6 +64,7 @@ class TableBase:
     def _snapshot(self) -> list[Any]: ...
     def _mark_full(self, context: object, limit: int, /) -> bool: ...
 
+@disjoint_base
 class CacheBase:
     hit_count: int
     def __init__(self, context: ContextVar[Any] | None) -> None: ...

@@ -10,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from types import BuiltinMethodType, CellType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from sot_guards._native import MISSING, TensorProbe, instance_dict
 from sot_guards.constants import label_of
@@ -184,7 +184,8 @@ class Item(Source):
             return dict.get(container, self.key, MISSING)
         index = storage_of(self.key, int).__index__(self.key)
         length = raw_length(container)
-        return storage.__getitem__(container, index) if -length <= index < length else MISSING
+        # Given a negative index, a deque would ask its subclass for the length.
+        return storage.__getitem__(container, index % length) if -length <= index < length else MISSING
 
 
 @term
@@ -209,9 +210,10 @@ class Lookup(Source):
 
 
 @term
-class Attr(Source):
-    """An attribute as `object.__getattribute__` finds it, or MISSING."""
+class Named(Source):
+    """A source that finds a name in another."""
 
+    operation: ClassVar[str]
     base: Source
     name: str
 
@@ -222,7 +224,14 @@ class Attr(Source):
         return f"{operands[0]}.{self.name}"
 
     def instruction(self) -> Instruction:
-        return Instruction("attr", sys.intern(self.name))
+        return Instruction(self.operation, sys.intern(self.name))  # the type attribute cache compares by identity
+
+
+class Attr(Named):
+    """An attribute as `object.__getattribute__` finds it, or MISSING."""
+
+    __slots__ = ()
+    operation = "attr"
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         try:
@@ -231,21 +240,11 @@ class Attr(Source):
             return MISSING
 
 
-@term
-class ClassAttr(Source):
-    """What a class or its first base that has one stores under a name, or MISSING. Descriptors are not called."""
+class ClassAttr(Named):
+    """What the first class in a class's MRO to have a name stores under it, or MISSING. No descriptor is called."""
 
-    base: Source
-    name: str
-
-    def __post_init__(self) -> None:
-        self._seal((self.base,), self.name)
-
-    def spell(self, *operands: str) -> str:
-        return f"{operands[0]}.{self.name}"
-
-    def instruction(self) -> Instruction:
-        return Instruction("class_attr", sys.intern(self.name))
+    __slots__ = ()
+    operation = "class_attr"
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         # Through type's own descriptors, which a metaclass cannot override.
@@ -257,57 +256,48 @@ class ClassAttr(Source):
 
 
 @term
-class TypeOf(Source):
-    """An object's real class."""
+class Projection(Source):
+    """A source that depends on one other and nothing else."""
 
+    operation: ClassVar[str]
+    template: ClassVar[str]
     base: Source
 
     def __post_init__(self) -> None:
         self._seal((self.base,))
 
     def spell(self, *operands: str) -> str:
-        return f"type({operands[0]})"
+        return self.template.format(*operands)
 
     def instruction(self) -> Instruction:
-        return Instruction("type")
+        return Instruction(self.operation)
+
+
+class TypeOf(Projection):
+    """An object's real class."""
+
+    __slots__ = ()
+    operation, template = "type", "type({})"
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return type(values[0])
 
 
-@term
-class InstanceDict(Source):
+class InstanceDict(Projection):
     """The real `__dict__` of an instance, module or function, but not of a class."""
 
-    base: Source
-
-    def __post_init__(self) -> None:
-        self._seal((self.base,))
-
-    def spell(self, *operands: str) -> str:
-        return f"{operands[0]}.__dict__"
-
-    def instruction(self) -> Instruction:
-        return Instruction("instance_dict")
+    __slots__ = ()
+    operation, template = "instance_dict", "{}.__dict__"
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return instance_dict(values[0])
 
 
-@term
-class CellContents(Source):
+class CellContents(Projection):
     """What a closure's cell holds, or MISSING."""
 
-    base: Source
-
-    def __post_init__(self) -> None:
-        self._seal((self.base,))
-
-    def spell(self, *operands: str) -> str:
-        return f"{operands[0]}.cell_contents"
-
-    def instruction(self) -> Instruction:
-        return Instruction("cell")
+    __slots__ = ()
+    operation, template = "cell", "{}.cell_contents"
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         storage_of(values[0], CellType)
@@ -317,20 +307,11 @@ class CellContents(Source):
             return MISSING
 
 
-@term
-class Length(Source):
+class Length(Projection):
     """How much a list, tuple, dict, set, frozenset, deque or str stores. `__len__` is not called."""
 
-    base: Source
-
-    def __post_init__(self) -> None:
-        self._seal((self.base,))
-
-    def spell(self, *operands: str) -> str:
-        return f"len({operands[0]})"
-
-    def instruction(self) -> Instruction:
-        return Instruction("length")
+    __slots__ = ()
+    operation, template = "length", "len({})"
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return raw_length(values[0])
