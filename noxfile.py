@@ -114,15 +114,19 @@ def oldest_paddle(session: nox.Session) -> None:
 def asan(session: nox.Session, package: str) -> None:
     """Run a C extension's tests under AddressSanitizer. Needs Linux and gcc."""
     install_tools(session, "test")
+    session.install("paddlepaddle")  # the guards read its tensors in C
     flags = "-fsanitize=address -fno-omit-frame-pointer -g -O1 -UNDEBUG -Wall -Wextra"
     with tempfile.TemporaryDirectory() as scratch:
         # A copy, so that no later build picks up the instrumented objects.
         ignored = shutil.ignore_patterns("build", "*.so", "*.egg-info")
         copy = shutil.copytree(PACKAGES[package], Path(scratch, package), ignore=ignored)
         session.install(str(copy), env={"CC": "gcc", "CFLAGS": flags, "LDFLAGS": "-fsanitize=address"})
+    # The sanitizer can pass on Paddle's C++ exceptions only if their library is loaded when it starts.
+    libraries = [["gcc", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so.6")]
     sanitized = {
-        "LD_PRELOAD": subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip(),
-        "ASAN_OPTIONS": "detect_leaks=0",  # CPython frees little at exit; the reference-count tests cover leaks
+        "LD_PRELOAD": ":".join(subprocess.check_output(find, text=True).strip() for find in libraries),
+        # At exit CPython frees little, and Paddle pairs new[] with delete. The reference-count tests cover leaks.
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
         "PYTHONMALLOC": "malloc",  # its own allocator would hide objects from the sanitizer
     }
     session.run("pytest", "-q", "--capture=sys", C_EXTENSIONS[package], *session.posargs, env=sanitized)
