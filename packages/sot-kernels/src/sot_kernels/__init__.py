@@ -1,0 +1,26 @@
+"""A small tensor IR, and its compiler to vectorised machine code."""
+
+from sot_kernels import ops
+from sot_kernels.codegen.target import Target
+from sot_kernels.compiler import Executable, compile_program
+from sot_kernels.ir.primitives import IRError
+from sot_kernels.ir.program import CheckError, Program, evaluate, verify
+from sot_kernels.ir.sizes import Dim, Size, dim
+from sot_kernels.ir.values import Value, param
+
+__all__ = [
+    "CheckError",
+    "Dim",
+    "Executable",
+    "IRError",
+    "Program",
+    "Size",
+    "Target",
+    "Value",
+    "compile_program",
+    "dim",
+    "evaluate",
+    "ops",
+    "param",
+    "verify",
+]

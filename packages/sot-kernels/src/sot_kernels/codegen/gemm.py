@@ -1,0 +1,161 @@
+"""Loops with a "dot": register tiles fill a small block of products, and the rest of the body is their epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from sot_kernels.codegen.arithmetic import IN_MEMORY
+from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
+from sot_kernels.codegen.nest import Frame, emit_loop, lane_mask
+from sot_kernels.codegen.target import Target
+from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.ir.sizes import Size, dim
+from sot_kernels.passes.loops import Access, Buffer, Depth, Instr, Loop, Store
+
+_TILE_HEIGHTS = (6, 4, 2, 1)
+_BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
+_ROWS, _COLUMNS = dim("rows"), dim("columns")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A micro-kernel that keeps `rows` by `vectors` sums in registers. All products share these few functions."""
+
+    dtype: str
+    rows: int
+    vectors: int
+    ragged: bool  # the last vector of the right operand is masked
+
+    @property
+    def name(self) -> str:
+        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' if self.ragged else ''}"
+
+    def emit(self, target: Target) -> Function:
+        fn = Function("void", ["ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr"])
+        left, row_stride, left_stride, right, right_stride, depth, columns, block = fn.parameters
+        kind, (lanes, panel) = IN_MEMORY[self.dtype], _widths(target, self.dtype)
+        masks: list[Reg | None] = [None] * self.vectors
+        if self.ragged:
+            masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
+        rows = [left.at(row * row_stride, kind) for row in range(self.rows)]
+        sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in rows]
+        with fn.loop(depth) as k:
+            line, across = right.at(k * right_stride, kind), k * left_stride
+            vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
+            for start, totals in zip(rows, sums, strict=True):
+                factor = start.at(across, kind).load(kind).splat(lanes)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.set(factor.intrinsic("fmuladd", vector, total.get()))
+        for row, totals in enumerate(sums):
+            for i, total in enumerate(totals):
+                block.at(row * panel + i * lanes, kind).store(total.get())
+        return fn
+
+
+def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[Tile]:
+    """Write the loop, and return the tiles that it calls."""
+    product = _Product(frame, loop, workspace)
+    with ExitStack() as batches:
+        for axis, size in enumerate(loop.shape[:-2]):
+            frame = frame.moved(axis, batches.enter_context(frame.fn.loop(frame.size(size))))
+        for start, columns in _chunks(frame.fn, frame.size(loop.shape[-1]), product.panel):
+            product.emit_panel(frame.moved(-1, start), columns)
+    return product.tiles
+
+
+class _Product:
+    def __init__(self, frame: Frame, loop: Loop, workspace: Reg | None) -> None:
+        assert loop.dot is not None
+        self.fn, self.loop, self.workspace = frame.fn, loop, workspace
+        self.dtype, self.kind = loop.dot.dtype, IN_MEMORY[loop.dot.dtype]
+        self.left, self.right = loop.dot.accesses
+        self.depth: Depth = loop.dot.attr
+        self.lanes, self.panel = _widths(frame.target, self.dtype)
+        self.block = frame.fn.stack(self.kind, _BLOCK_ROWS * self.panel)
+        self.tiles: set[Tile] = set()
+
+    def emit_panel(self, frame: Frame, columns: Int) -> None:
+        right, stride = frame.origins[self.right], frame.size(self.depth.right_stride)
+        if self.workspace:
+            self._pack(frame, columns, self.workspace)
+            right, stride = self.workspace, self.panel
+        height = frame.size(self.loop.shape[-2])
+        with self.fn.loop(height, step=_BLOCK_ROWS) as first:
+            rows = self.fn.minimum(height - first, _BLOCK_ROWS)
+            here = frame.moved(-2, first)
+            for vectors, ragged in self._tile_widths(columns):
+                self._fill_block(here, rows, columns, right, stride, vectors, ragged)
+            self._epilogue(here, rows, columns)
+
+    def _tile_widths(self, columns: Int) -> Iterator[tuple[int, bool]]:
+        if isinstance(columns, int):
+            yield -(-columns // self.lanes), columns % self.lanes != 0
+            return
+        needed = (columns + (self.lanes - 1)) / self.lanes
+        for vectors in range(1, self.panel // self.lanes + 1):
+            with self.fn.when(needed.eq(vectors)):
+                yield vectors, True
+
+    def _fill_block(
+        self, frame: Frame, rows: Int, columns: Int, right: Reg, stride: Int, vectors: int, ragged: bool
+    ) -> None:
+        row_stride, left_stride, depth = map(
+            frame.size, (self.left.strides[-2], self.depth.left_stride, self.depth.length)
+        )
+        done: Int = 0
+        for height in _TILE_HEIGHTS:
+            end = rows - (rows - done) % height
+            if isinstance(end, int) and end == done:
+                continue
+            self.tiles.add(tile := Tile(self.dtype, height, vectors, ragged))
+            with self.fn.loop(end, done, height) as row:
+                left = frame.advance(self.left, frame.origins[self.left], -2, row)
+                block = self.block.at(row * self.panel, self.kind)
+                self.fn.call(tile.name, "void", left, row_stride, left_stride, right, stride, depth, columns, block)
+            done = end
+
+    def _pack(self, frame: Frame, columns: Int, workspace: Reg) -> None:
+        source = self.right._replace(strides=(self.depth.right_stride, self.right.strides[-1]))
+        packed = self._panel_access()
+        copy = Loop((_ROWS, _COLUMNS), (Instr("load", self.dtype, (), (source,)),), (Store(packed, 0),))
+        origins = {source: frame.origins[self.right], packed: workspace}
+        _emit_block(replace(frame, origins=origins), copy, frame.size(self.depth.length), columns)
+
+    def _epilogue(self, frame: Frame, rows: Int, columns: Int) -> None:
+        products = self._panel_access()
+        loop = self.loop.with_axes([-2, -1])
+        body = tuple(Instr("load", self.dtype, (), (products,)) if i.op == "dot" else i for i in loop.body)
+        origins = {new: frame.origins[old] for old, new in zip(self.loop.accesses, loop.accesses, strict=True)}
+        _emit_block(replace(frame, origins={**origins, products: self.block}), replace(loop, body=body), rows, columns)
+
+    def _panel_access(self) -> Access:
+        return Access(Buffer("temporary", self.dtype, 0), 0, (self.panel, 1))
+
+
+def _emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
+    extents: dict[Size, Int] = {_ROWS: rows, _COLUMNS: columns}
+    shape = tuple(extent if isinstance(extent, int) else name for name, extent in extents.items())
+    sized = replace(frame, size=lambda size: extents[size] if size in extents else frame.size(size))
+    emit_loop(sized, replace(loop, shape=shape))
+
+
+def _chunks(fn: Function, length: Int, width: int) -> Iterator[tuple[Int, Int]]:
+    """The start and width of each panel. Where the length is known, so is every width."""
+    if isinstance(length, Reg):
+        with fn.loop(length, step=width) as start:
+            yield start, fn.minimum(length - start, width)
+        return
+    rest = length % width
+    if length > rest:
+        with fn.loop(length - rest, step=width) as start:
+            yield start, width
+    if rest:
+        yield length - rest, rest
+
+
+def _widths(target: Target, dtype: str) -> tuple[int, int]:
+    """The columns in a vector, and in a panel: as many vectors as leave registers for six rows of sums."""
+    lanes = target.vector_bytes // DTYPES[dtype].itemsize
+    return lanes, lanes * target.registers // 8

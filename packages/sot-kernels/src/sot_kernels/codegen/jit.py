@@ -1,0 +1,87 @@
+"""LLVM text to object code, and object code into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from sot_kernels.codegen.emitter import Function
+from sot_kernels.codegen.target import Target
+
+_ENTRY = "entry"
+_serials = itertools.count()
+
+# Held across a fork, so that no child inherits LLVM in the middle of another thread's work.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """An address, and the objects that keep it valid."""
+
+    address: int
+    owners: tuple[object, ...] = ()
+
+    def forever(self) -> Code:
+        """Never unload this, not even at exit: other libraries may hold the address."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, _linker())))
+        return self
+
+
+def link(function: Function, target: Target, imports: Mapping[str, Code] | None = None) -> Code:
+    """Compile and load a function. Names that `imports` lacks are looked up in the process."""
+    imports = imports or {}
+    with _lock:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code(function, target)).add_current_process()
+        for name, code in imports.items():
+            builder.import_symbol(name, code.address)
+        library = builder.export_symbol(_ENTRY).link(_linker(), f"sot{next(_serials)}")
+        return Code(library[_ENTRY], (library, *imports.values()))
+
+
+def object_code(function: Function, target: Target) -> bytes:
+    """Relocatable code that holds no address of this process, for any target that LLVM knows."""
+    with _lock:
+        return bytes(_machine(target).emit_object(_optimised(function, target)))
+
+
+def assembly(function: Function, target: Target) -> str:
+    with _lock:
+        return str(_machine(target).emit_assembly(_optimised(function, target)))
+
+
+def _optimised(function: Function, target: Target) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(function.text(_ENTRY), llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The code is already vectorised, unrolled and hoisted, so the standard pipeline would only cost time.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return module
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    _machine(Target.host())
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

@@ -1,0 +1,81 @@
+"""A loop as a function of its own. Loops that differ only in their memory and their run-time sizes share one."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from sot_kernels.codegen.emitter import Function, Int
+from sot_kernels.codegen.gemm import Tile, emit_product
+from sot_kernels.codegen.jit import Code, link
+from sot_kernels.codegen.nest import Frame, emit_loop
+from sot_kernels.codegen.target import Target
+from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.ir.sizes import Dim, Size, dim
+from sot_kernels.passes.loops import Access, Buffer, Depth, Loop
+
+_ANY_BUFFER = {dtype: Buffer("temporary", dtype, 0) for dtype in DTYPES}
+_KERNELS_KEPT = 1024
+
+
+@dataclass(frozen=True)
+class Call:
+    """`kernel(*places, *sizes)`, where each place is passed as its address, or as its offset if it has no buffer."""
+
+    kernel: Loop
+    places: list[Access]
+    sizes: list[Dim]
+
+
+def as_call(loop: Loop) -> Call:
+    places = {access: position for position, access in enumerate(dict.fromkeys(loop.accesses))}
+    sizes: dict[Dim, Dim] = {}
+
+    def argument(size: Size) -> Size:
+        return sizes.setdefault(size, dim(f"n{len(sizes)}")) if isinstance(size, Dim) else size
+
+    def anonymous(access: Access) -> Access:
+        # The offset has gone into the address, so that field is free to say which argument this is.
+        return Access(
+            access.buffer and _ANY_BUFFER[access.buffer.dtype], places[access], tuple(map(argument, access.strides))
+        )
+
+    kernel = loop.map_accesses(anonymous)
+    body = tuple(i._replace(attr=Depth(*map(argument, i.attr))) if i.op == "dot" else i for i in kernel.body)
+    stores = tuple(store._replace(overwrites=False) for store in kernel.stores)
+    workspace = loop.workspace and _ANY_BUFFER[loop.workspace.dtype]
+    kernel = replace(kernel, shape=tuple(map(argument, loop.shape)), body=body, stores=stores, workspace=workspace)
+    return Call(kernel, [*places, *([Access(loop.workspace, 0, ())] if loop.workspace else [])], list(sizes))
+
+
+def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[Tile]]:
+    places = list(dict.fromkeys(kernel.accesses))
+    mentioned = [
+        *kernel.shape,
+        *(s for access in places for s in access.strides),
+        *(kernel.dot.attr if kernel.dot else ()),
+    ]
+    names = [dim(f"n{i}") for i in range(len({size for size in mentioned if isinstance(size, Dim)}))]
+    kinds = ["ptr" if access.buffer else "i64" for access in places] + ["ptr"] * (kernel.workspace is not None)
+    fn = Function("void", kinds + ["i64"] * len(names))
+    sizes = dict(zip(names, fn.parameters[len(kinds) :], strict=True))
+
+    def size(size: Size) -> Int:
+        return sizes[size] if isinstance(size, Dim) else size
+
+    frame = Frame(fn, target, size, dict(zip(places, fn.parameters, strict=False)))
+    if kernel.dot:
+        return fn, emit_product(frame, kernel, fn.parameters[len(places)] if kernel.workspace else None)
+    emit_loop(frame, kernel)
+    return fn, set()
+
+
+@functools.lru_cache(_KERNELS_KEPT)
+def load_kernel(kernel: Loop, target: Target) -> Code:
+    fn, tiles = emit_kernel(kernel, target)
+    return link(fn, target, {tile.name: _load_tile(tile, target) for tile in tiles})
+
+
+@functools.cache
+def _load_tile(tile: Tile, target: Target) -> Code:
+    return link(tile.emit(target), target)

@@ -1,0 +1,200 @@
+"""One loop of the loop IR as nested, vectorised LLVM loops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sot_kernels.codegen.arithmetic import IN_MEMORY, IN_REGISTERS, compute, identity_of
+from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
+from sot_kernels.codegen.target import Target
+from sot_kernels.ir.primitives import DTYPES, LIBRARY_CALL, PRIMITIVES
+from sot_kernels.ir.sizes import Size
+from sot_kernels.passes.loops import Access, Instr, Loop, Store
+from sot_kernels.passes.scheduling import scattered_accesses, vector_axis
+
+_INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
+_LONG_BODY = 120  # a body this costly has enough parallel work of its own, and is slow to compile
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the code of a loop is written into, and where it finds its sizes and memory."""
+
+    fn: Function
+    target: Target
+    size: Callable[[Size], Int]
+    origins: Mapping[Access, Reg]  # each access at the point zero: a pointer, or else the number itself
+
+    def advance(self, access: Access, start: Reg, axis: int, steps: Int) -> Reg:
+        if access.strides[axis] == 0:
+            return start
+        distance = steps if access.strides[axis] == 1 else steps * self.size(access.strides[axis])
+        return start.at(distance, IN_MEMORY[access.buffer.dtype]) if access.buffer else start + distance
+
+    def moved(self, axis: int, steps: Int) -> Frame:
+        return replace(self, origins={a: self.advance(a, start, axis, steps) for a, start in self.origins.items()})
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """What one pass of the body covers along the vector axis."""
+
+    vectors: int
+    mask: Reg | None = None
+
+
+def emit_loop(frame: Frame, loop: Loop) -> None:
+    _Nest(frame, loop).descend(frame, 0, None, {})
+
+
+def lane_mask(fn: Function, lanes: int, count: Int) -> Reg:
+    if isinstance(count, int):
+        return fn.vector([int(lane < count) for lane in range(lanes)], "i1")
+    return fn.vector(range(lanes), "i32") < count.convert("trunc", "i32")
+
+
+class _Nest:
+    def __init__(self, frame: Frame, loop: Loop) -> None:
+        self.fn, self.target, self.loop = frame.fn, frame.target, loop
+        self.axis = vector_axis(loop)
+        self.kept = len(loop.shape) - len(loop.reduced)
+        self.reductions = [store for store in loop.stores if store.combine]
+        self.totals: dict[Store, list[Variable]] = {}
+        # Each instruction is computed just inside the last axis on which it depends.
+        self.depths: list[int] = []
+        for instr in loop.body:
+            axes = [axis + 1 for access in instr.accesses for axis, step in enumerate(access.strides) if step != 0]
+            self.depths.append(max([0, *axes, *(self.depths[arg] for arg in instr.args)]))
+
+        is_double = any(i.dtype == "float64" and i.op not in ("cast", "const") for i in loop.body)
+        self.lanes = frame.target.vector_bytes // (8 if is_double else 4)
+        length = loop.shape[self.axis]
+        while isinstance(length, int) and self.lanes >= 2 * max(length, 2):
+            self.lanes //= 2
+        by_lane = scattered_accesses(loop, self.axis) or any(map(_is_by_lane, loop.body))
+        self.interleave = 1 if by_lane else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
+        if isinstance(length, int):
+            self.interleave = max(1, min(self.interleave, length // self.lanes))
+
+    def descend(self, frame: Frame, axis: int, strip: _Strip | None, outer: Mapping[int, Reg]) -> None:
+        values = dict(outer)
+        for position, instr in enumerate(self.loop.body):
+            if self.depths[position] == axis:
+                values[position] = self._instruction(frame, instr, strip, values)
+        if axis == len(self.loop.shape):
+            self._finish_point(frame, strip, values)
+            return
+        if axis == self.kept:
+            self._start_totals(strip)
+        length = frame.size(self.loop.shape[axis])
+        if axis == self.axis:
+            for start, inner in self._strips(length):
+                self.descend(frame.moved(axis, start), axis + 1, inner, values)
+        else:
+            with self.fn.loop(length) as index:
+                self.descend(frame.moved(axis, index), axis + 1, strip, values)
+        if axis == self.kept:
+            self._store_totals(frame, strip)
+
+    def _strips(self, length: Int) -> Iterator[tuple[Int, _Strip]]:
+        """Full strips, and then single vectors, masked so that nothing past the end is touched."""
+        width = self.lanes * self.interleave
+        if isinstance(length, int) and length < width:
+            yield 0, _Strip(1, lane_mask(self.fn, self.lanes, length))
+            return
+        rest = length % width
+        with self.fn.loop(length - rest, step=width) as start:
+            yield start, _Strip(self.interleave)
+        if isinstance(rest, Reg) or rest:
+            with self.fn.loop(length, length - rest, self.lanes) as start:
+                is_full = isinstance(rest, int) and rest % self.lanes == 0
+                yield start, _Strip(1, None if is_full else lane_mask(self.fn, self.lanes, length - start))
+
+    def _instruction(self, frame: Frame, instr: Instr, strip: _Strip | None, values: Mapping[int, Reg]) -> Reg:
+        operands = [values[arg] for arg in instr.args]
+        if instr.op == "const":
+            return self.fn.reg(np.frombuffer(instr.attr, instr.dtype)[0].item(), IN_REGISTERS[instr.dtype])
+        if instr.op == "index":
+            (access,) = instr.accesses
+            return frame.origins[access] + self._lane_offsets(frame, access, strip)
+        if instr.op == "load":
+            loaded = self._load(frame, instr.accesses[0], strip, IN_MEMORY[instr.dtype], *operands)
+            return loaded.ne(0) if instr.dtype == "bool" else loaded
+        return compute(self.target, instr.op, self.loop.body[instr.args[0]].dtype, instr.dtype, operands)
+
+    def _lane_offsets(self, frame: Frame, access: Access, strip: _Strip | None) -> Int:
+        if strip is None or access.strides[self.axis] == 0:
+            return 0
+        starts = range(0, strip.vectors * self.lanes, self.lanes)
+        lanes = joined([self.fn.vector(range(start, start + self.lanes), "i64") for start in starts])
+        return lanes * frame.size(access.strides[self.axis])
+
+    def _load(self, frame: Frame, access: Access, strip: _Strip | None, kind: str, shift: Reg | None = None) -> Reg:
+        start, stride = frame.origins[access], access.strides[self.axis]
+        if strip and shift and shift.lanes > 1:
+            return start.at(shift + self._lane_offsets(frame, access, strip), kind).load(kind, self.lanes, strip.mask)
+        start = start.at(shift or 0, kind)
+        if strip is None or stride == 0:
+            return start.load(kind)
+        if stride != 1 and strip.mask is None:  # faster than the gather instruction
+            scalars = [frame.advance(access, start, self.axis, lane).load(kind) for lane in range(self.lanes)]
+            return self.fn.gathered(scalars, self.lanes)
+        return self._addresses(frame, access, start, strip, kind).load(kind, self.lanes, strip.mask)
+
+    def _addresses(self, frame: Frame, access: Access, start: Reg, strip: _Strip, kind: str) -> Reg:
+        if access.strides[self.axis] == 1:
+            return joined([start.at(vector * self.lanes, kind) for vector in range(strip.vectors)])
+        return start.at(self._lane_offsets(frame, access, strip), kind)
+
+    def _store(self, frame: Frame, store: Store, value: Reg, strip: _Strip | None) -> None:
+        start, kind = frame.origins[store.access], IN_MEMORY[self.loop.body[store.value].dtype]
+        value = value.convert("zext", kind)
+        if strip is None or store.access.strides[self.axis] == 0:
+            start.store(value if value.lanes == 1 else value.lane(0))
+        else:
+            self._addresses(frame, store.access, start, strip, kind).store(value.splat(self.lanes), strip.mask)
+
+    def _finish_point(self, frame: Frame, strip: _Strip | None, values: Mapping[int, Reg]) -> None:
+        assert strip is not None, "the vector axis has been entered"
+        for store in self.loop.stores:
+            if not store.combine:
+                self._store(frame, store, values[store.value], strip)
+                continue
+            parts = values[store.value].splat(self.lanes).parts()
+            for vector, total in enumerate(self.totals[store][: strip.vectors]):
+                old = total.get()
+                new = self._combine(store, parts[vector % len(parts)], old)
+                total.set(strip.mask.select(new, old) if strip.mask else new)
+
+    def _start_totals(self, strip: _Strip | None) -> None:
+        for store in self.reductions:
+            dtype = self.loop.body[store.value].dtype
+            start = self.fn.reg(identity_of(str(store.combine), dtype), IN_REGISTERS[dtype]).splat(self.lanes)
+            self.totals[store] = [Variable(start) for _ in range(strip.vectors if strip else self.interleave)]
+
+    def _store_totals(self, frame: Frame, strip: _Strip | None) -> None:
+        for store in self.reductions:
+            totals = [total.get() for total in self.totals[store]]
+            self._store(frame, store, joined(totals) if strip else self._across_lanes(store, totals), strip)
+
+    def _across_lanes(self, store: Store, totals: Sequence[Reg]) -> Reg:
+        total = functools.reduce(functools.partial(self._combine, store), totals)
+        while total.lanes > 2:
+            half = total.lanes // 2
+            total = self._combine(store, total.shuffled(range(half, 2 * half)), total.shuffled(range(half)))
+        return self._combine(store, total.lane(1), total.lane(0))
+
+    def _combine(self, store: Store, a: Reg, b: Reg) -> Reg:
+        dtype = self.loop.body[store.value].dtype
+        return compute(self.target, str(store.combine), dtype, dtype, (a, b))
+
+
+def _is_by_lane(instr: Instr) -> bool:
+    if instr.op == "div":
+        return DTYPES[instr.dtype].kind != "f"
+    is_library = instr.op in PRIMITIVES and PRIMITIVES[instr.op].cost >= LIBRARY_CALL
+    return is_library or (instr.op, instr.dtype) == ("erf", "float64")

@@ -1,0 +1,143 @@
+"""Transcendental functions on whole vectors, accurate to a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sot_kernels.codegen.emitter import Reg
+from sot_kernels.codegen.target import Target
+
+
+class _Format(NamedTuple):
+    integer: str
+    mantissa_bits: int
+    bias: int
+    exp_range: tuple[float, float]  # beyond it, exp is 0 or infinite
+    exp_terms: int
+    log_terms: int
+    ln2: tuple[float, float]  # the first part is short, so that its product with an exponent is exact
+
+
+_FORMATS = {
+    "float": _Format("i32", 23, 127, (-104.0, 89.0), 7, 5, (355 / 512, math.log(2) - 355 / 512)),
+    "double": _Format("i64", 52, 1023, (-746.0, 710.0), 13, 11, (0.6931471803691238, 1.9082149292705877e-10)),
+}
+
+
+class _OddRational(NamedTuple):
+    """`x * p(x^2) / q(x^2)`: a minimax fit, with a relative error near 2e-8, of a function that levels off at 1.
+
+    The fit ends a little before `limit`, and has passed 1 by then, so clamping saturates it exactly.
+    """
+
+    limit: float
+    p: Sequence[float]
+    q: Sequence[float]
+
+
+_TANH = _OddRational(
+    9.6,
+    (1.0, 0.1338398049, 0.003498996344, 2.066126706e-05, 1.341982832e-08),
+    (1.0, 0.4671730198, 0.02589020739, 0.0003291038814, 7.804731958e-07),
+)
+_ERF = _OddRational(
+    4.1,
+    (1.128379167, 0.1891604108, 0.05260181412, 0.003716577118, 0.0002845642438, 2.070410455e-06),
+    (1.0, 0.500972019, 0.113610116, 0.01487105053, 0.001152060601, 3.828442422e-05),
+)
+
+
+def exp(target: Target, x: Reg) -> Reg:
+    power, fraction = _exp_parts(_clamped(x, *_FORMATS[x.kind].exp_range))
+    return _scaled(target, fraction + 1, power)
+
+
+def expm1(target: Target, x: Reg) -> Reg:
+    power, fraction = _exp_parts(_clamped(x, -50, _FORMATS[x.kind].exp_range[1]))
+    half_scale = _scaled(target, x.fn.reg(0.5, x.kind).splat(x.lanes), power)  # the whole scale could overflow
+    result = half_scale.intrinsic("fmuladd", fraction, half_scale - 0.5) * 2
+    return (x.intrinsic("fabs") < 1e-18).select(x, result)
+
+
+def log(_: Target, x: Reg) -> Reg:
+    form = _FORMATS[x.kind]
+    is_tiny = x < 2.0 ** (1 - form.bias)
+    bits = is_tiny.select(x * 2.0**64, x).convert("bitcast", form.integer)
+    # x = m * 2**e with m between sqrt(1/2) and sqrt(2), and log(m) = 2 * atanh((m - 1) / (m + 1)).
+    e = (bits - x.fn.reg(math.sqrt(0.5), x.kind).convert("bitcast", form.integer)) >> form.mantissa_bits
+    m = (bits - (e << form.mantissa_bits)).convert("bitcast", x.kind)
+    power = is_tiny.select(e - 64, e).convert("trunc", "i32").convert("sitofp", x.kind)
+    s = (m - 1) / (m + 1)
+    series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])
+    result = power.intrinsic("fmuladd", form.ln2[0], power.intrinsic("fmuladd", form.ln2[1], series))
+    return (x > 0).select((x < math.inf).select(result, x), x.eq(0).select(x.fn.reg(-math.inf, x.kind), math.nan))
+
+
+def log1p(target: Target, x: Reg) -> Reg:
+    rounded = x + 1  # the quotient below undoes this rounding
+    return (rounded.eq(1) | x.eq(math.inf)).select(x, log(target, rounded) * (x / (rounded - 1)))
+
+
+def tanh(target: Target, x: Reg) -> Reg:
+    if x.kind == "float":
+        return _saturating(x, _TANH)
+    grown = expm1(target, _clamped(x, -20, 20).intrinsic("fabs") * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def erf(_: Target, x: Reg) -> Reg:
+    return _saturating(x, _ERF) if x.kind == "float" else by_lane("erf", x)
+
+
+def by_lane(name: str, *operands: Reg) -> Reg:
+    """A function of the C library."""
+    operands = tuple(operands[0].fn.matched(*operands))
+    fn, kind, lanes = operands[0].fn, operands[0].kind, operands[0].lanes
+    symbol = name + ("f" if kind == "float" else "")
+    if lanes == 1:
+        return fn.call(symbol, kind, *operands)
+    return fn.gathered([fn.call(symbol, kind, *(x.lane(lane) for x in operands)) for lane in range(lanes)], lanes)
+
+
+def _clamped(x: Reg, low: float, high: float) -> Reg:
+    x = (x < low).select(low, x)  # in this form each is one instruction, and NaN passes through
+    return (x > high).select(high, x)
+
+
+def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+    total = x.fn.reg(coefficients[-1], x.kind)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.intrinsic("fmuladd", x, coefficient)
+    return total
+
+
+def _saturating(x: Reg, fit: _OddRational) -> Reg:
+    x = _clamped(x, -fit.limit, fit.limit)
+    square = x * x
+    return _clamped(x * _polynomial(square, fit.p) / _polynomial(square, fit.q), -1, 1)
+
+
+def _exp_parts(x: Reg) -> tuple[Reg, Reg]:
+    """A whole `n` and a small `f` such that `exp(x) = 2**n * (1 + f)`."""
+    form = _FORMATS[x.kind]
+    rounder = 1.5 * 2.0**form.mantissa_bits  # a sum with this has no bits below the point
+    power = x.intrinsic("fmuladd", math.log2(math.e), rounder) - rounder
+    rest = power.intrinsic("fmuladd", -form.ln2[1], power.intrinsic("fmuladd", -form.ln2[0], x))
+    return power, rest * _polynomial(rest, [1 / math.factorial(k + 1) for k in range(form.exp_terms)])
+
+
+def _scaled(target: Target, x: Reg, power: Reg) -> Reg:
+    """`x * 2**power`, with overflow and gradual underflow."""
+    fn, form = x.fn, _FORMATS[x.kind]
+    if target.vector_bytes == 64 and (x.kind, x.lanes) in (("float", 16), ("double", 8)):
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if x.kind == 'float' else 'd'}.512"
+        every_lane, current_rounding = fn.reg(-1, f"i{x.lanes}"), fn.reg(4, "i32")
+        return fn.call(name, x.kind, x, power, x, every_lane, current_rounding, lanes=x.lanes)
+    rounder = fn.reg(1.5 * 2.0**form.mantissa_bits, x.kind)
+    whole = (power + rounder).convert("bitcast", form.integer) - rounder.convert("bitcast", form.integer)
+    half = whole >> 1
+    for part in (half, whole - half):  # two factors, since one may be outside the range of exponents
+        x = x * ((part + form.bias) << form.mantissa_bits).convert("bitcast", x.kind)
+    return x

@@ -1,0 +1,115 @@
+"""The pipeline, and the compiled program that it ends in."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from sot_kernels.codegen.driver import Driver, Status, emit_measure
+from sot_kernels.codegen.jit import Code, link
+from sot_kernels.codegen.kernels import load_kernel
+from sot_kernels.codegen.pool import pool_functions
+from sot_kernels.codegen.target import Target
+from sot_kernels.ir.primitives import Array
+from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
+from sot_kernels.ir.sizes import Size, resolve, volume
+from sot_kernels.passes.banding import form_bands
+from sot_kernels.passes.fusion import fuse
+from sot_kernels.passes.loops import Band, Loop, Step, format_steps
+from sot_kernels.passes.lowering import lower
+from sot_kernels.passes.memory import plan_arena
+from sot_kernels.passes.placement import place
+from sot_kernels.passes.scheduling import schedule
+from sot_kernels.passes.simplify import simplify
+
+_ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+
+
+def plan(program: Program) -> list[Step]:
+    """Every pass up to code generation. None of them depends on the target."""
+    steps = fuse(lower(place(simplify(program))))
+    return form_bands([schedule(step) if isinstance(step, Loop) else step for step in steps])
+
+
+def compile_program(program: Program, target: Target | None = None) -> Executable:
+    """Compile for this processor, or for a `target` whose instructions it also has."""
+    return Executable(program, target or Target.host())
+
+
+class Executable:
+    """A compiled program. Call it with NumPy arrays, from any number of threads.
+
+    Other hosts can call its two entry points, which need no GIL and return a `Status`:
+
+    - `measure(int64* sizes, int64* results)` must come first. It tests the conditions on sizes, and gives the
+      shape of each parameter and output, one after another, and then a rough count of the instructions in a run.
+    - `run(void** buffers, int64* sizes)` takes the dense memory of the parameters and then of the outputs.
+      An updated parameter must overlap no other.
+
+    `sizes` follows `program.size_names`.
+    """
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program = program
+        self._target = target
+        self._nonnegative = verify(program)
+        self._steps = plan(program)
+        driver = Driver(self._steps, plan_arena(self._steps), program.size_names)
+        kernels = {name: load_kernel(kernel, target) for kernel, name in driver.kernels.items()}
+        self.run: Code = link(driver.fn, target, {**pool_functions(), **kernels})
+
+    @cached_property
+    def measured(self) -> list[Size]:
+        """What `measure` computes. A host can skip the call if the program has no named sizes."""
+        loops = [loop for step in self._steps for loop in (step.loops if isinstance(step, Band) else [step])]
+        work = sum(
+            volume(loop.shape) * (loop.cost + (loop.dot.attr.length if loop.dot else 0))
+            for loop in loops
+            if isinstance(loop, Loop)
+        )
+        return [*(size for value in (*self.program.params, *self.program.outputs) for size in value.shape), work]
+
+    @cached_property
+    def measure(self) -> Code:
+        return link(emit_measure(self.program.size_names, self._nonnegative, self.measured), self._target)
+
+    def __str__(self) -> str:
+        return format_steps(self._steps)
+
+    def __call__(self, /, *arrays: Array, **given: int) -> tuple[Array, ...]:
+        """Sizes that are not the length of some array's axis are given by keyword."""
+        program = self.program
+        sizes = bind_sizes(program, arrays, given)
+        shapes = self.output_shapes(sizes)
+        updated = [position for position, value in enumerate(program.params) if value in program.updates]
+        if not all(arrays[position].flags.writeable for position in updated):
+            raise ValueError("the program updates an array that is read-only")
+        dense = [np.require(array, requirements=("C", "A")) for array in arrays]
+        for position in updated:
+            if any(np.may_share_memory(dense[position], other) for other in dense[:position] + dense[position + 1 :]):
+                dense[position] = dense[position].copy()
+        outputs = tuple(np.empty(shape, value.dtype) for shape, value in zip(shapes, program.outputs, strict=True))
+        self.run_at([array.ctypes.data for array in (*dense, *outputs)], sizes)
+        for position in updated:
+            if dense[position] is not arrays[position]:
+                arrays[position][...] = dense[position]
+        return outputs
+
+    def output_shapes(self, sizes: Mapping[str, int]) -> list[list[int]]:
+        """Raises `CheckError` if the program cannot run with these sizes."""
+        if any(resolve(size, sizes) < 0 for size in self._nonnegative):
+            raise CheckError(f"the program cannot run with the sizes {sizes}")
+        return [[resolve(size, sizes) for size in value.shape] for value in self.program.outputs]
+
+    def run_at(self, addresses: Sequence[int], sizes: Mapping[str, int]) -> None:
+        """`run`, from Python. The caller vouches for the memory, and has called `output_shapes`."""
+        names = self.program.size_names
+        buffers = (ctypes.c_void_p * len(addresses))(*addresses)
+        status = _ENTRY_POINT(self.run.address)(buffers, (ctypes.c_int64 * len(names))(*map(sizes.__getitem__, names)))
+        if status == Status.OUT_OF_MEMORY:
+            raise MemoryError("there is no memory for the program's temporaries")
+        if status == Status.CHECK_FAILED:
+            raise CheckError("a check of the program failed")

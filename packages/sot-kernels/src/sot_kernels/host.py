@@ -1,0 +1,8 @@
+"""For hosts that call compiled programs from machine code of their own, with no C compiler."""
+
+from sot_kernels.codegen.driver import Status
+from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
+from sot_kernels.codegen.jit import Code, link
+from sot_kernels.codegen.pool import ALIGNMENT, pool_functions
+
+__all__ = ["ALIGNMENT", "Code", "Function", "Int", "Reg", "Status", "Variable", "link", "pool_functions"]

@@ -1,0 +1,253 @@
+"""Every primitive: what it accepts, what type it gives, and what it means in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sot_kernels.ir.sizes import Dim, Shape, Size, volume
+
+Array: TypeAlias = NDArray[Any]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(name) for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+}
+
+
+class IRError(ValueError):
+    """A value or a program breaks a rule of the IR."""
+
+
+class Type(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+class Span(NamedTuple):
+    """The positions `start + step * i` along an axis, for `i` below `length`."""
+
+    start: Size
+    length: Size
+    step: int = 1
+
+
+Window: TypeAlias = tuple[Span, ...]
+
+
+@dataclass
+class Conditions:
+    """What the typing rules ask of sizes. Constants are judged at once, and the rest before each run."""
+
+    nonnegative: dict[Dim, None] = field(default_factory=dict)
+
+    def at_most(self, small: Size, large: Size) -> None:
+        slack = large - small
+        if isinstance(slack, Dim):
+            self.nonnegative[slack] = None
+        else:
+            require(slack >= 0, f"expected {small} to be at most {large}")
+
+    def agree(self, left: Sequence[Size], right: Sequence[Size]) -> Shape:
+        require(len(left) == len(right), f"the shapes {left} and {right} differ in rank")
+        for a, b in zip(left, right, strict=True):
+            if a != b:
+                require(isinstance(a - b, Dim), f"the shapes {left} and {right} differ")
+                self.at_most(a, b)
+                self.at_most(b, a)
+        return tuple(b if isinstance(b, int) else a for a, b in zip(left, right, strict=True))
+
+    def inside(self, window: Window, shape: Shape) -> Shape:
+        require(len(window) == len(shape), "a window needs one span for each axis")
+        for (start, length, step), size in zip(window, shape, strict=True):
+            for end in (start, start + step * (length - 1)):
+                self.at_most(0, end)
+                self.at_most(end + 1, size)
+        return tuple(span.length for span in window)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    infer: Callable[..., Type]  # (conditions, operand types, *attrs)
+    evaluate: Callable[..., Any]  # (operand arrays, *attrs), with every size resolved
+    cost: int = 0  # roughly, vector instructions an element
+    elementwise: bool = False
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise IRError(complaint)
+
+
+def _shared_dtype(operands: Sequence[Type], kinds: str = "biuf") -> str:
+    dtypes = sorted({operand.dtype for operand in operands})
+    require(len(dtypes) == 1 and DTYPES[dtypes[0]].kind in kinds, f"operands of {' and '.join(dtypes)} are not allowed")
+    return dtypes[0]
+
+
+def _shared_shape(conditions: Conditions, operands: Sequence[Type]) -> Shape:
+    shape = operands[0].shape
+    for operand in operands[1:]:
+        shape = conditions.agree(shape, operand.shape)
+    return shape
+
+
+def _map(arity: int, kinds: str, function: Callable[..., Any], cost: int = 1, result: str = "") -> Primitive:
+    def infer(conditions: Conditions, operands: Sequence[Type]) -> Type:
+        require(len(operands) == arity, f"expected {arity} operands")
+        dtype = _shared_dtype(operands, kinds)
+        return Type(result or dtype, _shared_shape(conditions, operands))
+
+    return Primitive(infer, lambda arrays: function(*arrays), cost, elementwise=True)
+
+
+def _select(conditions: Conditions, operands: Sequence[Type]) -> Type:
+    require(len(operands) == 3 and operands[0].dtype == "bool", "expected a bool condition and two choices")
+    return Type(_shared_dtype(operands[1:]), _shared_shape(conditions, operands))
+
+
+def _broadcast(conditions: Conditions, operands: Sequence[Type], shape: Shape) -> Type:
+    source = operands[0]
+    require(len(source.shape) == len(shape), "broadcasting keeps the rank")
+    conditions.agree([new if old == 1 else old for old, new in zip(source.shape, shape, strict=True)], shape)
+    return Type(source.dtype, shape)
+
+
+def _reshape(conditions: Conditions, operands: Sequence[Type], shape: Shape) -> Type:
+    conditions.agree([volume(operands[0].shape)], [volume(shape)])
+    return Type(operands[0].dtype, shape)
+
+
+def _transpose(_: Conditions, operands: Sequence[Type], order: tuple[int, ...]) -> Type:
+    dtype, shape = operands[0]
+    require(sorted(order) == list(range(len(shape))), f"{order} is not an order of {len(shape)} axes")
+    return Type(dtype, tuple(shape[axis] for axis in order))
+
+
+def _update(conditions: Conditions, operands: Sequence[Type], window: Window) -> Type:
+    base, part = operands
+    conditions.agree(conditions.inside(window, base.shape), part.shape)
+    return Type(_shared_dtype(operands), base.shape)
+
+
+def _concat(conditions: Conditions, operands: Sequence[Type], axis: int) -> Type:
+    require(all(0 <= axis < len(shape) for _, shape in operands), f"there is no axis {axis}")
+    rest = _shared_shape(conditions, [Type(dtype, shape[:axis] + shape[axis + 1 :]) for dtype, shape in operands])
+    return Type(_shared_dtype(operands), (*rest[:axis], sum(shape[axis] for _, shape in operands), *rest[axis:]))
+
+
+def _take(_: Conditions, operands: Sequence[Type], axis: int) -> Type:
+    (dtype, shape), indices = operands
+    require(indices.dtype == "int64" and 0 <= axis < len(shape), "expected int64 indices and an axis of the source")
+    return Type(dtype, shape[:axis] + indices.shape + shape[axis + 1 :])
+
+
+def _reduce(conditions: Conditions, operands: Sequence[Type], combine: str, axes: tuple[int, ...]) -> Type:
+    require(combine in REDUCTIONS, f"cannot reduce with {combine}")
+    dtype, shape = PRIMITIVES[combine].infer(conditions, [operands[0]] * 2)
+    require(set(axes) <= set(range(len(shape))), f"{axes} are not axes of {shape}")
+    return Type(dtype, tuple(1 if axis in axes else size for axis, size in enumerate(shape)))
+
+
+def _matmul(conditions: Conditions, operands: Sequence[Type]) -> Type:
+    left, right = (operand.shape for operand in operands)
+    require(min(len(left), len(right)) >= 2, "expected matrices")
+    conditions.agree(left[-1:], right[-2:-1])
+    return Type(_shared_dtype(operands, "f"), (*conditions.agree(left[:-2], right[:-2]), left[-2], right[-1]))
+
+
+def _positions(window: Sequence[tuple[int, int, int]]) -> Any:
+    return np.ix_(*(start + step * np.arange(length) for start, length, step in window))
+
+
+def _updated(arrays: Sequence[Array], window: Sequence[tuple[int, int, int]]) -> Array:
+    result = np.array(arrays[0])
+    result[_positions(window)] = arrays[1]
+    return result
+
+
+def _fmod(a: Array, b: Array) -> Any:
+    return np.fmod(a, b if a.dtype.kind == "f" else np.where(b == 0, 1, b))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - _fmod(a, b)) // np.where(b == 0, 1, b)
+
+
+def _source(_: Conditions, operands: Sequence[Type], dtype: str, shape: Shape, *attrs: object) -> Type:
+    return Type(dtype, shape)
+
+
+LIBRARY_CALL = 100  # the cost of a function that is computed one lane at a time
+
+REDUCTIONS: dict[str, Any] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+}
+VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+
+_predicate = partial(_map, 2, "biuf", result="bool")
+
+PRIMITIVES: dict[str, Primitive] = {
+    "param": Primitive(_source, lambda *_: require(False, "a parameter has no value until one is given")),
+    "const": Primitive(_source, lambda _, dtype, shape, bits: np.full(shape, np.frombuffer(bits, dtype)[0])),
+    "iota": Primitive(lambda _, __, start, n: Type("int64", (n,)), lambda _, start, n: start + np.arange(n)),
+    "copy": _map(1, "biuf", np.array, cost=0),
+    "cast": Primitive(lambda _, xs, dtype: Type(dtype, xs[0].shape), lambda xs, dtype: xs[0].astype(dtype), 1, True),
+    "select": Primitive(_select, lambda xs: np.where(*xs), 1, True),
+    "add": _map(2, "iuf", np.add),
+    "sub": _map(2, "iuf", np.subtract),
+    "mul": _map(2, "iuf", np.multiply),
+    # Integers are divided towards zero, and a divisor of 0 counts as 1, so that no kernel can trap.
+    "div": _map(2, "iuf", _divide, cost=4),
+    "fmod": _map(2, "iuf", _fmod, cost=LIBRARY_CALL),
+    "pow": _map(2, "f", np.power, cost=LIBRARY_CALL),
+    # NaN wins, and a tie gives the second operand.
+    "max": _map(2, "iuf", lambda a, b: np.where((a > b) | (a != a), a, b)),
+    "min": _map(2, "iuf", lambda a, b: np.where((a < b) | (a != a), a, b)),
+    "and": _map(2, "biu", np.bitwise_and),
+    "or": _map(2, "biu", np.bitwise_or),
+    "xor": _map(2, "biu", np.bitwise_xor),
+    "not": _map(1, "biu", np.invert),
+    "eq": _predicate(np.equal),
+    "ne": _predicate(np.not_equal),
+    "lt": _predicate(np.less),
+    "le": _predicate(np.less_equal),
+    "neg": _map(1, "iuf", np.negative),
+    "abs": _map(1, "if", np.abs),
+    "floor": _map(1, "f", np.floor),
+    "ceil": _map(1, "f", np.ceil),
+    "trunc": _map(1, "f", np.trunc),
+    "rint": _map(1, "f", np.rint),
+    "sqrt": _map(1, "f", np.sqrt, cost=6),
+    "exp": _map(1, "f", np.exp, cost=14),
+    "expm1": _map(1, "f", np.expm1, cost=18),
+    "log": _map(1, "f", np.log, cost=26),
+    "log1p": _map(1, "f", np.log1p, cost=34),
+    "tanh": _map(1, "f", np.tanh, cost=16),
+    "erf": _map(1, "f", np.vectorize(math.erf, otypes=[float]), cost=20),
+    "sin": _map(1, "f", np.sin, cost=LIBRARY_CALL),
+    "cos": _map(1, "f", np.cos, cost=LIBRARY_CALL),
+    "broadcast": Primitive(_broadcast, lambda xs, shape: np.broadcast_to(xs[0], shape)),
+    "reshape": Primitive(_reshape, lambda xs, shape: xs[0].reshape(shape)),
+    "transpose": Primitive(_transpose, lambda xs, order: xs[0].transpose(order)),
+    "slice": Primitive(
+        lambda conditions, xs, window: Type(xs[0].dtype, conditions.inside(window, xs[0].shape)),
+        lambda xs, window: xs[0][_positions(window)],
+    ),
+    "update": Primitive(_update, _updated),
+    "concat": Primitive(_concat, np.concatenate),
+    # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
+    "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5),
+    "reduce": Primitive(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
+    "matmul": Primitive(_matmul, lambda xs: np.matmul(*xs)),
+}

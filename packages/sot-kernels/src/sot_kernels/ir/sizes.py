@@ -1,0 +1,92 @@
+"""Sizes that are known only at run time, and arithmetic on them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, cast
+
+_Terms: TypeAlias = Mapping[tuple[str, ...], int]
+
+
+@dataclass(frozen=True, slots=True)
+class Dim:
+    """A sum of products of named integers. Equal sums compare equal, and a constant one is a plain int."""
+
+    terms: tuple[tuple[tuple[str, ...], int], ...]
+
+    def __add__(self, other: Size) -> Size:
+        total = Counter(dict(self.terms))
+        total.update(_terms(other))
+        return _normal(total)
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other in (0, 1):  # by far the commonest factors in index arithmetic
+            return self if other else 0
+        total: Counter[tuple[str, ...]] = Counter()
+        for names, scale in self.terms:
+            total.update({tuple(sorted(names + more)): scale * factor for more, factor in _terms(other).items()})
+        return _normal(total)
+
+    def __radd__(self, other: int) -> Size:
+        return self + other if other else self
+
+    def __rmul__(self, other: int) -> Size:
+        return self * other
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -1 * other
+
+    def __rsub__(self, other: int) -> Size:
+        return other + -1 * self
+
+    def resolve(self, values: Mapping[str, int]) -> int:
+        return sum(scale * math.prod(values[name] for name in names) for names, scale in self.terms)
+
+    def __repr__(self) -> str:
+        return "+".join("*".join(names if k == 1 and names else (str(k), *names)) for names, k in self.terms)
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def dim(name: str) -> Dim:
+    """An integer that is an argument of the compiled program."""
+    return Dim((((name,), 1),))
+
+
+def names_in(size: Size) -> set[str]:
+    return {name for names in _terms(size) for name in names}
+
+
+def resolve(size: Size, values: Mapping[str, int]) -> int:
+    return size.resolve(values) if isinstance(size, Dim) else size
+
+
+def volume(shape: Iterable[Size]) -> Size:
+    return cast(Size, math.prod(cast(Iterable[int], shape)))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """Row-major strides, in elements."""
+    return tuple(volume(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def inner_product(left: Iterable[Size], right: Iterable[Size]) -> Size:
+    return sum((a * b for a, b in zip(left, right, strict=True)), start=0)
+
+
+def may_exceed(size: Size, limit: int) -> bool:
+    return isinstance(size, Dim) or size > limit
+
+
+def _terms(size: Size) -> _Terms:
+    return dict(size.terms) if isinstance(size, Dim) else {(): size}
+
+
+def _normal(terms: _Terms) -> Size:
+    kept = sorted(((names, scale) for names, scale in terms.items() if scale), reverse=True)
+    return Dim(tuple(kept)) if kept and kept[0][0] else terms.get((), 0)

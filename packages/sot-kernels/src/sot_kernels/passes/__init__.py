@@ -1,0 +1,1 @@
+"""The passes that turn a program into scheduled loops over planned memory."""

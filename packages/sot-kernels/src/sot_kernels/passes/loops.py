@@ -1,0 +1,186 @@
+"""The loop IR: what runs, in order, over which memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from sot_kernels.ir.primitives import DTYPES, PRIMITIVES
+from sot_kernels.ir.sizes import Shape, Size
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    role: Literal["param", "output", "temporary"]
+    dtype: str
+    length: Size
+    position: int = -1  # among the program's parameters and then its outputs
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.length * DTYPES[self.dtype].itemsize
+
+
+class Access(NamedTuple):
+    """The element `offset + sum(strides[a] * i[a])` of a buffer at the point `i`; with no buffer, that number."""
+
+    buffer: Buffer | None
+    offset: Size
+    strides: Shape
+
+
+class Instr(NamedTuple):
+    """One scalar step of a loop's body. `args` are positions of earlier ones.
+
+    Besides the elementwise primitives there are:
+    - "const": `attr` holds its bits;
+    - "index": the number that its access describes;
+    - "load": its access, displaced by `args[0]` elements if there is an argument;
+    - "dot": the sum of products of its two accesses, each advancing as `attr`, a `Depth`, says.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    accesses: tuple[Access, ...] = ()
+    attr: Any = None
+
+    @property
+    def is_plain_load(self) -> bool:
+        return self.op == "load" and not self.args
+
+
+class Depth(NamedTuple):
+    length: Size
+    left_stride: Size
+    right_stride: Size
+
+
+class Store(NamedTuple):
+    access: Access
+    value: int
+    combine: str | None = None  # reduces over the loop's reduced axes
+    overwrites: bool = False  # otherwise no earlier store of this value touches the same elements
+
+
+@dataclass(frozen=True)
+class Loop:
+    """At each point of `shape`: compute the body, then do the stores. Points may run in any order."""
+
+    shape: Shape
+    body: tuple[Instr, ...]
+    stores: tuple[Store, ...]
+    reduced: frozenset[int] = frozenset()
+    workspace: Buffer | None = None  # where a "dot" packs its right operand
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [*(access for instr in self.body for access in instr.accesses), *(s.access for s in self.stores)]
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        return {access.buffer for instr in self.body for access in instr.accesses if access.buffer}
+
+    @cached_property
+    def writes(self) -> set[Buffer]:
+        return {buffer for buffer in (self.workspace, *(store.access.buffer for store in self.stores)) if buffer}
+
+    @cached_property
+    def dot(self) -> Instr | None:
+        return next((instr for instr in self.body if instr.op == "dot"), None)
+
+    @cached_property
+    def cost(self) -> int:
+        return sum(PRIMITIVES[instr.op].cost if instr.op in PRIMITIVES else 1 for instr in self.body)
+
+    def map_accesses(self, change: Callable[[Access], Access]) -> Loop:
+        body = tuple(i._replace(accesses=tuple(map(change, i.accesses))) if i.accesses else i for i in self.body)
+        return replace(self, body=body, stores=tuple(s._replace(access=change(s.access)) for s in self.stores))
+
+    def with_axes(self, axes: Sequence[int], shape: Sequence[Size] | None = None) -> Loop:
+        """Keep these axes, in this order, and with these lengths."""
+        moved = self.map_accesses(lambda a: a._replace(strides=tuple(a.strides[axis] for axis in axes)))
+        reduced = frozenset(new for new, old in enumerate(axes) if old in self.reduced)
+        return replace(moved, shape=tuple(shape or [self.shape[axis] for axis in axes]), reduced=reduced)
+
+
+@dataclass(frozen=True)
+class Check:
+    """Stop, unless the bool in `flag` is true."""
+
+    flag: Buffer
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.flag}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return set()
+
+
+@dataclass(frozen=True)
+class Band:
+    """Loops that share their first axis, and take turns on `height` rows of it while those are in the cache."""
+
+    loops: tuple[Loop, ...]
+    height: int
+    local: frozenset[Buffer]  # hold only the current rows
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for loop in self.loops for buffer in loop.reads}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {buffer for loop in self.loops for buffer in loop.writes}
+
+
+Step: TypeAlias = Loop | Check | Band
+
+
+class Body:
+    """A loop body under construction, in which equal instructions are one."""
+
+    def __init__(self, instrs: Sequence[Instr] = ()) -> None:
+        self._instrs = list(instrs)
+        self._positions = {instr: position for position, instr in enumerate(instrs)}
+
+    def add(self, instr: Instr) -> int:
+        position = self._positions.setdefault(instr, len(self._instrs))
+        if position == len(self._instrs):
+            self._instrs.append(instr)
+        return position
+
+    def finish(self) -> tuple[Instr, ...]:
+        return tuple(self._instrs)
+
+
+def format_steps(steps: Sequence[Step]) -> str:
+    names: dict[Hashable, str] = {None: ""}
+
+    def name(buffer: Buffer | None) -> str:
+        return names.setdefault(buffer, f"{buffer.role}{len(names)}" if buffer else "")
+
+    def place(access: Access) -> str:
+        return f"{name(access.buffer)}[{access.offset}; {', '.join(map(str, access.strides))}]"
+
+    def lines(step: Step) -> Iterator[str]:
+        if isinstance(step, Check):
+            yield f"check {name(step.flag)}"
+        elif isinstance(step, Band):
+            yield f"band of {step.height} rows:"
+            yield from (f"    {line}" for loop in step.loops for line in lines(loop))
+        else:
+            yield f"loop {list(step.shape)}" + (f" reducing {sorted(step.reduced)}:" if step.reduced else ":")
+            for position, instr in enumerate(step.body):
+                operands = [*(f"%{arg}" for arg in instr.args), *map(place, instr.accesses)]
+                yield f"    %{position} = {instr.op}.{instr.dtype} {', '.join(operands)}".rstrip()
+            for store in step.stores:
+                yield f"    {place(store.access)} {store.combine or ''}= %{store.value}"
+
+    return "\n".join(line for step in steps for line in lines(step))

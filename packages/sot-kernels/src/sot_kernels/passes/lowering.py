@@ -1,0 +1,206 @@
+"""From values to loops: each stored value becomes the loops that fill its buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from sot_kernels.ir.primitives import VIEWS, Span, Window
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
+from sot_kernels.ir.values import Value, whole, window
+from sot_kernels.passes.layouts import Layout, axis_maps, layout_of
+from sot_kernels.passes.loops import Access, Body, Buffer, Check, Depth, Instr, Loop, Store
+from sot_kernels.passes.placement import Placement, unshaped
+
+# An index along one axis of a value: a multiple of each loop variable, then a constant.
+_Index: TypeAlias = Shape
+_Homes: TypeAlias = dict[Value, Buffer]
+
+_FEW_ROWS = 2  # up to here, dot products beat packing a transposed matrix
+
+
+def lower(placement: Placement) -> list[Loop | Check]:
+    program, homes = placement.program, placement.homes
+    checks = {unshaped(check) for check in program.checks}
+    steps: list[Loop | Check] = [Check(homes[value]) for value in program.params if value in checks]
+    for value in program.body:
+        if value in homes:
+            for loop in _RULES.get(value.op, _lower_map)(homes, value):
+                steps += _staged(_without_unit_axes(loop))
+            if value in checks:
+                steps.append(Check(homes[value]))
+    for target, value in placement.late_updates.items():
+        length = homes[target].length
+        steps.append(_copy((length,), Access(homes[value], 0, (1,)), Access(homes[target], 0, (1,)), value.dtype))
+    return steps
+
+
+class _Expression:
+    """Builds the body of one loop, by following indices down through the values that are not in memory."""
+
+    def __init__(self, homes: _Homes, rank: int) -> None:
+        self.homes = homes
+        self.body = Body()
+        self.point = tuple(tuple(int(i == axis) for i in range(rank + 1)) for axis in range(rank))
+        self._zero: _Index = (0,) * (rank + 1)
+        self._known: dict[tuple[Value, tuple[_Index, ...]], int] = {}
+
+    def read(self, value: Value, at: tuple[_Index, ...]) -> int:
+        if (value, at) not in self._known:
+            layout = layout_of(value, self.homes)
+            self._known[value, at] = self.compute(value, at) if layout is None else self._load(layout, at)
+        return self._known[value, at]
+
+    def compute(self, value: Value, at: tuple[_Index, ...]) -> int:
+        if value.op == "const":
+            return self.body.add(Instr("const", value.dtype, attr=value.attrs[-1]))
+        if value.op == "iota":
+            return self._number(self._combine(value.attrs[0], (1,), at))
+        if value.op == "take":
+            return self._take(value, at)
+        if value.op in VIEWS:
+            maps = axis_maps(value)
+            assert maps is not None, "placement puts the operand of any other reshape in memory"
+            return self.read(value.operands[0], tuple(self._combine(offset, scales, at) for offset, scales in maps))
+        args = tuple(self.read(operand, at) for operand in value.operands)
+        return args[0] if value.op == "copy" else self.body.add(Instr(value.op, value.dtype, args))
+
+    def access(self, layout: Layout, at: Sequence[_Index]) -> Access:
+        *strides, offset = self._combine(layout.offset, layout.strides, at)
+        return Access(self.homes[layout.root], offset, tuple(strides))
+
+    def _load(self, layout: Layout, at: Sequence[_Index], *displacement: int) -> int:
+        return self.body.add(Instr("load", layout.root.dtype, displacement, (self.access(layout, at),)))
+
+    def _number(self, index: _Index) -> int:
+        return self.body.add(Instr("index", "int64", accesses=(Access(None, index[-1], index[:-1]),)))
+
+    def _take(self, value: Value, at: tuple[_Index, ...]) -> int:
+        (source, indices), (axis,) = value.operands, value.attrs
+        layout, end = _addressed(self.homes, source), axis + len(indices.shape)
+        position = self.read(indices, at[axis:end])
+        for op, size in (("max", 0), ("min", source.shape[axis] - 1), ("mul", layout.strides[axis])):
+            position = self.body.add(Instr(op, "int64", (position, self._number((*self._zero[1:], size)))))
+        return self._load(layout, (*at[:axis], self._zero, *at[end:]), position)
+
+    def _combine(self, offset: Size, scales: Shape, at: Sequence[_Index]) -> _Index:
+        total = [*self._zero[1:], offset]
+        for scale, index in zip(scales, at, strict=True):
+            if scale != 0:
+                total = [old + scale * new for old, new in zip(total, index, strict=True)]
+        return tuple(total)
+
+
+def _addressed(homes: _Homes, value: Value) -> Layout:
+    layout = layout_of(value, homes)
+    assert layout is not None, "placement puts this operand in memory"
+    return layout
+
+
+def _target(homes: _Homes, value: Value, spans: Window | None = None) -> Access:
+    strides, spans = dense_strides(value.shape), spans or whole(value.shape)
+    offset = inner_product((span.start for span in spans), strides)
+    return Access(homes[value], offset, tuple(span.step * stride for span, stride in zip(spans, strides, strict=True)))
+
+
+def _fill(homes: _Homes, target: Access, source: Value, combine: str | None = None, overwrites: bool = False) -> Loop:
+    expression = _Expression(homes, len(source.shape))
+    store = Store(target, expression.read(source, expression.point), combine, overwrites)
+    return Loop(source.shape, expression.body.finish(), (store,))
+
+
+def _lower_map(homes: _Homes, value: Value) -> Iterator[Loop]:
+    expression = _Expression(homes, len(value.shape))
+    store = Store(_target(homes, value), expression.compute(value, expression.point), overwrites=True)
+    yield Loop(value.shape, expression.body.finish(), (store,))
+
+
+def _lower_reduce(homes: _Homes, value: Value) -> Iterator[Loop]:
+    combine, axes = value.attrs
+    strides = tuple(0 if axis in axes else stride for axis, stride in enumerate(dense_strides(value.shape)))
+    loop = _fill(homes, Access(homes[value], 0, strides), value.operands[0], combine, overwrites=True)
+    yield replace(loop, reduced=frozenset(axes))
+
+
+def _lower_concat(homes: _Homes, value: Value) -> Iterator[Loop]:
+    (axis,) = value.attrs
+    spans = list(whole(value.shape))
+    start: Size = 0
+    for piece in value.operands:
+        spans[axis] = Span(start, piece.shape[axis])
+        yield _fill(homes, _target(homes, value, tuple(spans)), piece)
+        start += piece.shape[axis]
+
+
+def _lower_update(homes: _Homes, value: Value) -> Iterator[Loop]:
+    (base, part), (spans,) = value.operands, value.attrs
+    layout = layout_of(base, homes)
+    if layout is None or homes[layout.root] is not homes[value]:
+        for side in _frame(spans, value.shape):
+            yield _fill(homes, _target(homes, value, side), window(base, side))
+    yield _fill(homes, _target(homes, value, spans), part, overwrites=True)
+
+
+def _frame(hole: Window, shape: Shape) -> Iterator[Window]:
+    """Windows that cover everything outside the hole, and the hole too unless it is a box of known size."""
+    everything = whole(shape)
+    for axis, ((start, length, step), size) in enumerate(zip(hole, shape, strict=True)):
+        rest = size - start - length
+        if step != 1 or not isinstance(start, int) or not isinstance(rest, int):
+            yield (*hole[:axis], *everything[axis:])
+            return
+        for side in (Span(0, start), Span(start + length, rest)):
+            if side.length != 0:
+                yield (*hole[:axis], side, *everything[axis + 1 :])
+
+
+def _lower_matmul(homes: _Homes, value: Value) -> Iterator[Loop]:
+    left, right = (_addressed(homes, operand) for operand in value.operands)
+    depth = Depth(value.operands[0].shape[-1], left.strides[-1], right.strides[-2])
+    a = Access(homes[left.root], left.offset, (*left.strides[:-1], 0))
+    b = Access(homes[right.root], right.offset, (*right.strides[:-2], 0, right.strides[-1]))
+    target, dtype = _target(homes, value), value.dtype
+    rows, columns = value.shape[-2:]
+    if columns != 1 and (depth.right_stride != 1 or b.strides[-1] == 1 or may_exceed(rows, _FEW_ROWS)):
+        yield Loop(value.shape, (Instr("dot", dtype, (), (a, b), depth),), (Store(target, 0, overwrites=True),))
+        return
+    steps = zip((a, b, target), (depth.left_stride, depth.right_stride, 0), strict=True)
+    a, b, target = (access._replace(strides=(*access.strides, step)) for access, step in steps)
+    body = Body()
+    product = body.add(Instr("mul", dtype, tuple(body.add(Instr("load", dtype, (), (x,))) for x in (a, b))))
+    stores = (Store(target, product, "add", overwrites=True),)
+    yield Loop((*value.shape, depth.length), body.finish(), stores, frozenset({len(value.shape)}))
+
+
+_RULES: dict[str, Callable[[_Homes, Value], Iterator[Loop]]] = {
+    "reduce": _lower_reduce,
+    "concat": _lower_concat,
+    "update": _lower_update,
+    "matmul": _lower_matmul,
+}
+
+
+def _without_unit_axes(loop: Loop) -> Loop:
+    """One spelling for equal loops, so that fusion can compare them."""
+    if 1 in loop.shape:
+        loop = loop.with_axes([axis for axis, size in enumerate(loop.shape) if size != 1])
+    return loop if loop.reduced else replace(loop, stores=tuple(s._replace(combine=None) for s in loop.stores))
+
+
+def _staged(loop: Loop) -> list[Loop]:
+    """A loop that reads, at other points, the memory that it writes must go through a temporary."""
+    (store,) = loop.stores
+    readers = [instr for instr in loop.body if any(access.buffer in loop.writes for access in instr.accesses)]
+    if all(instr.is_plain_load and instr.accesses == (store.access,) and not store.combine for instr in readers):
+        return [loop]
+    dtype = loop.body[store.value].dtype
+    shape = tuple(1 if axis in loop.reduced else size for axis, size in enumerate(loop.shape))
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
+    stage = Access(Buffer("temporary", dtype, volume(shape)), 0, strides)
+    first = replace(loop, stores=(store._replace(access=stage),))
+    return [first, _without_unit_axes(_copy(shape, stage, store.access, dtype))]
+
+
+def _copy(shape: Shape, source: Access, target: Access, dtype: str) -> Loop:
+    return Loop(shape, (Instr("load", dtype, (), (source,)),), (Store(target, 0, overwrites=True),))

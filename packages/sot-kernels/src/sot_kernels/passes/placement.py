@@ -1,0 +1,147 @@
+"""Which values live in memory, and in which buffers. Every other value is recomputed where it is used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sot_kernels.ir.primitives import PRIMITIVES, VIEWS
+from sot_kernels.ir.program import Program
+from sot_kernels.ir.values import Value, make
+from sot_kernels.passes.layouts import axis_maps, layout_of
+from sot_kernels.passes.loops import Buffer
+from sot_kernels.passes.simplify import count_uses
+
+_ALWAYS_STORED = frozenset({"reduce", "matmul", "concat", "update"})
+_ADDRESSED_OPERANDS = {"matmul": 2, "take": 1}  # how many leading operands are reached through strides
+_CHEAP_TO_REPEAT = 6
+_CHEAP_TO_BROADCAST = 5
+_LARGEST_EXPRESSION = 64  # in values: bounds the recursion of lowering, and the size of a kernel
+
+
+@dataclass(frozen=True)
+class Placement:
+    program: Program
+    homes: dict[Value, Buffer]  # two values share a buffer only if the later one overwrites the earlier
+    late_updates: dict[Value, Value]  # parameters whose new value waits in a temporary until the end
+
+
+def place(program: Program) -> Placement:
+    program = _with_distinct_results(program)
+    return _assign_buffers(program, _choose_stored(program))
+
+
+def unshaped(value: Value) -> Value:
+    """The value whose dense memory is also this one's."""
+    while value.op == "reshape":
+        value = value.operands[0]
+    return value
+
+
+def _with_distinct_results(program: Program) -> Program:
+    taken = set(program.params)
+
+    def distinct(value: Value) -> Value:
+        if unshaped(value) in taken:
+            value = make("copy", [value])
+        taken.add(unshaped(value))
+        return value
+
+    updates = {target: distinct(value) for target, value in program.updates.items() if unshaped(value) is not target}
+    return Program(program.params, [distinct(output) for output in program.outputs], updates, program.checks)
+
+
+def _choose_stored(program: Program) -> set[Value]:
+    stored = {*program.params, *map(unshaped, program.results)}
+    stored.update(value for value in program.body if value.op in _ALWAYS_STORED)
+    _store_costly_values(program, stored)
+
+    def make_addressable(value: Value) -> None:
+        if layout_of(value, stored) is None and value.op in VIEWS - {"slice"}:
+            make_addressable(value.operands[0])
+        if layout_of(value, stored) is None:
+            stored.add(value.operands[0] if value.op == "reshape" else value)
+
+    addressed = [x for value in program.body for x in value.operands[: _ADDRESSED_OPERANDS.get(value.op, 0)]]
+    merging = [value for value in program.body if value.op == "reshape" and axis_maps(value) is None]
+    before = -1
+    while before != len(stored):  # storing a view changes the strides of the views that were taken of it
+        before = len(stored)
+        for value in addressed:
+            make_addressable(value)
+        for value in merging:
+            stored.discard(value)  # its operand in memory serves as well
+            make_addressable(value)
+    return stored
+
+
+def _store_costly_values(program: Program, stored: set[Value]) -> None:
+    # Storing too much is cheap: fusion takes the store out again if all the readers end up in one loop.
+    uses = count_uses(program)
+    repeated = {
+        x for v in program.body if v.op == "broadcast" and (x := v.operands[0]).shape.count(1) > v.shape.count(1)
+    }
+    repeated = {unshaped(value) for value in repeated}
+    costs: dict[Value, int] = {}
+    counts: dict[Value, int] = {}
+    for value in program.body:
+        inlined = set(value.operands) - stored
+        loads = len(set(value.operands) & stored)
+        cost = costs[value] = PRIMITIVES[value.op].cost + sum(costs[x] for x in inlined)
+        counts[value] = 1 + loads + sum(counts[x] for x in inlined)
+        if (
+            (uses[value] > 1 and cost > _CHEAP_TO_REPEAT)
+            or (value in repeated and cost > _CHEAP_TO_BROADCAST)
+            or counts[value] > _LARGEST_EXPRESSION
+        ):
+            stored.add(value)
+
+
+def _assign_buffers(program: Program, stored: set[Value]) -> Placement:
+    order = [value for value in program.body if value in stored]
+    time = {value: position for position, value in enumerate(order)}
+    sources: dict[Value, set[Value]] = {}  # the stored values that computing a value reads
+    for value in program.body:
+        sources[value] = {source for x in value.operands for source in ([x] if x in stored else sources[x])}
+    last_read = {source: time[value] for value in order for source in sources[value]}
+    last_check = max((time.get(unshaped(check), -1) for check in program.checks), default=-1)
+
+    homes = {x: Buffer("param", x.dtype, x.size, position) for position, x in enumerate(program.params)}
+    for position, output in enumerate(program.outputs, len(program.params)):
+        homes[unshaped(output)] = Buffer("output", output.dtype, output.size, position)
+    owners = {homes[target]: target for target in program.updates}
+
+    def may_occupy(value: Value, buffer: Buffer) -> bool:
+        if (owner := owners.get(buffer)) is None:
+            return True
+        # Pieces are written one after another, so a later one could read what an earlier one has replaced.
+        in_pieces = value.op == "concat" or (value.op == "update" and dense_base(value) is not owner)
+        return time[value] > last_check and last_read.get(owner, -1) <= time[value] - in_pieces
+
+    def dense_base(update: Value) -> Value:
+        base = update.operands[0]
+        return base if base in stored or base.op != "reshape" else base.operands[0]
+
+    late_updates = {}
+    for target, value in program.updates.items():
+        final = unshaped(value)
+        if may_occupy(final, homes[target]):
+            homes[final] = homes[target]
+        else:
+            late_updates[target] = final
+            homes[final] = Buffer("temporary", final.dtype, final.size)
+
+    for value in reversed(order):  # backwards, so that a chain of updates is built where its end belongs
+        home = homes.setdefault(value, Buffer("temporary", value.dtype, value.size))
+        if value.op != "update":
+            continue
+        base, part = dense_base(value), value.operands[1]
+        is_free = base in stored and base not in homes and last_read[base] == time[value] and may_occupy(base, home)
+        # A large part that reads its base is better written beside it than staged and copied back.
+        if is_free and not (base in sources.get(part, ()) and _covers_most(part, base)):
+            homes[base] = home
+    return Placement(program, homes, late_updates)
+
+
+def _covers_most(part: Value, base: Value) -> bool:
+    small, large = part.size, base.size
+    return isinstance(small, int) and isinstance(large, int) and 2 * small > large

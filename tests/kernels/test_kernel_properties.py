@@ -1,0 +1,146 @@
+"""Random programs give what the reference evaluator gives, and touch no memory but their own."""
+
+import ctypes
+import mmap
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
+from sot_kernels.ir.sizes import resolve, volume
+
+LENGTHS = (1, 2, 3, 5, 16, 17, 70)
+HOST = Target.host()
+TARGETS = [HOST]
+if "+avx2" in HOST.features and "+fma" in HOST.features:
+    TARGETS += [Target(HOST.triple, "haswell", "+avx2,+fma"), Target(HOST.triple, "x86-64-v2", "")]
+
+
+class RandomProgram:
+    """Works on small whole numbers, so that every order of summation gives exactly the same result."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.dtype = rng.choice(["float32", "float32", "float64", "int64", "int32"])
+        self.sizes = {"n": rng.choice(LENGTHS[1:])}
+        self.params, self.values = [], []
+        self.fresh([self.length() for _ in range(rng.randint(0, 3))])
+        steps = [self.arithmetic] * 3 + [self.reduce, self.transpose, self.reshape, self.window, self.update]
+        steps += [self.concat, self.take, self.matmul, self.select, self.normalise]
+        for _ in range(rng.randint(1, 10)):
+            value = rng.choice(steps)(rng.choice(self.values[-3:]))
+            if value is not None and resolve(volume(value.shape), self.sizes) < 400_000:
+                self.values.append(value)
+        updates = {p: self.like(p) for p in self.params if rng.random() < 0.3}
+        self.program = Program(self.params, [self.values[-1], *rng.choices(self.values, k=rng.randint(0, 2))], updates)
+
+    def length(self):
+        return dim("n") if self.rng.random() < 0.2 else self.rng.choice(LENGTHS)
+
+    def fresh(self, shape):
+        self.params.append(param(self.dtype, shape))
+        self.values.append(self.params[-1])
+        return self.params[-1]
+
+    def like(self, x):
+        return self.rng.choice([value for value in self.values if value.shape == x.shape][-3:])
+
+    def spans(self, x):
+        def span(size):
+            if not isinstance(size, int):
+                return self.rng.choice([ops.Span(0, size), ops.Span(1, size - 1), ops.Span(size - 1, size, -1)])
+            step = self.rng.choice([1, 1, 1, 2, -1])
+            length = self.rng.choice([(size - 1) // abs(step) + 1, self.rng.randint(1, (size - 1) // abs(step) + 1)])
+            start = self.rng.randint(0, size - 1 - (length - 1) * abs(step))
+            return ops.Span(start if step > 0 else size - 1 - start, length, step)
+
+        return [span(size) if resolve(size, self.sizes) > 1 else ops.Span(0, size) for size in x.shape]
+
+    def arithmetic(self, x):
+        other = self.like(x) if self.rng.random() < 0.6 else self.fresh([self.rng.choice([n, 1]) for n in x.shape])
+        return ops.clamp(ops.apply(self.rng.choice(["add", "sub", "mul", "max", "min"]), x, other) + 1, -9, 9)
+
+    def select(self, x):
+        return ops.where(x > self.like(x), x, ops.cast(ops.positions(x, 0), x.dtype) if x.shape else 2)
+
+    def reduce(self, x):
+        axes = [axis for axis in range(len(x.shape)) if self.rng.random() < 0.5]
+        return ops.clamp(ops.reduce(self.rng.choice(["add", "max", "min"]), x, axes), -50, 50)
+
+    def normalise(self, x):
+        if x.shape:
+            shifted = abs(x - ops.reduce("max", x, [len(x.shape) - 1]))
+            return ops.apply("min", ops.total(shifted, [len(x.shape) - 1]), 30) - shifted
+        return None
+
+    def transpose(self, x):
+        return ops.transpose(x, self.rng.sample(range(len(x.shape)), len(x.shape)))
+
+    def reshape(self, x):
+        cut = self.rng.randint(0, len(x.shape))
+        return ops.reshape(x, self.rng.choice([(volume(x.shape[:cut]), *x.shape[cut:]), x.shape[::-1]]))
+
+    def window(self, x):
+        return ops.window(x, self.spans(x))
+
+    def update(self, x):
+        spans = self.spans(x)
+        shifted = ops.window(self.like(x), [ops.Span(0, span.length) for span in spans])
+        return ops.update(x, spans, self.rng.choice([7, shifted, ops.window(x, spans) + 1]))
+
+    def concat(self, x):
+        return ops.concat([x, self.like(x) - 1], self.rng.randrange(len(x.shape))) * 2 if x.shape else None
+
+    def take(self, x):
+        if x.shape:
+            indices = ops.cast(self.fresh([self.length() for _ in range(self.rng.randint(0, 1))]), "int64")
+            return ops.take(x, indices, self.rng.randrange(len(x.shape)))
+        return None
+
+    def matmul(self, x):
+        if len(x.shape) < 2 or not x.is_float:
+            return None
+        shape = (*self.rng.choice([(), x.shape[:-2]]), x.shape[-1], self.length())
+        swapped = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        is_transposed = self.rng.random() < 0.4
+        right = ops.transpose(self.fresh(shape[i] for i in swapped), swapped) if is_transposed else self.fresh(shape)
+        return ops.clamp(x @ right, -20, 20)
+
+
+def fenced(array, at_end):
+    """A copy with an unreadable page just after it, or just before it."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for page in (0, pages + 1):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    offset = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = np.frombuffer(memory, array.dtype, array.size, offset).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def check_random_program(rng, target):
+    made = RandomProgram(rng)
+    program, sizes = made.program, made.sizes
+    numbers = np.random.default_rng(0)
+    shapes = [[resolve(size, sizes) for size in p.shape] for p in program.params]
+    arrays = [numbers.integers(-4, 5, shape).astype(made.dtype) for shape in shapes]
+    at_end = rng.random() < 0.7
+    given_arrays = [fenced(array, at_end) for array in arrays]
+    expected = evaluate(program, *arrays, **sizes)
+    outputs = [fenced(np.full_like(array, 99), at_end) for array in expected]
+    compiled = compile_program(program, target)
+    compiled.run_at([array.ctypes.data for array in (*given_arrays, *outputs)], sizes)
+    for got, want in zip((*outputs, *given_arrays), (*expected, *arrays), strict=True):
+        assert np.array_equal(got, want), f"{program}\n{compiled}"
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_random_programs_match_the_evaluator(target, seed):
+    check_random_program(random.Random(seed + target.vector_bytes), target)
