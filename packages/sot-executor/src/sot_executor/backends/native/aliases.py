@@ -1,0 +1,52 @@
+"""Tensors that share and overwrite storage, modelled with immutable values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sot_executor.backends.native.rules.registry import UnsupportedError, View
+from sot_executor.graph import Node, Var
+from sot_kernels import Value
+
+
+@dataclass(eq=False)
+class Storage:
+    """The memory of one dense tensor, `var`, and what it holds at this point of the graph."""
+
+    var: Var
+    contents: Value
+    writes: int = 0
+    maybe_copied: bool = False  # so nobody knows whether some tensor would see a later write
+
+
+@dataclass(frozen=True, eq=False)
+class Alias:
+    """A tensor: either the one that owns `storage`, or the `view` of `parent` that `node` took."""
+
+    storage: Storage
+    parent: Alias | None = None
+    view: View | None = None
+    node: Node | None = None
+    is_dense: bool = True  # it covers the storage, in order
+
+    def viewed(self, view: View, node: Node) -> Alias:
+        if view.may_copy and not self.is_dense:
+            self.storage.maybe_copied = True
+        return Alias(self.storage, self, view, node, self.is_dense and view.keeps_order)
+
+    def read(self) -> Value:
+        return self.view.read(self.parent.read()) if self.parent and self.view else self.storage.contents
+
+    def write(self, value: Value) -> None:
+        """Either succeeds, or raises and changes nothing."""
+        if self.storage.maybe_copied or (self.view and not self.view.write):
+            raise UnsupportedError
+        if self.parent and self.view and self.view.write:
+            self.parent.write(self.view.write(self.parent.read(), value))
+        else:
+            self.storage.contents = value
+            self.storage.writes += 1
+
+    def lineage(self) -> list[Node]:
+        """The nodes that lead from the owner to this tensor."""
+        return [*self.parent.lineage(), self.node] if self.parent and self.node else []

@@ -1,0 +1,89 @@
+"""One Python function for a graph: calls of native regions, with replayed nodes between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+
+from sot_executor.backends.native import exchange, portable
+from sot_executor.backends.native.regions import Region, partition
+from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
+from sot_executor.graph.replay import mentions, write_node
+from sot_executor.graph.sizes import hint, product
+from sot_executor.script import Script, tuple_of
+from sot_kernels import compile_program
+
+_FEWEST_PORTABLE_NODES = 6  # a call without the exchange API costs about as much as replaying this many
+_FEWEST_PORTABLE_ELEMENTS = 1 << 15
+
+
+def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Callable[..., tuple[Any, ...]]:
+    """The `native` backend. The code suits any inputs that the graph does, so it does not look at the examples."""
+    parts: list[Region | Node] = []
+    for part in partition(graph, paddle.is_grad_enabled()):
+        parts += part.nodes if isinstance(part, Region) and not _pays(part) else [part]
+    if not any(isinstance(part, Region) for part in parts):
+        return graph.replay
+
+    script = Script("native")
+    touched = [_locals(part) for part in parts]
+    last_use = {var: position for position, names in enumerate(touched) for var in names}
+    kept = {*graph.inputs, *graph.outputs}
+    for position, part in enumerate(parts):
+        if isinstance(part, Region):
+            _write_region(script, part, [name for name in graph.inputs if isinstance(name, Symbol)])
+        else:
+            write_node(script, part)
+        # Not `del`: which of a region's names are bound depends on whether it ran or was replayed.
+        if dead := [var.name for var in touched[position] if last_use[var] == position and var not in kept]:
+            script.line(f"{' = '.join(dead)} = None")
+    script.line(f"return {tuple_of(var.name for var in graph.outputs)}")
+    return script.compile(map(str, graph.inputs))
+
+
+def _pays(region: Region) -> bool:
+    return exchange.is_available() or len(region.nodes) >= _FEWEST_PORTABLE_NODES or any(map(_is_large, region.tensors))
+
+
+def _is_large(var: Var) -> bool:
+    return hint(product(var.shape)) >= _FEWEST_PORTABLE_ELEMENTS
+
+
+def _locals(part: Region | Node) -> list[Var]:
+    if isinstance(part, Node):
+        return mentions(part)
+    views = [var for node in part.afterwards for var in mentions(node)]
+    return list(dict.fromkeys([*part.tensors, *part.outputs, *part.escaping, *views]))
+
+
+def _write_region(script: Script, region: Region, symbols: Sequence[Symbol]) -> None:
+    program = region.program
+    call = (exchange if exchange.is_available() else portable).bind(compile_program(program), len(region.numbers))
+    arguments = ", ".join([*program.size_names, *map(str, (*region.numbers, *region.tensors))])
+    inputs: list[Input] = [*symbols, *region.tensors]
+    replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")
+
+    script.line(f"results_ = {script.constant(call, 'region')}({arguments})")
+    if not program.updates:
+        with script.block("if results_ is None"):
+            script.line(f"results_ = {script.constant(partial(_on_dense_copies, call), 'retry')}({arguments})")
+    with script.block("if results_ is None"):
+        replayed = f"{script.constant(replay, 'replay')}({', '.join(map(str, inputs))})"
+        script.line(f"{tuple_of(map(str, region.escaping))} = {replayed}")
+    with script.block("else"):
+        script.line(f"{tuple_of(map(str, region.outputs))} = results_")
+        script.line("del results_")
+        for var, writes in region.versions.items():
+            for _ in range(writes):
+                script.line(f"{var}._bump_inplace_version()")
+        for node in region.afterwards:
+            write_node(script, node)
+
+
+def _on_dense_copies(call: Callable[..., tuple[Any, ...] | None], *args: Any) -> tuple[Any, ...] | None:
+    """Kernels read dense memory. Paddle's own ops copy any other tensor first, too."""
+    dense = [x.detach().clone() if isinstance(x, paddle.Tensor) and not x.is_contiguous() else x for x in args]
+    return call(*dense) if any(new is not old for new, old in zip(dense, args, strict=True)) else None

@@ -1,0 +1,244 @@
+"""Calling a program on Paddle tensors from machine code, through the DLPack C exchange API.
+
+One function serves every program. It is a Python builtin whose `self` holds a table that describes the call.
+It takes the sizes, the floats and the tensors, and returns a tuple of new tensors; or None, having changed
+nothing, if the arguments are not what the program expects or one of its checks fails.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+import paddle
+
+from sot_executor.backends.native.counter import RUNS
+from sot_kernels import Executable, Target, Value
+from sot_kernels.host import ALIGNMENT, Code, Function, Int, Reg, Variable, link, pool_functions
+
+_LARGEST_SIZE = 2**31  # keeps products of sizes within an int64
+_WORK_WORTH_THE_GIL = 1 << 20  # some tens of microseconds
+
+_METH_FASTCALL = 0x80
+_DL_CPU = 1
+_DL_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_DL_VERSION = 1  # major 1, minor 0
+_TO_PYTHON, _FROM_PYTHON = 4, 5  # positions in DLPackExchangeAPI, in words
+_MANAGED_BYTES = 80  # a DLManagedTensorVersioned, which is four words and then a DLTensor
+
+# The table: these words, then a record for each parameter and output, then what `measure` gives if that is constant.
+_Header = enum.IntEnum("_Header", "RUN MEASURE SIZES NUMBERS PARAMS OUTPUTS MEASURED", start=0)
+_Record = enum.IntEnum("_Record", "DTYPE ITEMSIZE RANK FIRST_SIZE UPDATED", start=0)
+
+
+class _Tensor(enum.IntEnum):
+    """The byte offsets of a DLTensor's fields."""
+
+    DATA = 0
+    DEVICE = 8
+    RANK = 16
+    DTYPE = 20
+    SHAPE = 24
+    STRIDES = 32
+    BYTE_OFFSET = 40
+
+
+def is_available() -> bool:
+    return _api() is not None
+
+
+def bind(executable: Executable, numbers: int) -> Callable[..., tuple[Any, ...] | None]:
+    program, measured = executable.program, executable.measured
+    measure = executable.measure.address if program.size_names else 0
+    counts = (len(program.size_names), numbers, len(program.params), len(program.outputs), len(measured))
+    table = array.array("q", [executable.run.address, measure, *counts])
+    first_size = 0
+    for position, value in enumerate((*program.params, *program.outputs)):
+        is_updated = position < len(program.params) and value in program.updates
+        table.extend([_dl_type(value), np.dtype(value.dtype).itemsize, len(value.shape), first_size, is_updated])
+        first_size += len(value.shape)
+    if not measure:
+        table.extend(cast(list[int], measured))
+    new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    builtin = new_builtin(("PyCFunction_NewEx", ctypes.pythonapi))(
+        _method().address, (table.tobytes(), executable), None
+    )
+    return cast(Callable[..., tuple[Any, ...] | None], builtin)
+
+
+def _dl_type(value: Value) -> int:
+    dtype = np.dtype(value.dtype)
+    return _DL_TYPE_CODES[dtype.kind] | 8 * dtype.itemsize << 8 | 1 << 16
+
+
+@functools.cache
+def _api() -> ctypes.Array[ctypes.c_uint64] | None:
+    capsule = getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return None
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    table = (ctypes.c_uint64 * (_FROM_PYTHON + 1)).from_address(address)
+    return table if table[0] & 0xFFFFFFFF == _DL_VERSION and table[_FROM_PYTHON] else None
+
+
+@functools.cache
+def _method() -> Code:
+    """The PyMethodDef."""
+    api = _api()
+    assert api is not None
+    fn = _Glue().fn
+    python = {name: getattr(ctypes.pythonapi, name) for name in fn.callees if name.startswith("Py")}
+    imports = {name: Code(ctypes.cast(function, ctypes.c_void_p).value or 0) for name, function in python.items()}
+    imports |= {"to_python": Code(api[_TO_PYTHON]), "from_python": Code(api[_FROM_PYTHON])}
+    imports |= {"none": Code(id(None)), "runs": Code(ctypes.addressof(RUNS), (RUNS,))}
+    code = link(fn, Target.host(), imports | pool_functions())
+    name = ctypes.create_string_buffer(b"region")
+    definition = (ctypes.c_uint64 * 4)(ctypes.addressof(name), code.address, _METH_FASTCALL, 0)
+    return Code(ctypes.addressof(definition), (definition, name, code)).forever()
+
+
+def _word(pointer: Reg, position: Int, kind: str = "i64") -> Reg:
+    return pointer.at(position, "i64").load(kind)
+
+
+class _Glue:
+    """`PyObject *region(PyObject *self, PyObject *const *args, Py_ssize_t nargs)`."""
+
+    def __init__(self) -> None:
+        self.fn = fn = Function("ptr", ["ptr", "ptr", "i64"])
+        owner, self.args, count = fn.parameters
+        self.table = fn.call("PyBytes_AsString", "ptr", fn.call("PyTuple_GetItem", "ptr", owner, 0))
+        self.header = header = {field: _word(self.table, field) for field in _Header}
+        self.params, self.numbers = header[_Header.PARAMS], header[_Header.NUMBERS]
+        self.total = self.params + header[_Header.OUTPUTS]
+        self.results = Variable(fn.reg(0, "ptr"))  # owned
+        self.sizes, self.floats = fn.stack("i64", header[_Header.SIZES]), fn.stack("double", self.numbers)
+        self.starts, self.ends = fn.stack("ptr", self.total), fn.stack("ptr", self.total)
+
+        self._decline_if(count.ne(header[_Header.SIZES] + self.params))
+        self._read_scalars()
+        self.measured = self._measure()
+        self._read_tensors()
+        self._decline_overlaps()
+        self._make_outputs()
+        self._run()
+        fn.symbol("runs").store(fn.symbol("runs").load("i64") + 1)
+        fn.ret(self.results.get())
+
+    def _decline_if(self, condition: Reg) -> None:
+        with self.fn.when(condition):
+            self.fn.call("PyErr_Clear", "void")
+            self.fn.call("Py_DecRef", "void", self.results.get())
+            self.fn.call("Py_IncRef", "void", self.fn.symbol("none"))
+            self.fn.ret(self.fn.symbol("none"))
+
+    def _field(self, position: Int, field: _Record) -> Reg:
+        return _word(self.table, len(_Header) + position * len(_Record) + field)
+
+    def _read_scalars(self) -> None:
+        fn, count = self.fn, self.header[_Header.SIZES]
+        with fn.loop(count) as i:
+            size = fn.call("PyLong_AsLongLong", "i64", _word(self.args, i, "ptr"))
+            self._decline_if((size > _LARGEST_SIZE) | (size < -_LARGEST_SIZE) | fn.call("PyErr_Occurred", "ptr").ne(0))
+            self.sizes.at(i, "i64").store(size)
+        with fn.loop(self.numbers) as i:
+            slot = self.floats.at(i, "double")
+            slot.store(fn.call("PyFloat_AsDouble", "double", _word(self.args, count + i, "ptr")))
+            self._decline_if(fn.call("PyErr_Occurred", "ptr").ne(0))
+            self.starts.at(i, "ptr").store(slot)
+
+    def _measure(self) -> Reg:
+        fn, measure = self.fn, _word(self.table, _Header.MEASURE, "ptr")
+        computed = fn.stack("i64", self.header[_Header.MEASURED])
+        with fn.when(measure.ne(0)):
+            self._decline_if(fn.call(measure, "i32", self.sizes, computed).ne(0))
+        return measure.ne(0).select(computed, self.table.at(len(_Header) + self.total * len(_Record), "i64"))
+
+    @contextmanager
+    def _axes(self, position: Int, elements: Variable) -> Iterator[tuple[Reg, Reg]]:
+        """Each axis of a parameter or output with its size, last first, while `elements` is its dense stride."""
+        rank = self._field(position, _Record.RANK)
+        with self.fn.loop(rank) as count:
+            axis = rank - 1 - count
+            size = _word(self.measured, self._field(position, _Record.FIRST_SIZE) + axis)
+            yield axis, size
+            elements.set(elements.get() * size)
+
+    def _read_tensors(self) -> None:
+        fn = self.fn
+        tensor = fn.stack("i64", 6)
+        with fn.loop(self.params, self.numbers) as i:
+            argument = _word(self.args, self.header[_Header.SIZES] + i, "ptr")
+            self._decline_if(fn.call("from_python", "i32", argument, tensor).ne(0))
+            device, rank, dtype = (
+                tensor.at(field).load("i32").convert("zext", "i64")
+                for field in (_Tensor.DEVICE, _Tensor.RANK, _Tensor.DTYPE)
+            )
+            data, shape, strides = (tensor.at(f).load("ptr") for f in (_Tensor.DATA, _Tensor.SHAPE, _Tensor.STRIDES))
+            is_other_type = rank.ne(self._field(i, _Record.RANK)) | dtype.ne(self._field(i, _Record.DTYPE))
+            self._decline_if(is_other_type | device.ne(_DL_CPU) | data.eq(0))
+            elements = Variable(fn.reg(1))
+            with self._axes(i, elements) as (axis, size):
+                self._decline_if(_word(shape, axis).ne(size) | (size.ne(1) & _word(strides, axis).ne(elements.get())))
+            start = data.at(tensor.at(_Tensor.BYTE_OFFSET).load("i64"))
+            self.starts.at(i, "ptr").store(start)
+            self.ends.at(i, "ptr").store(start.at(elements.get() * self._field(i, _Record.ITEMSIZE)))
+
+    def _decline_overlaps(self) -> None:
+        fn = self.fn
+        with fn.loop(self.params, self.numbers) as i, fn.when(self._field(i, _Record.UPDATED).ne(0)):
+            start, end = _word(self.starts, i), _word(self.ends, i)
+            overlaps = Variable(fn.reg(0))
+            with fn.loop(self.params, self.numbers) as j:
+                meets = (_word(self.starts, j) < end) & (start < _word(self.ends, j))
+                overlaps.set(overlaps.get() + meets.convert("zext", "i64"))
+            self._decline_if(overlaps.get() > 1)  # it always meets itself
+
+    def _make_outputs(self) -> None:
+        """Each is one block of the pool: the managed tensor, its shape and strides, and then its data."""
+        fn = self.fn
+        self.results.set(fn.call("PyTuple_New", "ptr", self.header[_Header.OUTPUTS]))
+        self._decline_if(self.results.get().eq(0))
+        made = fn.stack("ptr")
+        with fn.loop(self.total, self.params) as i:
+            rank, elements = self._field(i, _Record.RANK), Variable(fn.reg(1))
+            with self._axes(i, elements):
+                pass
+            prefix = (16 * rank + (_MANAGED_BYTES + ALIGNMENT - 1)) & -ALIGNMENT
+            block = fn.call("acquire", "ptr", prefix + elements.get() * self._field(i, _Record.ITEMSIZE))
+            self._decline_if(block.eq(0))
+            self._describe(i, block, block.at(prefix))
+            self.starts.at(i, "ptr").store(block.at(prefix))
+            self._decline_if(fn.call("to_python", "i32", block, made).ne(0))
+            fn.call("PyTuple_SetItem", "i32", self.results.get(), i - self.params, made.load("ptr"))
+
+    def _describe(self, position: Int, block: Reg, data: Reg) -> None:
+        fn, rank = self.fn, self._field(position, _Record.RANK)
+        shape = block.at(_MANAGED_BYTES)
+        strides, elements = shape.at(rank, "i64"), Variable(fn.reg(1))
+        with self._axes(position, elements) as (axis, size):
+            shape.at(axis, "i64").store(size)
+            strides.at(axis, "i64").store(elements.get())
+        # The version, a context without which Paddle would not call the deleter, the deleter, and the flags.
+        managed: tuple[Int, ...] = (_DL_VERSION, block, fn.symbol("release"), 0)
+        tensor = (data, _DL_CPU, rank | self._field(position, _Record.DTYPE) << 32, shape, strides, 0)
+        for word, value in enumerate((*managed, *tensor)):
+            block.at(word, "i64").store(value)
+
+    def _run(self) -> None:
+        fn = self.fn
+        is_long = _word(self.measured, self.header[_Header.MEASURED] - 1) > _WORK_WORTH_THE_GIL
+        thread = Variable(fn.reg(0, "ptr"))
+        with fn.when(is_long):
+            thread.set(fn.call("PyEval_SaveThread", "ptr"))
+        status = fn.call(_word(self.table, _Header.RUN, "ptr"), "i32", self.starts, self.sizes)
+        with fn.when(is_long):
+            fn.call("PyEval_RestoreThread", "void", thread.get())
+        self._decline_if(status.ne(0))

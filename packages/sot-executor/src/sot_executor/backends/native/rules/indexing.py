@@ -1,0 +1,133 @@
+"""Reading and assigning by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sot_executor.backends.native.rules.registry import (
+    Context,
+    Number,
+    UnsupportedError,
+    View,
+    axis_of,
+    lowers,
+    need,
+)
+from sot_kernels import Dim, Size, Value, ops
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """What an index of ints, slices, None and Ellipsis picks."""
+
+    spans: Sequence[ops.Span]
+    shape: Sequence[Size]
+
+    def read(self, x: Value) -> Value:
+        return ops.reshape(ops.window(x, self.spans), self.shape)
+
+    def write(self, x: Value, part: Value) -> Value:
+        return ops.update(x, self.spans, ops.reshape(part, (span.length for span in self.spans)))
+
+
+def _items(x: Value, index: object) -> list[object]:
+    """One item for each axis, and each None."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if Ellipsis not in items:
+        items.append(Ellipsis)
+    missing = len(x.shape) - sum(item is not None for item in items) + 1
+    need(missing >= 0)
+    gap = items.index(Ellipsis)
+    return [*items[:gap], *[slice(None)] * missing, *items[gap + 1 :]]
+
+
+def _select(context: Context, x: Value, items: Sequence[object]) -> _Selection:
+    spans: list[ops.Span] = []
+    shape: list[Size] = []
+    for item in items:
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, slice):
+            spans.append(_span(context, item, x.shape[len(spans)]))
+            shape.append(spans[-1].length)
+        else:
+            spans.append(ops.Span(_from_start(context, item, x.shape[len(spans)]), 1))
+    return _Selection(spans, shape)
+
+
+def _from_start(context: Context, position: object, size: Size) -> Size:
+    if isinstance(position, bool) or not isinstance(position, (int, Dim)):
+        raise UnsupportedError
+    return position if context.at_most(0, position) else position + size
+
+
+def _span(context: Context, item: slice, size: Size) -> ops.Span:
+    step = 1 if item.step is None else item.step
+    need(type(step) is int and step != 0)
+    if step < 0:  # Paddle clamps the bounds of a backward slice in its own way
+        need(item == slice(None, None, -1))
+        return ops.Span(size - 1, size, -1)
+
+    def bound(given: object, default: Size) -> Size:
+        if given is None:
+            return default
+        position = _from_start(context, given, size)
+        return 0 if not context.at_most(0, position) else position if context.at_most(position, size) else size
+
+    start = bound(item.start, 0)
+    extent = bound(item.stop, size) - start
+    if isinstance(extent, int):
+        return ops.Span(start, -(-extent // step), step)
+    need(step == 1)
+    return ops.Span(start, extent)
+
+
+@lowers("Tensor._getitem_dygraph", "Tensor.__getitem__")
+def getitem(context: Context, x: Value, index: object, /) -> Value | View:
+    items = _items(x, index)
+    tensors = [(axis, item) for axis, item in enumerate(items) if isinstance(item, Value)]
+    if not tensors:
+        selection = _select(context, x, items)
+        return View(selection.read, selection.write)
+    (axis, indices), *_ = tensors
+    items[axis] = slice(None)
+    # With a scalar tensor Paddle gives a view, and beside ints or other tensors the axes move.
+    need(bool(indices.shape) and all(isinstance(item, slice) for item in items))
+    return gather(context, _select(context, x, items).read(x), indices, axis)
+
+
+@lowers(in_place=["Tensor._setitem_dygraph", "Tensor.__setitem__"])
+def setitem(context: Context, x: Value, index: object, value: Value | Number, /) -> Value:
+    part = value if isinstance(value, Value) else context.scalar(value, x.dtype)
+    mask = index[0] if isinstance(index, tuple) and len(index) == 1 else index
+    if isinstance(mask, Value):
+        need(mask.type == ("bool", x.shape) and bool(x.shape) and not isinstance(value, Value))
+        return ops.where(mask, part, x)
+    selection = _select(context, x, _items(x, index))
+    return selection.write(x, ops.broadcast(part, selection.shape))
+
+
+@lowers("slice")
+def slice_axes(
+    context: Context,
+    x: Value,
+    axes: Sequence[int],
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    flags: object,
+    dropped: Sequence[int],
+    /,
+) -> View:
+    need(not dropped)
+    bounds = {axis_of(x, axis): slice(start, end) for axis, start, end in zip(axes, starts, ends, strict=True)}
+    return View(_select(context, x, [bounds.get(axis, slice(None)) for axis in range(len(x.shape))]).read)
+
+
+@lowers("gather", "index_select")
+def gather(context: Context, x: Value, index: Value, axis: int = 0) -> Value:
+    need(index.dtype in ("int32", "int64"))
+    axis, index = axis_of(x, axis), ops.cast(index, "int64")
+    size = x.shape[axis]
+    context.checks.append(ops.in_range(index, 0 - size, size))
+    return ops.take(x, ops.where(index < 0, index + size, index), axis)

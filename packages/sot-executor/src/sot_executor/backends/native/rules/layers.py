@@ -1,0 +1,94 @@
+"""Matrix products, norms and embeddings."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from sot_executor.backends.native.rules.registry import Context, Number, axis_of, lowers, need
+from sot_kernels import Value, ops
+
+
+@lowers("matmul", "bmm", "Tensor.__matmul__")
+def matmul(context: Context, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
+    need(bool(x.shape and y.shape))
+    left = ops.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else _swapped(x) if transpose_x else x
+    right = ops.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else _swapped(y) if transpose_y else y
+    product = left @ right
+    return product if min(len(x.shape), len(y.shape)) > 1 else ops.reshape(product, context.shape)
+
+
+def _swapped(x: Value) -> Value:
+    *batch, rows, columns = range(len(x.shape))
+    return ops.transpose(x, [*batch, columns, rows])
+
+
+@lowers("linear")
+def linear(context: Context, x: Value, weight: Value, bias: Value | None, /) -> Value:
+    product = matmul(context, x, weight)
+    return product if bias is None else product + bias
+
+
+@lowers("layer_norm")
+def layer_norm(
+    context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, first_axis: int, /
+) -> Value:
+    need(x.is_float)
+    first = axis_of(x, first_axis)
+    result = ops.normalize(x, range(first, len(x.shape)), context.single(epsilon))
+    result = result if scale is None else result * ops.reshape(scale, x.shape[first:])
+    return result if bias is None else result + ops.reshape(bias, x.shape[first:])
+
+
+@lowers("batch_norm")
+def batch_norm_for_inference(
+    context: Context,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    scale: Value | None,
+    bias: Value | None,
+    is_test: Literal[True],
+    momentum: object,
+    epsilon: Number,
+    layout: Literal["NCHW", "NHWC"],
+    use_global_stats: bool,
+    trainable_statistics: Literal[False],
+    /,
+) -> Value:
+    channels = axis_of(x, 1 if layout == "NCHW" else -1)
+    factor = 1 / ops.apply("sqrt", variance + context.single(epsilon))
+    factor = factor if scale is None else factor * scale
+    offset = -(mean * factor) if bias is None else bias - mean * factor
+    shape = [size if axis == channels else 1 for axis, size in enumerate(x.shape)]
+    return x * ops.reshape(factor, shape) + ops.reshape(offset, shape)
+
+
+@lowers("dropout")
+def dropout_for_inference(
+    _: Context,
+    x: Value,
+    seed_tensor: None,
+    p: float,
+    is_test: Literal[True],
+    mode: Literal["upscale_in_train"],
+    seed: object,
+    fix_seed: object,
+    /,
+) -> Value:
+    return x
+
+
+@lowers("embedding")
+def embedding(context: Context, x: Value, weight: Value, padding_idx: int, sparse: bool, /) -> Value:
+    need(x.dtype in ("int32", "int64"))
+    ids = ops.cast(x, "int64")
+    context.checks.append(ops.in_range(ids, 0, weight.shape[0]))
+    rows = ops.take(weight, ids)
+    return rows if padding_idx == -1 else ops.where(ops.reshape(ops.equal(ids, padding_idx), (*x.shape, 1)), 0, rows)
+
+
+@lowers("one_hot")
+def one_hot(context: Context, x: Value, classes: int, /) -> Value:
+    ids = ops.cast(x, "int64")
+    context.checks.append(ops.in_range(ids, 0, classes))
+    return ops.cast(ops.equal(ops.reshape(ids, (*x.shape, 1)), ops.iota(classes)), context.dtype)

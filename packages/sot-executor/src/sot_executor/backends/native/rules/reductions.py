@@ -1,0 +1,81 @@
+"""Reductions, and the softmax family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from paddle.base.core import DataType
+
+from sot_executor.backends.native.rules.registry import Context, Ints, axis_of, lowers, need
+from sot_kernels import Value, ops
+
+Axes: TypeAlias = int | Ints | None
+
+_LOWEST_LOGIT = -64.0  # Paddle's CPU softmax counts no logit as further than this below the largest
+
+
+def _reduced(function: Callable[[Value, Sequence[int]], Value], x: Value, axis: Axes, keepdim: bool) -> Value:
+    listed = [axis] if isinstance(axis, int) else axis or range(len(x.shape))
+    axes = sorted({axis_of(x, entry) for entry in listed})
+    result = function(x, axes)
+    return result if keepdim else ops.reshape(result, (n for i, n in enumerate(result.shape) if i not in axes))
+
+
+@lowers("sum")
+def total(
+    context: Context, x: Value, axis: Axes = None, dtype: DataType | str | None = None, keepdim: bool = False
+) -> Value:
+    return _reduced(ops.total, ops.cast(x, context.dtype), axis, keepdim)
+
+
+@lowers("mean")
+def mean(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
+    need(x.is_float)
+    return _reduced(ops.mean, x, axis, keepdim)
+
+
+def _register(name: str, combine: str) -> None:
+    @lowers(name)
+    def op(context: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
+        return _reduced(partial(ops.reduce, combine), ops.cast(x, context.dtype), axis, keepdim)
+
+
+for _row in {"max": "max", "min": "min", "amax": "max", "amin": "min", "all": "and", "any": "or"}.items():
+    _register(*_row)
+
+
+def _register_position(combine: str) -> None:
+    @lowers(f"arg{combine}")
+    def op(
+        context: Context, x: Value, axis: int | None = None, keepdim: bool = False, *, dtype: object = None
+    ) -> Value:
+        need(x.dtype != "bool")
+        if axis is None:
+            x = ops.reshape(x, [x.size])
+        position = ops.arg_extreme(combine, x, axis_of(x, axis or 0))
+        return ops.cast(ops.reshape(position, context.shape), context.dtype)
+
+
+_register_position("max")
+_register_position("min")
+
+
+@lowers("logsumexp")
+def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
+    def function(x: Value, axes: Sequence[int]) -> Value:
+        largest = ops.reduce("max", x, axes)
+        return largest + ops.apply("log", ops.total(ops.apply("exp", x - largest), axes))
+
+    return _reduced(function, x, axis, keepdim)
+
+
+@lowers("softmax")
+def softmax(_: Context, x: Value, axis: int = -1) -> Value:
+    return ops.softmax(x, axis_of(x, axis), _LOWEST_LOGIT)
+
+
+@lowers("log_softmax")
+def log_softmax(_: Context, x: Value, axis: int = -1) -> Value:
+    return ops.log_softmax(x, axis_of(x, axis), _LOWEST_LOGIT)
