@@ -58,6 +58,15 @@ def test_products_of_any_size_share_one_compilation(dtype, is_transposed):
         np.testing.assert_allclose(kernel(*arrays)[0], evaluate(program, *arrays)[0], atol=2e-5)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float32", "float64"])
+@pytest.mark.parametrize("rows", [ROWS, 77])
+def test_transpositions_with_ragged_edges(dtype, rows):
+    x = param(dtype, [2, rows, 45])
+    turned = ops.transpose(x, [0, 2, 1])
+    program = Program([x], [ops.transpose(x, [2, 0, 1]), ops.equal(turned, 0)])
+    assert_matches_evaluator(program, np.trunc(normal(2, 77, 45) * 3).astype(dtype))
+
+
 def test_bias_and_activation_are_the_epilogue_of_a_product():
     x, w, bias = param("float32", [9, 8]), param("float32", [8, 20]), param("float32", [20])
     (loop,) = plan(Program([x, w, bias], [ops.sigmoid(x @ w + bias)]))

@@ -9,7 +9,7 @@ from sot_kernels import Program, Target, compile_program, dim, ops, param
 
 HOST = Target.host()
 TARGETS = [HOST, Target(HOST.triple, "x86-64-v2", "")] if HOST.is_x86 else [HOST]
-FUNCTIONS = {name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")}
+FUNCTIONS = {name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")}
 FUNCTIONS["erf"] = lambda x: np.vectorize(math.erf)(x.astype("float64"))
 
 

@@ -30,8 +30,7 @@ _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p
 
 def plan(program: Program) -> list[Step]:
     """Every pass up to code generation. None of them depends on the target."""
-    steps = fuse(lower(place(simplify(program))))
-    return form_bands([schedule(step) if isinstance(step, Loop) else step for step in steps])
+    return form_bands(schedule(fuse(lower(place(simplify(program))))))
 
 
 def compile_program(program: Program, target: Target | None = None) -> Executable:

@@ -61,7 +61,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Reg]] = {
     "abs": lambda x: x.intrinsic("fabs") if x.is_float else (x < 0).select(-x, x),
     "select": Reg.select,
     **{name: partial(Reg.intrinsic, name=name) for name in ("floor", "ceil", "trunc", "rint", "sqrt")},
-    **{name: partial(vector_math.by_lane, name) for name in ("pow", "sin", "cos")},
+    "pow": partial(vector_math.by_lane, "pow"),
 }
 _FUNCTIONS: dict[str, Callable[[Target, Reg], Reg]] = {
     "exp": vector_math.exp,
@@ -70,6 +70,8 @@ _FUNCTIONS: dict[str, Callable[[Target, Reg], Reg]] = {
     "log1p": vector_math.log1p,
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
+    "sin": vector_math.sin,
+    "cos": vector_math.cos,
 }
 _SIGN_MATTERS = frozenset({"div", "fmod", "max", "min", "lt", "le"})
 

@@ -74,9 +74,11 @@ class Reg:
             return Reg(self.fn, self.kind, lanes, (f"splat ({self.kind} {self.names[0]})",))
         return self.fn.gathered([self], lanes).shuffled([0] * lanes)
 
-    def shuffled(self, order: Sequence[int]) -> Reg:
+    def shuffled(self, order: Sequence[int], other: Reg | None = None) -> Reg:
+        """The lanes in `order`, where those of `other` are numbered after these."""
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
-        return self.fn.op(self.kind, len(order), f"shufflevector {self.type} {{}}, {self.type} poison, {mask}", self)
+        template = f"shufflevector {self.type} {{}}, {self.type} {{}}, {mask}"
+        return self.fn.op(self.kind, len(order), template, self, other or self)
 
     def lane(self, position: int) -> Reg:
         return self.fn.op(self.kind, 1, f"extractelement {self.type} {{}}, i32 {position}", self)

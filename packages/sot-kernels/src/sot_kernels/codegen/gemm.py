@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
-from sot_kernels.codegen.nest import Frame, emit_loop, lane_mask
+from sot_kernels.codegen.nest import Frame, lane_mask
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Size, dim
 from sot_kernels.passes.loops import Access, Buffer, Depth, Instr, Loop, Store
 
-_TILE_HEIGHTS = (6, 4, 2, 1)
+_TILE_HEIGHTS = (12, 6, 4, 2, 1)  # the tallest is for one vector, where six sums could not hide the latency
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
 _ROWS, _COLUMNS = dim("rows"), dim("columns")
 
@@ -105,7 +106,7 @@ class _Product:
             frame.size, (self.left.strides[-2], self.depth.left_stride, self.depth.length)
         )
         done: Int = 0
-        for height in _TILE_HEIGHTS:
+        for height in _TILE_HEIGHTS if vectors == 1 else _TILE_HEIGHTS[1:]:
             end = rows - (rows - done) % height
             if isinstance(end, int) and end == done:
                 continue
@@ -138,7 +139,7 @@ def _emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
     extents: dict[Size, Int] = {_ROWS: rows, _COLUMNS: columns}
     shape = tuple(extent if isinstance(extent, int) else name for name, extent in extents.items())
     sized = replace(frame, size=lambda size: extents[size] if size in extents else frame.size(size))
-    emit_loop(sized, replace(loop, shape=shape))
+    emit_loop_or_transposition(sized, replace(loop, shape=shape))
 
 
 def _chunks(fn: Function, length: Int, width: int) -> Iterator[tuple[Int, Int]]:

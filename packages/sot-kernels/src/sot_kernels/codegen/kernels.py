@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.gemm import Tile, emit_product
 from sot_kernels.codegen.jit import Code, link
-from sot_kernels.codegen.nest import Frame, emit_loop
+from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Dim, Size, dim
 from sot_kernels.passes.loops import Access, Buffer, Depth, Loop
@@ -66,7 +67,7 @@ def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[Tile]]:
     frame = Frame(fn, target, size, dict(zip(places, fn.parameters, strict=False)))
     if kernel.dot:
         return fn, emit_product(frame, kernel, fn.parameters[len(places)] if kernel.workspace else None)
-    emit_loop(frame, kernel)
+    emit_loop_or_transposition(frame, kernel)
     return fn, set()
 
 

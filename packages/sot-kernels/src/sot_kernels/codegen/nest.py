@@ -11,7 +11,7 @@ import numpy as np
 from sot_kernels.codegen.arithmetic import IN_MEMORY, IN_REGISTERS, compute, identity_of
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.target import Target
-from sot_kernels.ir.primitives import DTYPES, LIBRARY_CALL, PRIMITIVES
+from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Size
 from sot_kernels.passes.loops import Access, Instr, Loop, Store
 from sot_kernels.passes.scheduling import scattered_accesses, vector_axis
@@ -75,7 +75,7 @@ class _Nest:
         length = loop.shape[self.axis]
         while isinstance(length, int) and self.lanes >= 2 * max(length, 2):
             self.lanes //= 2
-        by_lane = scattered_accesses(loop, self.axis) or any(map(_is_by_lane, loop.body))
+        by_lane = scattered_accesses(loop, self.axis) or any(map(_divides_integers, loop.body))
         self.interleave = 1 if by_lane else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
         if isinstance(length, int):
             self.interleave = max(1, min(self.interleave, length // self.lanes))
@@ -193,8 +193,5 @@ class _Nest:
         return compute(self.target, str(store.combine), dtype, dtype, (a, b))
 
 
-def _is_by_lane(instr: Instr) -> bool:
-    if instr.op == "div":
-        return DTYPES[instr.dtype].kind != "f"
-    is_library = instr.op in PRIMITIVES and PRIMITIVES[instr.op].cost >= LIBRARY_CALL
-    return is_library or (instr.op, instr.dtype) == ("erf", "float64")
+def _divides_integers(instr: Instr) -> bool:
+    return instr.op in ("div", "fmod") and DTYPES[instr.dtype].kind != "f"

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sot_kernels.codegen.emitter import Reg
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from sot_kernels.codegen.emitter import Reg, Variable, joined
 from sot_kernels.codegen.target import Target
 
 
@@ -17,13 +22,18 @@ class _Format(NamedTuple):
     exp_range: tuple[float, float]  # beyond it, exp is 0 or infinite
     exp_terms: int
     log_terms: int
+    sine_terms: int
     ln2: tuple[float, float]  # the first part is short, so that its product with an exponent is exact
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, (-104.0, 89.0), 7, 5, (355 / 512, math.log(2) - 355 / 512)),
-    "double": _Format("i64", 52, 1023, (-746.0, 710.0), 13, 11, (0.6931471803691238, 1.9082149292705877e-10)),
+    "float": _Format("i32", 23, 127, (-104.0, 89.0), 7, 5, 5, (355 / 512, math.log(2) - 355 / 512)),
+    "double": _Format("i64", 52, 1023, (-746.0, 710.0), 13, 11, 9, (0.6931471803691238, 1.9082149292705877e-10)),
 }
+
+_LARGEST_ANGLE = 1e6
+# The first two parts have 33 bits, so their products with a count of quarter turns are exact.
+_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 
 
 class _OddRational(NamedTuple):
@@ -87,18 +97,71 @@ def tanh(target: Target, x: Reg) -> Reg:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
-def erf(_: Target, x: Reg) -> Reg:
-    return _saturating(x, _ERF) if x.kind == "float" else by_lane("erf", x)
+def erf(target: Target, x: Reg) -> Reg:
+    if x.kind == "float":
+        return _saturating(x, _ERF)
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
+    far = _clamped(x.intrinsic("fabs"), 1, 6)
+    tail = exp(target, -(far * far)) * _polynomial(((far - 3) / (far + 3) + 1 / 12) * 2.4, _scaled_erfc())
+    return (x.intrinsic("fabs") < 1).select(x * _polynomial(x * x, series), (1 - tail).intrinsic("copysign", x))
+
+
+def sin(_: Target, x: Reg) -> Reg:
+    return _patched(x, "sin", x.eq(0).select(x, _sine(x, quarter_turns=0)))
+
+
+def cos(_: Target, x: Reg) -> Reg:
+    return _patched(x, "cos", _sine(x, quarter_turns=1))
 
 
 def by_lane(name: str, *operands: Reg) -> Reg:
     """A function of the C library."""
     operands = tuple(operands[0].fn.matched(*operands))
     fn, kind, lanes = operands[0].fn, operands[0].kind, operands[0].lanes
-    symbol = name + ("f" if kind == "float" else "")
-    if lanes == 1:
-        return fn.call(symbol, kind, *operands)
-    return fn.gathered([fn.call(symbol, kind, *(x.lane(lane) for x in operands)) for lane in range(lanes)], lanes)
+    vectors = max(len(operand.names) for operand in operands)
+    arrays = [fn.stack(kind, vectors * lanes) for _ in operands]
+    places = [joined([array.at(vector * lanes, kind) for vector in range(vectors)]) for array in arrays]
+    for place, operand in zip(places, operands, strict=True):
+        place.store(operand)
+    with fn.loop(vectors * lanes) as lane:
+        arguments = [array.at(lane, kind).load(kind) for array in arrays]
+        arrays[0].at(lane, kind).store(fn.call(name + ("f" if kind == "float" else ""), kind, *arguments))
+    return places[0].load(kind, lanes)
+
+
+@functools.cache
+def _scaled_erfc() -> list[float]:
+    """`erfc(x) * exp(x * x)` from 1 to 6, as a polynomial in the variable that `erf` maps onto -1 to 1."""
+
+    def function(t: float) -> float:
+        ratio = t / 2.4 - 1 / 12
+        x = 3 * (1 + ratio) / (1 - ratio)
+        return math.erfc(x) * math.exp(x * x)
+
+    return list(chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(function), 18)))
+
+
+def _sine(x: Reg, quarter_turns: int) -> Reg:
+    """`sin(x + quarter_turns * pi / 2)`, for `x` up to `_LARGEST_ANGLE`."""
+    form, rest = _FORMATS[x.kind], x.convert("fpext", "double")
+    rounded = rest.intrinsic("fmuladd", 2 / math.pi, 1.5 * 2.0**52)
+    for part in _HALF_PI:
+        rest = (rounded - 1.5 * 2.0**52).intrinsic("fmuladd", -part, rest)
+    quadrant = rounded.convert("bitcast", "i64").convert("trunc", form.integer) + quarter_turns
+    rest = rest.convert("fptrunc", x.kind)
+    even, odd = ([(-1) ** k / math.factorial(2 * k + n) for k in range(form.sine_terms)] for n in (0, 1))
+    magnitude = (quadrant & 1).ne(0).select(_polynomial(rest * rest, even), rest * _polynomial(rest * rest, odd))
+    return (quadrant & 2).ne(0).select(-magnitude, magnitude)
+
+
+def _patched(x: Reg, name: str, result: Reg) -> Reg:
+    """Huge angles are rare, and need hundreds of digits of pi: leave those lanes to the C library."""
+    fn, is_huge = x.fn, x.intrinsic("fabs") > _LARGEST_ANGLE
+    results, any_lane = [Variable(part) for part in result.parts()], functools.reduce(operator.or_, is_huge.parts())
+    with fn.when(any_lane if x.lanes == 1 else fn.call(f"llvm.vector.reduce.or.{any_lane.suffix}", "i1", any_lane)):
+        for variable, part in zip(results, is_huge.select(by_lane(name, x), result).parts(), strict=True):
+            variable.set(part)
+    return joined([variable.get() for variable in results])
 
 
 def _clamped(x: Reg, low: float, high: float) -> Reg:

@@ -62,10 +62,11 @@ def remainder(a: Value, b: Value) -> Value:
 
 def floor_divide(a: Value, b: Value) -> Value:
     """Python's `//`, except that a float divided by zero is infinite or NaN."""
-    rest = apply("fmod", a, b)
-    quotient = ((a - rest) if a.is_float else a) / b - cast(_rounded_up(rest, b), a.dtype)
     if not a.is_float:
-        return quotient
+        truncated = a / b
+        return truncated - cast(_rounded_up(a - truncated * b, b), a.dtype)
+    rest = apply("fmod", a, b)
+    quotient = (a - rest) / b - cast(_rounded_up(rest, b), a.dtype)
     return where(equal(b, 0), a / b, where(equal(quotient, 0), a / b * 0, apply("rint", quotient)))
 
 

@@ -183,7 +183,7 @@ def _source(_: Conditions, operands: Sequence[Type], dtype: str, shape: Shape, *
     return Type(dtype, shape)
 
 
-LIBRARY_CALL = 100  # the cost of a function that is computed one lane at a time
+_LIBRARY_CALL = 100  # the cost of a function that is computed one lane at a time
 
 REDUCTIONS: dict[str, Any] = {
     "add": np.add,
@@ -209,8 +209,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "mul": _map(2, "iuf", np.multiply),
     # Integers are divided towards zero, and a divisor of 0 counts as 1, so that no kernel can trap.
     "div": _map(2, "iuf", _divide, cost=4),
-    "fmod": _map(2, "iuf", _fmod, cost=LIBRARY_CALL),
-    "pow": _map(2, "f", np.power, cost=LIBRARY_CALL),
+    "fmod": _map(2, "iuf", _fmod, cost=_LIBRARY_CALL),
+    "pow": _map(2, "f", np.power, cost=_LIBRARY_CALL),
     # NaN wins, and a tie gives the second operand.
     "max": _map(2, "iuf", lambda a, b: np.where((a > b) | (a != a), a, b)),
     "min": _map(2, "iuf", lambda a, b: np.where((a < b) | (a != a), a, b)),
@@ -235,8 +235,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "log1p": _map(1, "f", np.log1p, cost=34),
     "tanh": _map(1, "f", np.tanh, cost=16),
     "erf": _map(1, "f", np.vectorize(math.erf, otypes=[float]), cost=20),
-    "sin": _map(1, "f", np.sin, cost=LIBRARY_CALL),
-    "cos": _map(1, "f", np.cos, cost=LIBRARY_CALL),
+    "sin": _map(1, "f", np.sin, cost=40),
+    "cos": _map(1, "f", np.cos, cost=40),
     "broadcast": Primitive(_broadcast, lambda xs, shape: np.broadcast_to(xs[0], shape)),
     "reshape": Primitive(_reshape, lambda xs, shape: xs[0].reshape(shape)),
     "transpose": Primitive(_transpose, lambda xs, order: xs[0].transpose(order)),

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from sot_kernels.ir.sizes import Size, inner_product, may_exceed, volume
 from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
+from sot_kernels.passes.scheduling import transposed_axis
 
 _BAND_ELEMENTS = 4096  # a few operands of this size fit in a first-level cache
 _SMALL_LOOP = 32768  # elements that stay in the cache without help
@@ -31,7 +32,9 @@ def _in_rows_of(group: Sequence[Loop], loop: Loop) -> Loop | None:
     leader = group[0]
     if not leader.reduced or 0 in leader.reduced or not may_exceed(volume(leader.shape), _SMALL_LOOP):
         return None
-    if loop.dot or 0 in loop.reduced or not any(loop.reads & (other.reads | other.writes) for other in group):
+    if loop.dot or transposed_axis(loop) is not None:
+        return None
+    if 0 in loop.reduced or not any(loop.reads & (other.reads | other.writes) for other in group):
         return None
     cut = _cut(loop, leader.shape[0])
     if cut is None:

@@ -6,21 +6,35 @@ Afterwards a loop has at least one axis, and its kept axes come before its reduc
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sot_kernels.ir.sizes import Size, may_exceed
-from sot_kernels.passes.loops import Buffer, Loop
+from sot_kernels.ir.sizes import Size, dense_strides, may_exceed, volume
+from sot_kernels.passes.loops import Access, Buffer, Check, Instr, Loop, Store
 
 WIDEST_PANEL = 64  # columns of a product that are computed together, on any target
 _ROWS_WORTH_PACKING = 24
+_NARROW = 4
+_SMALL_TRANSPOSITION = 4096  # elements
 
 
-def schedule(loop: Loop) -> Loop:
-    if loop.dot:
-        return _schedule_product(loop)
-    axes = sorted(range(len(loop.shape)), key=lambda axis: axis in loop.reduced)
-    loop = _collapsed(loop.with_axes(axes) if loop.reduced else loop, len(axes))
-    return loop if loop.shape else with_unit_axis(loop, 0)
+def schedule(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
+    scheduled: list[Loop | Check] = []
+    for step in steps:
+        if isinstance(step, Check):
+            scheduled.append(step)
+        elif step.dot:
+            scheduled.append(_schedule_product(step))
+        else:
+            scheduled += _with_transpositions_first(_ordered(step))
+    return scheduled
+
+
+def transposed_axis(loop: Loop) -> int | None:
+    """If the loop is only a copy that transposes, the axis along which its source is contiguous."""
+    if len(loop.accesses) != 2 or len(loop.body) != 1 or loop.reduced or loop.stores[0].access.strides[-1] != 1:
+        return None
+    return _crossing_axis(loop, loop.body[0])
 
 
 def vector_axis(loop: Loop) -> int:
@@ -34,7 +48,34 @@ def scattered_accesses(loop: Loop, axis: int) -> int:
     return sum(access.buffer is not None and access.strides[axis] not in (0, 1) for access in loop.accesses)
 
 
-def with_unit_axis(loop: Loop, at: int) -> Loop:
+def _ordered(loop: Loop) -> Loop:
+    axes = sorted(range(len(loop.shape)), key=lambda axis: axis in loop.reduced)
+    loop = _collapsed(loop.with_axes(axes) if loop.reduced else loop, len(axes))
+    return loop if loop.shape else _with_unit_axis(loop, 0)
+
+
+def _crossing_axis(loop: Loop, instr: Instr) -> int | None:
+    """The axis along which a load is contiguous, if that is not the last one and both are long enough for tiles."""
+    if not instr.is_plain_load or instr.accesses[0].strides[-1] in (0, 1) or not may_exceed(loop.shape[-1], _NARROW):
+        return None
+    axes = zip(instr.accesses[0].strides, loop.shape, strict=True)
+    return next((axis for axis, (stride, size) in enumerate(axes) if stride == 1 and may_exceed(size, _NARROW)), None)
+
+
+def _with_transpositions_first(loop: Loop) -> Iterator[Loop]:
+    """Reading a large operand across its rows misses the cache every time, so turn it over beforehand."""
+    body = list(loop.body)
+    is_large = may_exceed(volume(loop.shape), _SMALL_TRANSPOSITION)
+    if is_large and vector_axis(loop) == len(loop.shape) - 1 and transposed_axis(loop) is None:
+        for position, instr in enumerate(loop.body):
+            if _crossing_axis(loop, instr) is not None and 0 not in instr.accesses[0].strides:
+                turned = Access(Buffer("temporary", instr.dtype, volume(loop.shape)), 0, dense_strides(loop.shape))
+                yield Loop(loop.shape, (instr,), (Store(turned, 0),))
+                body[position] = instr._replace(accesses=(turned,))
+    yield replace(loop, body=tuple(body))
+
+
+def _with_unit_axis(loop: Loop, at: int) -> Loop:
     wider = loop.map_accesses(lambda a: a._replace(strides=(*a.strides[:at], 0, *a.strides[at:])))
     return replace(wider, shape=(*loop.shape[:at], 1, *loop.shape[at:]))
 
@@ -62,7 +103,7 @@ def _schedule_product(loop: Loop) -> Loop:
     assert loop.dot is not None
     dot, right = loop.dot, loop.dot.accesses[1]
     if len(loop.shape) == 1 or right.strides[-2] != 0:
-        loop = with_unit_axis(loop, len(loop.shape) - 1)
+        loop = _with_unit_axis(loop, len(loop.shape) - 1)
     # Rows far apart compete for the same cache sets, which matters only if they are read many times.
     is_spread = may_exceed(dot.attr.right_stride, WIDEST_PANEL) and may_exceed(loop.shape[-2], _ROWS_WORTH_PACKING)
     if right.strides[-1] != 1 or is_spread:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from sot_kernels.ir.primitives import PRIMITIVES
 from sot_kernels.ir.program import Program
@@ -62,12 +63,13 @@ def _with_operands(value: Value, operands: Sequence[Value]) -> Value:
 
 
 def _rebuild(program: Program, rewrite: Callable[[Value, Sequence[Value]], Value]) -> Program:
+    """Replace each value, in order, by `rewrite(value, its new operands)`."""
     new = {value: value for value in program.params}
     for value in program.body:
         new[value] = rewrite(value, [new[operand] for operand in value.operands])
-    return Program(
-        program.params,
-        [new[output] for output in program.outputs],
-        {target: new[value] for target, value in program.updates.items()},
-        [new[check] for check in program.checks],
+    return replace(
+        program,
+        outputs=[new[output] for output in program.outputs],
+        updates={target: new[value] for target, value in program.updates.items()},
+        checks=[new[check] for check in program.checks],
     )

@@ -1,0 +1,49 @@
+"""Copies that read along one axis and write along another: square tiles, turned over in registers."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from sot_kernels.codegen.arithmetic import IN_MEMORY
+from sot_kernels.codegen.emitter import Int, Reg
+from sot_kernels.codegen.nest import Frame, emit_loop, lane_mask
+from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.passes.loops import Loop
+from sot_kernels.passes.scheduling import transposed_axis
+
+
+def emit_loop_or_transposition(frame: Frame, loop: Loop) -> None:
+    read_axis = transposed_axis(loop)
+    if read_axis is None:
+        emit_loop(frame, loop)
+        return
+    fn, write_axis = frame.fn, len(loop.shape) - 1
+    lanes = frame.target.vector_bytes // max(4, DTYPES[loop.body[0].dtype].itemsize)
+    with ExitStack() as loops:
+        counts = {}
+        for axis in sorted(range(len(loop.shape)), key=lambda axis: (axis == read_axis, axis == write_axis)):
+            length, step = frame.size(loop.shape[axis]), lanes if axis in (read_axis, write_axis) else 1
+            start = loops.enter_context(fn.loop(length, step=step))
+            counts[axis] = step if isinstance(length, int) and length % step == 0 else fn.minimum(length - start, step)
+            frame = frame.moved(axis, start)
+        _emit_tile(frame, loop, read_axis, lanes, counts[write_axis], counts[read_axis])
+
+
+def _emit_tile(frame: Frame, loop: Loop, read_axis: int, lanes: int, height: Int, width: Int) -> None:
+    fn, (source, target), kind = frame.fn, loop.accesses, IN_MEMORY[loop.body[0].dtype]
+    across, down = (None if count == lanes else lane_mask(fn, lanes, count) for count in (width, height))
+    # At an edge the last row is read again, and the last column stored again, which needs no branches.
+    starts = [frame.advance(source, frame.origins[source], -1, fn.minimum(row, height - 1)) for row in range(lanes)]
+    columns = _turned([start.load(kind, lanes, across) for start in starts])
+    for column in reversed(range(lanes)):  # so the last store to each place is the right one
+        start = frame.advance(target, frame.origins[target], read_axis, fn.minimum(column, width - 1))
+        start.store(columns[column], down)
+
+
+def _turned(rows: list[Reg]) -> list[Reg]:
+    """Interleaving the two halves, as many times as the count has factors of two, transposes a square."""
+    lanes, half = len(rows), len(rows) // 2
+    orders = [[first + i // 2 + i % 2 * lanes for i in range(lanes)] for first in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [rows[i].shuffled(order, rows[i + half]) for i in range(half) for order in orders]
+    return rows
