@@ -83,6 +83,7 @@ class _Builder:
         need(bool(results) and all(var.device == "cpu" for var in (*operands, *results)))
         if rule.in_place:
             need(not grad_enabled or all(var.stop_gradient for var in operands))
+            need(all(var is operands[0] for var in node.results()))
         else:
             need(results[0].stop_gradient and results[0] not in operands)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from sot_executor.backends.native.rules.registry import Context, Float, Number, lowers, need
+from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, Float, Number, lowers, need
 from sot_kernels import Value, ops
 
 Operand: TypeAlias = Value | Number
@@ -34,7 +34,7 @@ def _multiply(context: Context, x: Operand, y: Operand) -> Value:
 def _divide(context: Context, x: Operand, y: Operand) -> Value:
     a, b = promoted(context, x, y)
     need(a.is_float)
-    return a / b
+    return a * (1 / b) + 0 if PADDLE_3_2 and not isinstance(y, Value) else a / b  # `scale` again
 
 
 def _floored(function: Callable[[Value, Value], Value], context: Context, x: Operand, y: Operand) -> Value:

@@ -74,7 +74,7 @@ def gelu(_: Context, x: Value, approximate: bool = False) -> Value:
 
 @lowers("leaky_relu")
 def leaky_relu(context: Context, x: Value, slope: Number, /) -> Value:
-    return ops.where(x < 0, x * context.scalar(slope, x.dtype), x)
+    return ops.where(x < 0, x * context.setting(slope), x)
 
 
 @lowers("elu")
@@ -94,9 +94,9 @@ def hardsigmoid(context: Context, x: Value, slope: Number, offset: Number, /) ->
 
 
 @lowers("softplus")
-def softplus(_: Context, x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    scaled = x * beta
-    return ops.where(scaled > threshold, x, ops.apply("log1p", _exp(scaled)) / beta)
+def softplus(context: Context, x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    scaled = x * context.setting(beta)
+    return ops.where(scaled > context.setting(threshold), x, ops.apply("log1p", _exp(scaled)) / context.setting(beta))
 
 
 @lowers("mish")

@@ -49,12 +49,17 @@ for _row in {"max": "max", "min": "min", "amax": "max", "amin": "min", "all": "a
 def _register_position(combine: str) -> None:
     @lowers(f"arg{combine}")
     def op(
-        context: Context, x: Value, axis: int | None = None, keepdim: bool = False, *, dtype: object = None
+        context: Context,
+        x: Value,
+        axis: int | None = None,
+        keepdim: bool = False,
+        flatten: bool = False,
+        dtype: object = None,
     ) -> Value:
         need(x.dtype != "bool")
-        if axis is None:
+        if axis is None or flatten:
             x = ops.reshape(x, [x.size])
-        position = ops.arg_extreme(combine, x, axis_of(x, axis or 0))
+        position = ops.arg_extreme(combine, x, 0 if flatten else axis_of(x, axis or 0))
         return ops.cast(ops.reshape(position, context.shape), context.dtype)
 
 

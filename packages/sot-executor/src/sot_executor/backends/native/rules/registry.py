@@ -15,8 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
+import paddle
 
-from sot_kernels import Dim, Size, Value, ops
+from sot_kernels import Dim, Size, Value, dim, ops
+
+PADDLE_3_2 = paddle.version.full_version.startswith("3.2.")
 
 
 class UnsupportedError(Exception):
@@ -65,6 +68,8 @@ class Context:
 
     def scalar(self, number: Number, dtype: str) -> Value:
         """A Python number in a tensor's dtype. Paddle passes numbers as doubles, so integers must be exact as one."""
+        if isinstance(number, Dim):
+            self._keep_exact(number)
         if np.dtype(dtype).kind == "f":
             if isinstance(number, Float):
                 return ops.cast(number.value, dtype)
@@ -77,6 +82,17 @@ class Context:
         low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         need(self.at_most(max(low, -(2**53)), number) and self.at_most(number, min(high, 2**53)))
         return ops.as_value(number, dtype)
+
+    def _keep_exact(self, number: Dim) -> None:
+        """Python's ints never overflow, so bound each name in a polynomial until an int64 cannot either."""
+        degree = max(len(names) for names, _ in number.terms)
+        limit = int((2**62 // sum(abs(scale) for _, scale in number.terms)) ** (1 / degree))
+        for name in sorted({name for names, _ in number.terms for name in names}):
+            need(self.at_most(-limit, dim(name)) and self.at_most(dim(name), limit))
+
+    def setting(self, number: Number) -> Value:
+        """An attribute that is a C float in Paddle 3.2, and a double since."""
+        return self.single(number) if PADDLE_3_2 else self.scalar(number, self.dtype)
 
     def single(self, number: Number) -> Value:
         """An attribute that Paddle keeps as a C float, even for float64 tensors."""
@@ -139,4 +155,4 @@ def _fits(arg: object, annotation: Any) -> bool:
         return isinstance(arg, (list, tuple)) and all(_fits(item, members[0]) for item in arg)
     if origin is Literal:
         return any(type(arg) is type(member) and arg == member for member in members)
-    return annotation is object or type(arg) is annotation
+    return annotation is object or type(arg) is annotation or (annotation is float and type(arg) is int)
