@@ -40,6 +40,7 @@ class Opaque:
 
     name: str
     kind: str
+    shape: tuple[Size, ...] = ()
 
     def __str__(self) -> str:
         return self.name

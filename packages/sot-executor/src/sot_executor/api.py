@@ -1,0 +1,92 @@
+"""The functions that `sot` exports."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar, overload
+
+import sot_env
+from paddle import nn
+from sot_guards import Dispatcher
+
+from sot_executor.backends.runner import native_backend
+from sot_executor.counters import Stats, counts
+from sot_executor.layers import translate_layer
+from sot_executor.options import Backend, Options
+from sot_executor.translator import cache, table_for
+
+C = TypeVar("C", bound=Callable[..., Any])
+
+_COUNTED = ("translations", "graphs", "graph_breaks", "fallbacks", "internal_errors")
+_AS_DECORATOR: Any = object()
+
+
+@overload
+def symbolic_translate(
+    target: C, *, fullgraph: bool = ..., backend: str | Backend | None = ..., dynamic: bool | None = ...
+) -> C: ...
+
+
+@overload
+def symbolic_translate(
+    *, fullgraph: bool = ..., backend: str | Backend | None = ..., dynamic: bool | None = ...
+) -> Callable[[C], C]: ...
+
+
+def symbolic_translate(
+    target: Any = _AS_DECORATOR,
+    *,
+    fullgraph: bool = False,
+    backend: str | Backend | None = None,
+    dynamic: bool | None = None,
+) -> Any:
+    """Return a callable that behaves as `target` does, and is compiled as it is called.
+
+    Args:
+        target: Any callable. A `Layer` gives a `Layer` that shares all its state, and is itself left as it was.
+        fullgraph: Raise `GraphBreakError` instead of breaking the graph or falling back.
+        backend: "native", "replay", or a callable `(graph, example_inputs) -> callable`. The default is the setting's.
+        dynamic: Whether sizes and numbers are symbolic. By default, each becomes so once it has been seen to vary.
+    """
+    options = Options.of(fullgraph, backend, dynamic)
+    return functools.partial(_wrap, options=options) if target is _AS_DECORATOR else _wrap(target, options)
+
+
+def _wrap(target: Any, options: Options) -> Any:
+    if isinstance(target, nn.Layer):
+        return translate_layer(target, options)
+    if isinstance(target, (staticmethod, classmethod)):
+        return type(target)(_wrap(target.__func__, options))
+    if not callable(target):
+        raise TypeError(
+            f"symbolic_translate needs a function, a Layer or another callable, not {type(target).__name__}"
+        )
+    if isinstance(target, Dispatcher) and isinstance(target.options, Options):
+        target = target.target
+    copied = functools.WRAPPER_UPDATES if isinstance(target, FunctionType) else ()
+    return functools.update_wrapper(cache.dispatcher(target, table_for(target), options), target, updated=copied)
+
+
+def stats() -> Stats:
+    """The counters since the last `reset()`."""
+    native = _loaded_native_backend()
+    return Stats(
+        **{name: counts[name] for name in _COUNTED},
+        cache_hits=cache.hit_count,
+        native_runs=native.native_runs() if native else 0,
+    )
+
+
+def reset() -> None:
+    """Empty the caches in memory, zero the counters, and read the settings again."""
+    cache.clear()
+    counts.clear()
+    if native := _loaded_native_backend():
+        native.reset_native_runs()
+    sot_env.reload()
+
+
+def _loaded_native_backend() -> Any:
+    return native_backend() if native_backend.cache_info().currsize else None

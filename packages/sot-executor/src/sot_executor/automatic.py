@@ -1,0 +1,58 @@
+"""Translation with no decorator, through the frame hook."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import paddle
+import sot_hook
+from paddle import nn
+
+from sot_executor import cpython
+from sot_executor.options import Options
+from sot_executor.translator import cache, code_of, table_for
+from sot_executor.vm import libraries
+from sot_executor.vm.locations import is_users
+
+_OPTIONS = Options.of()
+_NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# An object is built, or shown, far more often than it computes.
+_HOUSEKEEPING = frozenset(
+    {"__init__", "__new__", "__del__", "__getattr__", "__setattr__", "__repr__", "__str__", "__hash__"}
+)
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """In this thread, translate calls of layers, and of the user's functions that are given a tensor or a layer."""
+    with sot_hook.intercept(_choose):
+        yield
+
+
+def _choose(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    code = function.__code__
+    if function is nn.Layer.__call__:
+        forward = code_of(cpython.class_attribute(type(args[0]), "forward")) or code
+        return cache.dispatcher(function, cache.table(forward).child("called as a layer"), _OPTIONS)
+    if (
+        code.co_flags & _NOT_A_PLAIN_CALL
+        or code.co_name in _HOUSEKEEPING
+        or not is_users(code)
+        or libraries.is_opaque(function)
+    ):
+        sot_hook.skip(code)
+        return None
+    if any(map(_holds_tensor_or_layer, itertools.chain(args, kwargs.values()))):
+        return cache.dispatcher(function, table_for(function), _OPTIONS)
+    return None
+
+
+def _holds_tensor_or_layer(argument: Any) -> bool:
+    cls = type(argument)
+    contents = argument.values() if cls is dict else argument if cls is list or cls is tuple else (argument,)
+    return any(issubclass(type(item), (paddle.Tensor, nn.Layer)) for item in itertools.islice(contents, 8))

@@ -1,0 +1,119 @@
+"""Handing a graph to its backend, and what happens when the backend, or the graph, fails."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import paddle
+from paddle.base import core
+from sot_guards import DECLINED
+
+from sot_executor import reasons
+from sot_executor.errors import GraphBreakError, InternalError, asks_for_break
+from sot_executor.graph import FunctionGraph, Var
+from sot_executor.ops.modes import MODES
+from sot_executor.options import Backend, Compiled
+from sot_executor.reporting import Reporter
+
+
+@functools.cache
+def native_backend() -> ModuleType | None:
+    """Loading LLVM takes time and memory, so it waits until a graph needs it. None without `sot-kernels`."""
+    try:
+        from sot_executor.backends import native  # noqa: PLC0415
+    except ModuleNotFoundError as error:
+        if error.name not in ("sot_kernels", "llvmlite"):
+            raise
+        return None
+    return native
+
+
+def _replay(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
+    return graph.replay
+
+
+def _native(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
+    native = native_backend()
+    return native.compile_native(graph, example_inputs) if native else graph.replay  # type: ignore[no-any-return]
+
+
+BUILT_IN: dict[str, Backend] = {"replay": _replay, "native": _native}
+
+
+class GraphRunner:
+    """Generated code calls `namespace["run"]`, which is replaced as soon as there is something faster."""
+
+    def __init__(self, graph: FunctionGraph, backend: Backend, reporter: Reporter, namespace: dict[str, Any]) -> None:
+        self.graph, self._backend, self._reporter, self._namespace = graph, backend, reporter, namespace
+        self._state = [(MODES[op].get, MODES[op].set) for op in {node.op for node in graph.nodes if node.stateful}]
+        if any(node.random for node in graph.nodes):
+            on_cpu = all(var.device == "cpu" for node in graph.nodes for var in node.results())
+            generator = core.default_cpu_generator()
+            self._state.append(
+                (generator.get_state, generator.set_state) if on_cpu else (paddle.get_rng_state, paddle.set_rng_state)
+            )
+        namespace["run"] = self._compile_and_run
+
+    @property
+    def changes_state(self) -> bool:
+        return bool(self._state)
+
+    def save(self) -> list[Any]:
+        """What a failed run may have changed, besides its own temporaries."""
+        return [get() for get, _ in self._state]
+
+    def compile(self, inputs: Sequence[Any]) -> None:
+        self._namespace["run"] = self.graph.replay
+        saved = self.save()
+        try:
+            compiled = self._backend(self.graph, inputs)
+            if not callable(compiled):
+                raise TypeError(f"the backend returned {type(compiled).__name__}, not a callable")  # noqa: TRY301
+            self._namespace["run"] = compiled
+        except Exception as error:
+            self._report(error)
+        finally:
+            self._restore(saved)
+
+    def compile_on_copies(self, inputs: Sequence[Any]) -> None:
+        """For a backend that may run the graph, which must then not write to the user's tensors."""
+        writes = any(node.writes or node.renames for node in self.graph.nodes)
+        pairs = zip(self.graph.inputs, inputs, strict=True)
+        self.compile([_copy(obj) if writes and isinstance(name, Var) else obj for name, obj in pairs])
+
+    def recover(self, error: Exception, saved: list[Any], inputs: Sequence[Any]) -> Any:
+        """The graph's outputs after all; or DECLINED, so that the interpreter meets the user's error itself."""
+        if isinstance(error, (InternalError, GraphBreakError, MemoryError, Warning)):
+            raise error
+        self._restore(saved)
+        if self._namespace["run"] is self.graph.replay:
+            return DECLINED
+        try:
+            outputs = self.graph.replay(*inputs)
+        except Exception:
+            self._restore(saved)
+            return DECLINED
+        self._namespace["run"] = self.graph.replay
+        self._report(error)
+        return outputs
+
+    def _compile_and_run(self, *inputs: Any) -> Sequence[Any]:
+        self.compile(inputs)
+        run: Callable[..., Sequence[Any]] = self._namespace["run"]
+        return run(*inputs)
+
+    def _restore(self, saved: list[Any]) -> None:
+        for (_, restore), state in zip(self._state, saved, strict=True):
+            restore(state)
+
+    def _report(self, error: Exception) -> None:
+        reason = reasons.MARKED_ERROR if asks_for_break(error) else reasons.INTERNAL_ERROR
+        where = next((node.location for node in self.graph.nodes if node.location), None)
+        self._reporter.stop(reason(error=f"the backend's {type(error).__name__}: {error}"), where, cause=error)
+
+
+def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor.detach().clone() if tensor.stop_gradient else tensor.clone()

@@ -1,0 +1,1 @@
+"""The only code that knows how CPython versions spell their bytecode."""

@@ -1,0 +1,149 @@
+"""Code objects that start in the middle of a function.
+
+Both kinds keep the original's slots, so its instructions are reused byte for byte. The frame's
+values arrive in extra free variables: those come last among the slots, so nothing is renumbered,
+and each is emptied as it is read, so `locals()` never shows one.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
+
+from sot_executor.bytecode.decoder import exception_entries
+from sot_executor.bytecode.program import Program
+from sot_executor.bytecode.spellings import NULL_ABOVE_CALLABLE
+
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_LONG_LOCATION = 14
+_UNITS_PER_LOCATION = 8
+
+
+def resume_code(program: Program, pc: int, bound: Sequence[bool], stack: Sequence[bool]) -> CodeType:
+    """Code that runs `program` from `pc` to its end.
+
+    It takes each bound slot, then each stack item that is not NULL; a generator first takes the
+    exception that it is handling.
+    """
+    code = program.code
+    generator = bool(code.co_flags & inspect.CO_GENERATOR)
+    prologue = _Prologue(program, generator + sum(bound) + sum(stack), generator)
+    if generator:
+        prologue.take()
+        prologue.emit("POP_EXCEPT")
+    prologue.fill_slots(bound)
+    prologue.fill_stack(stack)
+    prologue.emit("JUMP_FORWARD", program.instrs[pc].offset // 2)
+    units = len(prologue.bytes) // 2
+    return prologue.base().replace(
+        co_code=bytes(prologue.bytes) + code.co_code,
+        co_linetable=_locations(units, code, dis.Positions()) + code.co_linetable,
+        co_exceptiontable=bytes(_shifted_handlers(code, units)),
+    )
+
+
+def stand_in_code(program: Program, pc: int, bound: Sequence[bool]) -> CodeType:
+    """Code whose frame looks like `program` at instruction `pc`, and only makes one call.
+
+    It takes each bound slot, then a callable and its tuple of arguments.
+    """
+    prologue = _Prologue(program, sum(bound) + 2, generator=False)
+    prologue.fill_slots(bound)
+    prologue.fill_stack((True, False, True) if NULL_ABOVE_CALLABLE else (False, True, True))
+    prologue.emit("CALL_FUNCTION_EX")
+    prologue.emit("RETURN_VALUE")
+    base = prologue.base()
+    return base.replace(
+        co_code=bytes(prologue.bytes),
+        co_flags=base.co_flags & ~inspect.CO_GENERATOR,
+        co_linetable=_locations(len(prologue.bytes) // 2, base, program.instrs[pc].position),
+        co_exceptiontable=b"",
+    )
+
+
+class _Prologue:
+    def __init__(self, program: Program, values: int, generator: bool) -> None:
+        self.program = program
+        self.bytes = bytearray()
+        self.carriers = tuple(f".{index}" for index in range(values))
+        self.next_carrier = len(program.slot_names)
+        self.emit("COPY_FREE_VARS", len(program.code.co_freevars) + values)
+        # These cells are replaced at once, but `locals()` looks through a cell only after a MAKE_CELL.
+        for slot in program.cell_slots:
+            self.emit("MAKE_CELL", slot)
+        if generator:
+            self.emit("RETURN_GENERATOR")
+            self.emit("POP_TOP")
+        self.emit("RESUME")
+
+    def emit(self, name: str, arg: int = 0) -> None:
+        if arg > 255:
+            self.emit("EXTENDED_ARG", arg >> 8)
+        self.bytes += bytes([dis.opmap[name], arg & 255])
+
+    def take(self) -> None:
+        self.emit("LOAD_DEREF", self.next_carrier)
+        self.emit("DELETE_DEREF", self.next_carrier)
+        self.next_carrier += 1
+
+    def fill_slots(self, bound: Sequence[bool]) -> None:
+        for slot, is_bound in enumerate(bound):
+            if is_bound:
+                self.take()
+                self.emit("STORE_FAST", slot)
+            elif slot == 0 and self.program.code.co_argcount:
+                self.emit("DELETE_FAST", slot)
+
+    def fill_stack(self, stack: Iterable[bool]) -> None:
+        for present in stack:
+            if present:
+                self.take()
+            else:
+                self.emit("PUSH_NULL")
+
+    def base(self) -> CodeType:
+        code = self.program.code
+        return code.replace(
+            co_argcount=min(code.co_argcount, 1),  # `super()` wants to see that there was a first argument
+            co_posonlyargcount=0,
+            co_kwonlyargcount=0,
+            co_flags=code.co_flags & ~_STARRED,
+            co_freevars=code.co_freevars + self.carriers,
+            co_stacksize=code.co_stacksize + 3,
+        )
+
+
+def _locations(units: int, code: CodeType, position: dis.Positions) -> bytes:
+    """A location table that puts `units` code units at one position."""
+    line = position.lineno or code.co_firstlineno
+    extent = [
+        (position.end_lineno or line) - line,
+        *(0 if column is None else column + 1 for column in (position.col_offset, position.end_col_offset)),
+    ]
+    table, delta = bytearray(), line - code.co_firstlineno
+    for start in range(0, units, _UNITS_PER_LOCATION):
+        table.append(0x80 | _LONG_LOCATION << 3 | min(units - start, _UNITS_PER_LOCATION) - 1)
+        for number in (abs(delta) << 1 | (delta < 0), *extent):
+            table.extend(_continued(_digits(number)))
+        delta = 0
+    return bytes(table)
+
+
+def _shifted_handlers(code: CodeType, units: int) -> Iterator[int]:
+    for entry in exception_entries(code):
+        start, target = entry.start // 2 + units, entry.target // 2 + units
+        numbers = (start, (entry.end - entry.start) // 2, target, entry.depth << 1 | entry.lasti)
+        first, *rest = (byte for number in numbers for byte in _continued(_digits(number)[::-1]))
+        yield first | 0x80
+        yield from rest
+
+
+def _digits(number: int) -> list[int]:
+    """Base-64 digits, least significant first."""
+    return [number] if number < 64 else [number & 63, *_digits(number >> 6)]
+
+
+def _continued(digits: list[int]) -> list[int]:
+    return [digit | 64 for digit in digits[:-1]] + digits[-1:]

@@ -1,0 +1,102 @@
+"""The executor's instruction set: a few micro-ops, the same on every CPython.
+
+Each CPython instruction becomes a short run of micro-ops. Between two runs the stack and the slots
+are exactly CPython's, so the interpreter can take over there. Anything that may reach user code is
+a call (`APPLY` or `CALL`), so a graph break is always "make this call for real, then go on".
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+
+class Op(enum.IntEnum):
+    CONST = enum.auto()
+    NULL = enum.auto()
+    POP = enum.auto()
+    COPY = enum.auto()
+    SWAP = enum.auto()
+    SPREAD = enum.auto()  # replaces a tuple by its items, the first on top
+    LOAD_SLOT = enum.auto()
+    TAKE_SLOT = enum.auto()
+    STORE_SLOT = enum.auto()
+    DELETE_SLOT = enum.auto()
+    MAKE_CELL = enum.auto()
+    LOAD_CELL = enum.auto()
+    STORE_CELL = enum.auto()
+    DELETE_CELL = enum.auto()
+    GLOBALS = enum.auto()
+    LOAD_GLOBAL = enum.auto()
+    STORE_GLOBAL = enum.auto()
+    DELETE_GLOBAL = enum.auto()
+    MAKE_FUNCTION = enum.auto()
+    APPLY = enum.auto()
+    CALL = enum.auto()
+    CALL_SPREAD = enum.auto()
+    JUMP = enum.auto()
+    BRANCH = enum.auto()
+    RETURN = enum.auto()
+    YIELD = enum.auto()
+    RAISE = enum.auto()
+    RERAISE = enum.auto()
+    RAISE_HANDLED = enum.auto()
+    ENTER_HANDLER = enum.auto()
+    LEAVE_HANDLER = enum.auto()
+    UNSUPPORTED = enum.auto()
+
+
+class Literal(NamedTuple):
+    value: Any
+
+
+class Apply(NamedTuple):
+    """Call `function`, remove `pops` items from the stack, and push the result."""
+
+    function: Callable[..., Any]
+    operands: tuple[int | Literal, ...]  # an int is a depth in the stack, where 1 is the top
+    pops: int
+
+
+class Branch(NamedTuple):
+    """Jump if the top of the stack is `marker`, or with `negate`, if it is not."""
+
+    marker: object
+    target: int
+    negate: bool = False
+    pops: bool = True
+    drops: tuple[int, ...] = ()  # depths to remove, one after the other, when the jump is taken
+
+
+class Handler(NamedTuple):
+    target: int
+    depth: int
+    pushes_offset: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Instr:
+    op: Op
+    arg: Any
+    offset: int  # where the interpreter enters the CPython instruction that this belongs to
+    first: bool  # whether it is the first micro-op of that instruction
+    restartable: bool  # whether the frame can be handed over here: it is first, or follows an APPLY
+    position: dis.Positions
+    handler: Handler | None
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Program:
+    """A decoded code object. Jump targets are byte offsets, which `index_at` turns into indices."""
+
+    code: CodeType
+    instrs: list[Instr]
+    index_at: dict[int, int]
+    slot_names: tuple[str, ...]  # locals, cells and free variables, numbered as CPython does
+    cell_slots: tuple[int, ...]  # the slots that get a new cell on entry
+    hidden: bool  # one of our polyfills: users never see its frame
+    assembled: dict[object, CodeType] = field(default_factory=dict)

@@ -1,0 +1,161 @@
+"""Turning the end of a trace into a cache entry, and into the rest of the call that was traced."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sot_guards import Argument, CustomCode, Translation
+
+from sot_executor import reasons
+from sot_executor.cpython import reraise, set_handled_exception
+from sot_executor.emit import Emitter
+from sot_executor.errors import GraphBreakError, InternalError
+from sot_executor.reasons import Scope
+from sot_executor.reporting import GUARDS, Reporter
+from sot_executor.resume.frame import NULL, Frame, flatten, unflatten
+from sot_executor.resume.resumer import Exit, Resumer
+from sot_executor.trace.symbols import VARIES
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import Value
+from sot_executor.vm import generators
+from sot_executor.vm.handlers import Invoke
+from sot_executor.vm.locations import user_location
+from sot_executor.vm.machine import Ending, Raised, Returned, Stopped
+
+
+class _Abort(BaseException):
+    """Unwinds the user's frames, running their clean-up, where `except Exception` must not interfere."""
+
+
+class Conclusion:
+    def __init__(self, t: Trace, resumer: Resumer, history: dict[Any, Any]) -> None:
+        self.t, self.resumer, self.history = t, resumer, history
+        self.reporter = Reporter(t.settings, t.options)
+        self._abandoned = [shell.obj for shell in generators.make_real(t)]
+        if t.handled is not t.outer_handled:
+            t.effect(set_handled_exception, t.handled)
+        self.layouts, self.values = flatten(t.frames)
+        self.objects = tuple(value.obj for value in self.values)
+        self._in_mid_instruction = False
+
+    def of(self, ending: Ending) -> Translation:
+        try:
+            if isinstance(ending, Returned):
+                return self._returned(ending.value)
+            return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
+        except (GraphBreakError, InternalError, Warning, KeyboardInterrupt) as error:
+            return Translation(
+                (), None, functools.partial(_abort, self.resumer, self._real_frames(), error), cacheable=False
+            )
+
+    def _returned(self, value: Value) -> Translation:
+        result = value.obj
+        return self._entry(lambda: result, [value], lambda emitter: f"return {emitter.name(value)}")
+
+    def _raised(self, error: Value) -> Translation:
+        def last_line(emitter: Emitter) -> str:
+            return f"{emitter.script.constant(reraise, 'reraise')}({emitter.name(error)})"
+
+        return self._entry(functools.partial(_raise_once, [error.obj]), [error], last_line)
+
+    def _stopped(self, ending: Stopped) -> Translation:
+        stop, step, error = ending.stop, ending.step, ending.error
+        self._in_mid_instruction = step is not None
+        if error is not None and not isinstance(error, Exception):  # an interrupt
+            return Translation((), None, self._throwing(error), cacheable=False)
+        where = user_location(self.t.frames)
+        if stop.reason is reasons.FAILING_OP:
+            assert error is not None
+            error.with_traceback(None)
+            # An error in the data says nothing about later calls, so only a second one is cached as a break.
+            first = where not in self.history
+            self.history[where] = True
+            if first or self.t.options.fullgraph or not self.layouts:
+                return Translation((), None, self._throwing(error), cacheable=False)
+        self.reporter.stop(
+            stop if self.layouts else _at_the_root(stop), where, [layout.program.code for layout in self.layouts], error
+        )
+        if not self.layouts:
+            return Translation(self.t.guards(), None)
+        way_out = Exit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
+        if step is not None:
+            return self._with_step(way_out, step, ending)
+        finish = functools.partial(way_out.go_on, self.objects)
+        if stop.reason.scope is Scope.CALL:
+            return Translation(self.t.guards(), None, finish)
+        return self._entry(
+            finish, self.values, lambda e: f"return {e.script.constant(way_out.go_on, 'go_on')}({e.names(self.values)})"
+        )
+
+    def _with_step(self, way_out: Exit, step: Invoke, ending: Stopped) -> Translation:
+        blind = ending.stop.reason.blind and way_out.keep == len(self.layouts)
+        take_step = way_out.blind_step if blind else way_out.step
+        if ending.stop.reason is reasons.TENSOR_VALUE and blind:
+            way_out.after_step.table.history[Argument(len(self.values))] = VARIES
+        if ending.error is not None:
+            finish = self._throwing(ending.error)
+        elif ending.outcome is not NULL:
+            finish = functools.partial(take_step, self.objects, lambda result: result, [ending.outcome], {})
+        else:
+            kwargs = {name: value.obj for name, value in step.kwargs.items()}
+            finish = functools.partial(take_step, self.objects, step.callee.obj, [arg.obj for arg in step.args], kwargs)
+
+        def last_line(e: Emitter) -> str:
+            named = ", ".join(f"{e.script.constant(name)}: {e.name(value)}" for name, value in step.kwargs.items())
+            arguments = [e.names(self.values), e.name(step.callee), e.names(step.args), f"{{{named}}}"]
+            return f"return {e.script.call(e.script.constant(take_step, 'step'), arguments, {})}"
+
+        return self._entry(finish, [*self.values, step.callee, *step.args, *step.kwargs.values()], last_line)
+
+    def _frames_to_keep(self, scope: Scope) -> int:
+        """How many frames are translated again. A running generator cannot be: the interpreter takes it to its next yield."""
+        frames = self.t.frames
+        visible = [depth for depth, frame in enumerate(frames) if not frame.program.hidden]
+        keep = {Scope.CALL: 0, Scope.FRAME: visible[-1] if visible else 0}.get(scope, len(frames))
+        return min([keep, *(depth for depth, frame in enumerate(frames) if frame.running)])
+
+    def _entry(
+        self, finish: Callable[[], Any], needed: list[Value], last_line: Callable[[Emitter], str]
+    ) -> Translation:
+        code: CustomCode | None = None
+        try:
+            emitter = Emitter(self.t, self.reporter, needed)
+            code = emitter.finish(last_line(emitter))
+        except (GraphBreakError, InternalError, Warning):
+            raise
+        except Exception as error:
+            stop = reasons.INTERNAL_ERROR(error=f"{type(error).__name__}: {error}")
+            self.reporter.stop(stop, user_location(self.t.frames), cause=error)
+        guards = self.t.guards()
+        if self.t.settings.log_level >= GUARDS:
+            self.reporter.log(GUARDS, "guards:\n    %s", "\n    ".join(map(str, guards)))
+        return Translation(guards, code, finish)
+
+    def _real_frames(self) -> list[Frame[Any]]:
+        """The frames, each with the instruction that is to raise under way."""
+        frames = unflatten(self.layouts, self.objects)
+        if frames and not self._in_mid_instruction:
+            frames[-1].pc += 1
+        return frames
+
+    def _throwing(self, error: BaseException) -> Callable[[], Any]:
+        resumer, frames, errors = self.resumer, self._real_frames(), [error]
+        return lambda: resumer.throw(frames, 0, errors.pop())()
+
+
+def _at_the_root(stop: reasons.Stop) -> reasons.Stop:
+    """With no frame to go on in, a graph break is a fallback."""
+    return reasons.UNSUPPORTED_CODE(what=f"this callable: {stop}") if stop.reason.scope is Scope.STEP else stop
+
+
+def _raise_once(errors: list[BaseException]) -> NoReturn:
+    reraise(errors.pop())  # held no longer, or its traceback would keep it alive
+
+
+def _abort(resumer: Resumer, frames: list[Frame[Any]], error: BaseException) -> NoReturn:
+    with contextlib.suppress(_Abort):
+        resumer.throw(frames, 0, _Abort())()
+    reraise(error.with_traceback(None))

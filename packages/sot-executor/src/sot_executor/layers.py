@@ -1,0 +1,49 @@
+"""A translated `Layer`: a second object with the very same attributes, and another `__call__`."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from typing import Any, SupportsIndex
+
+from paddle import nn
+from sot_guards import Dispatcher
+
+from sot_executor.options import Options
+from sot_executor.translator import cache
+
+
+class Translated:
+    """The first base of every translated layer's class. The second is the original's class."""
+
+    __slots__ = ()
+    __call__: Dispatcher
+
+    def __init_subclass__(cls) -> None:
+        """The original's class is not told of this subclass: it might register it in its own place."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from sot_executor.api import symbolic_translate  # noqa: PLC0415 - it imports this module
+
+        return functools.partial(symbolic_translate, **vars(self.__call__.options)), (self.__call__.target,)
+
+    __deepcopy__ = __copy__ = None  # so that copies go through `__reduce_ex__`, whatever the original defines
+
+
+def translate_layer(layer: nn.Layer, options: Options) -> Any:
+    if isinstance(layer, Translated):
+        layer = layer.__call__.target
+    original = type(layer)
+    # In a slot, the dispatcher is called with no Python frame between, and is not among the shared attributes.
+    namespace = {
+        "__slots__": ("__call__",),
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+    }
+    metaclass: Any = type(original)
+    create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
+    twin = object.__new__(create(metaclass, original.__name__, (Translated, original), namespace))
+    object.__setattr__(twin, "__dict__", vars(layer))
+    object.__setattr__(twin, "__call__", cache.dispatcher(layer, cache.new_table(original.__qualname__), options))
+    return twin

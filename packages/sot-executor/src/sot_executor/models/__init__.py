@@ -1,0 +1,18 @@
+"""What the executor knows about callables that are written in C. Importing this registers it all."""
+
+from sot_executor.models import (  # noqa: F401
+    arrays,
+    attributes,
+    conversions,
+    dicts,
+    iteration,
+    modes,
+    objects,
+    operators,
+    py_layers,
+    runtime,
+    scalars,
+    sequences,
+    sets,
+    tensors,
+)

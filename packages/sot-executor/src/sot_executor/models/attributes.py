@@ -1,0 +1,269 @@
+"""Getting, setting and deleting attributes."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable
+from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
+from typing import Any, TypeAlias
+
+from paddle.base import core
+from sot_guards import MISSING
+
+from sot_executor import cpython, reasons
+from sot_executor.models import descriptors
+from sot_executor.polyfills import primitives, protocols
+from sot_executor.resume.frame import NULL, Frame
+from sot_executor.trace import classes, fields, mappings
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import Thrown, Value, const
+from sot_executor.vm import variables
+from sot_executor.vm.calls import apply, call, call_method
+from sot_executor.vm.registry import Result, methods, models, readers
+
+Getter: TypeAlias = Callable[[Trace, Value, str], Result | None]
+
+_PYBIND_TYPE = type(core.Place)
+_PLAIN_OWNERS = (object, dict, list, tuple, int, str, set, collections.deque, SimpleNamespace, BaseException)
+
+
+def _name(t: Trace, name: Value) -> str:
+    if t.type_of(name) is not str:
+        raise reasons.OPAQUE_OBJECT(what="an attribute name that is not a plain string")
+    return t.pin(name)  # type: ignore[no-any-return]
+
+
+def _from_instance(t: Trace, obj: Value, name: str) -> Result | None:
+    inherited = classes.lookup(t, type(obj.obj), name)
+    if inherited is None or not _overrides_instance(t, inherited):
+        namespace = fields.instance_dict(t, obj)
+        if own := namespace and mappings.get_named(t, namespace, name):
+            return own
+    return inherited and descriptors.bind(t, inherited, obj, t.class_of(obj))
+
+
+def _overrides_instance(t: Trace, inherited: Value) -> bool:
+    return descriptors.is_data(t, inherited) and classes.lookup(t, type(inherited.obj), "__get__") is not None
+
+
+def _from_class(t: Trace, cls: Value, name: str) -> Result | None:
+    from_metaclass = classes.lookup(t, type(cls.obj), name)
+    if from_metaclass is None or not _overrides_instance(t, from_metaclass):
+        if own := classes.lookup(t, t.pin(cls), name):
+            return descriptors.bind(t, own, None, cls)
+    return from_metaclass and descriptors.bind(t, from_metaclass, cls, t.class_of(cls))
+
+
+def _from_module(t: Trace, module: Value, name: str) -> Result | None:
+    if found := _from_instance(t, module, name):
+        return found
+    namespace = fields.instance_dict(t, module)
+    hook = namespace and mappings.get_named(t, namespace, "__getattr__")
+    return hook and call(t, hook, [const(name)])
+
+
+def _from_method(t: Trace, method: Value, name: str) -> Result | None:
+    if classes.lookup(t, MethodType, name) and name != "__doc__":
+        return _from_instance(t, method, name)
+    return get_attribute(t, fields.get(t, method, "__func__"), const(name))
+
+
+def _from_super(t: Trace, proxy: Value, name: str) -> Result | None:
+    after, receiver, start = (fields.get(t, proxy, part) for part in ("__thisclass__", "__self__", "__self_class__"))
+    if name in t.class_writes:
+        found = classes.lookup_among(t, _bases_after(t.pin(start), t.pin(after)), name)
+    else:
+        found = t.query(_inherited_after, start, after, const(name))
+    if name == "__class__" or found is None or t.is_(found, MISSING):
+        return _from_instance(t, proxy, name)
+    return descriptors.bind(t, found, None if receiver is start else receiver, start)
+
+
+def _bases_after(start: type, after: type) -> tuple[type, ...]:
+    order = cpython.mro_of(start)
+    return order[next(index for index, cls in enumerate(order) if cls is after) + 1 :]
+
+
+def _inherited_after(start: type, after: type, name: str) -> Any:
+    namespaces = map(cpython.namespace_of, _bases_after(start, after))
+    return next((namespace[name] for namespace in namespaces if name in namespace), MISSING)
+
+
+_GETTERS: dict[type, Getter] = {
+    type: _from_class,
+    _PYBIND_TYPE: _from_class,
+    ModuleType: _from_module,
+    MethodType: _from_method,
+    super: _from_super,
+    threading.local: _from_instance,
+}
+
+
+def _getter_behind(method: object) -> Getter | None:
+    if type(method) is not WrapperDescriptorType or method.__name__ != "__getattribute__":
+        return None
+    owner = method.__objclass__
+    return _GETTERS.get(owner) or (_from_instance if cpython.shares_slot(owner, object, "__getattribute__") else None)
+
+
+@models(getattr)
+def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = None, /) -> Result:
+    text, cls = _name(t, name), t.type_of(obj)
+    method = classes.lookup(t, cls, "__getattribute__")
+    assert method is not None
+    found: Result | None = NULL
+    if getter := _getter_behind(method.obj):
+        t.pin(method)
+        try:
+            found = getter(t, obj, text)
+        except Thrown as thrown:
+            if not isinstance(thrown.error.obj, AttributeError):
+                raise
+        if isinstance(found, Value):
+            return found
+    # What is left either runs Python code, which may raise AttributeError, or is missing.
+    hook = classes.lookup(t, cls, "__getattr__")
+    if default is not None:
+        return default if found is None and hook is None else apply(t, protocols.getattr_or, obj, name, default)
+    if hook is not None:
+        return call_method(t, hook, obj, [name]) if found is None else apply(t, protocols.getattr_with_hook, obj, name)
+    if found is None:
+        t.fail(getattr, obj, name)
+    return found if isinstance(found, Frame) else call_method(t, method, obj, [name])
+
+
+@models(hasattr)
+def has_attribute(t: Trace, obj: Value, name: Value, /) -> Result:
+    absent = const(MISSING)
+    found = get_attribute(t, obj, name, absent)
+    return apply(t, protocols.has_attribute, obj, name) if isinstance(found, Frame) else const(found is not absent)
+
+
+def _explicit_getattribute(method: Any) -> Callable[..., Result]:
+    getter = _getter_behind(method)
+    assert getter is not None
+
+    def getattribute(t: Trace, obj: Value, name: Value, /) -> Result:
+        return getter(t, obj, _name(t, name)) or t.fail(method, obj, name)
+
+    return getattribute
+
+
+models.add_missing(methods("__getattribute__", *_PLAIN_OWNERS, *_GETTERS), _explicit_getattribute)
+
+
+def _store_on_instance(t: Trace, obj: Value, name: Value, value: Value | None = None, /) -> Result:
+    inherited = classes.lookup(t, t.type_of(obj), _name(t, name))
+    if inherited is not None and descriptors.is_data(t, inherited):
+        return descriptors.assign(t, inherited, obj, value)
+    if isinstance(obj.obj, type):
+        raise reasons.OPAQUE_OBJECT(what="`object.__setattr__` on a class")
+    namespace = fields.instance_dict(t, obj)
+    if value is None:
+        if namespace is None or mappings.get(t, namespace, name) is None:
+            t.fail(object.__delattr__, obj, name)
+        mappings.remove(t, namespace, dict.__delitem__, name)
+    elif namespace is None:
+        t.fail(object.__setattr__, obj, name, value)
+    else:
+        mappings.put(t, namespace, dict.__setitem__, name, value)
+    return const(None)
+
+
+models.add(methods("__setattr__ __delattr__", *_PLAIN_OWNERS, ModuleType, threading.local), _store_on_instance)
+
+
+@models(vars(type)["__setattr__"])
+def _store_on_class(t: Trace, cls: Value, name: Value, value: Value, /) -> Result:
+    from_metaclass = classes.lookup(t, type(cls.obj), _name(t, name))
+    if from_metaclass is not None and descriptors.is_data(t, from_metaclass):
+        return descriptors.assign(t, from_metaclass, cls, value)
+    t.pin(cls)
+    classes.store(t, cls, name.obj, value)
+    return const(None)
+
+
+def _store(t: Trace, special: str, obj: Value, *operands: Value) -> Result:
+    _name(t, operands[0])
+    method = classes.lookup(t, t.type_of(obj), special)
+    assert method is not None
+    if type(method.obj) is WrapperDescriptorType and cpython.shares_slot(method.obj.__objclass__, object, special):
+        t.pin(method)
+        return _store_on_instance(t, obj, *operands)
+    return descriptors.returning_none(t, method, obj, *operands)
+
+
+@models(setattr)
+def set_attribute(t: Trace, obj: Value, name: Value, value: Value, /) -> Result:
+    return _store(t, "__setattr__", obj, name, value)
+
+
+@models(delattr)
+def delete_attribute(t: Trace, obj: Value, name: Value, /) -> Result:
+    return _store(t, "__delattr__", obj, name)
+
+
+@models(primitives.special)
+def special(t: Trace, obj: Value, name: Value) -> Result:
+    found = classes.lookup(t, t.type_of(obj), t.pin(name))
+    if found is None:
+        return t.fixed(MISSING)
+    if bound := descriptors.bind(t, found, obj, t.class_of(obj)):
+        return bound
+    raise reasons.OPAQUE_OBJECT(what="a special method in a slot that is unset")
+
+
+@models(primitives.defines)
+def defines(t: Trace, obj: Value, name: Value) -> Value:
+    return const(classes.lookup(t, t.type_of(obj), t.pin(name)) is not None)
+
+
+@models(super)
+def new_super(t: Trace, after: Value | None = None, receiver: Value | None = None, /) -> Value:
+    if after is None:
+        after, receiver = _implicit_super_arguments(t)
+    if receiver is None or not isinstance(t.pin(after), type):
+        raise reasons.OPAQUE_OBJECT(what="this form of `super`")
+    is_class = isinstance(receiver.obj, type) and classes.is_subclass(t, t.pin(receiver), after.obj)
+    start = receiver if is_class else t.class_of(receiver)
+    if not classes.is_subclass(t, start.obj, after.obj):
+        raise reasons.OPAQUE_OBJECT(what="`super` of an object of another class")
+    return fields.with_fields(
+        t.make(super, after, receiver), __thisclass__=after, __self__=receiver, __self_class__=start
+    )
+
+
+def _implicit_super_arguments(t: Trace) -> tuple[Value, Value]:
+    frame = t.frames[-1]
+    program = frame.program
+    if not program.code.co_argcount or "__class__" not in program.code.co_freevars or frame.slots[0] is NULL:
+        raise reasons.FRAME_INSPECTION(name="super()")
+    receiver = variables.read_cell(t, frame, 0) if 0 in program.cell_slots else frame.slots[0]
+    return variables.read_cell(t, frame, program.slot_names.index("__class__")), receiver
+
+
+@readers(vars(type)["__dict__"])
+def _class_namespace(t: Trace, cls: Value) -> Value:
+    return t.make(cpython.namespace_of, cls, parts=t.pin(cls))
+
+
+def _own(t: Trace, proxy: Value, name: Value) -> Value | None:
+    if proxy.parts is None:
+        raise reasons.OPAQUE_OBJECT(what="a mapping proxy")
+    return classes.lookup_among(t, (proxy.parts,), _name(t, name))
+
+
+@models(vars(MappingProxyType)["__contains__"])
+def _class_has(t: Trace, proxy: Value, name: Value, /) -> Value:
+    return const(_own(t, proxy, name) is not None)
+
+
+@models(vars(MappingProxyType)["get"])
+def _class_get(t: Trace, proxy: Value, name: Value, default: Value | None = None, /) -> Value:
+    return _own(t, proxy, name) or default or const(None)
+
+
+@models(vars(MappingProxyType)["__getitem__"])
+def _class_item(t: Trace, proxy: Value, name: Value, /) -> Value:
+    return _own(t, proxy, name) or t.fail(MappingProxyType.__getitem__, proxy, name)

@@ -1,0 +1,171 @@
+"""Dicts, their subclasses in `collections`, and their views."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from typing import Any, NamedTuple
+
+from sot_guards import Length
+
+from sot_executor import reasons
+from sot_executor.polyfills import containers, opcodes, primitives, protocols
+from sot_executor.trace import classes, mappings
+from sot_executor.trace.folding import freeze
+from sot_executor.trace.sequences import items, new_tuple
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import Value, const
+from sot_executor.vm.calls import apply, enter
+from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+
+KEYS, VALUES, ITEMS = (type(view) for view in ({}.keys(), {}.values(), {}.items()))
+
+
+class View(NamedTuple):
+    """The `parts` of a view."""
+
+    mapping: Value
+    kind: str
+
+
+def view_of(view: Value) -> View:
+    if view.parts is None:
+        raise reasons.OPAQUE_OBJECT(what="a view of a dict that was made before the call")
+    parts: View = view.parts
+    return parts
+
+
+@models(opcodes.build_dict)
+def build_dict(t: Trace, /, *flat: Value) -> Value:
+    return mappings.new_dict(t, zip(flat[::2], flat[1::2], strict=True))
+
+
+@models(opcodes.build_dict_with_keys)
+def build_dict_with_keys(t: Trace, /, *values_then_keys: Value) -> Value:
+    return mappings.new_dict(t, zip(items(t, values_then_keys[-1]), values_then_keys, strict=False))
+
+
+@models(opcodes.merge_keywords)
+def merge_keywords(t: Trace, keywords: Value, mapping: Value, callee: Value) -> Result:
+    """Every `f(**kwargs)` comes here, so the usual case is spared the polyfill."""
+    if t.type_of(mapping) is dict:
+        pairs = list(mappings.pairs(t, mapping))
+        if not any(mappings.get(t, keywords, key) for key, _ in pairs):
+            for key, value in pairs:
+                mappings.put(t, keywords, dict.__setitem__, key, value)
+            return const(None)
+    return enter(t, t.fixed(opcodes.merge_keywords), (keywords, mapping, callee), {})
+
+
+@models(primitives.stored_pairs)
+def stored_pairs(t: Trace, mapping: Value) -> Value:
+    t.type_of(mapping)
+    return new_tuple(t, [new_tuple(t, pair) for pair in mappings.pairs(t, mapping)])
+
+
+@models(dict.__getitem__)
+def get_item(t: Trace, mapping: Value, key: Value, /) -> Result:
+    if found := mappings.get(t, mapping, key):
+        return found
+    if classes.lookup(t, type(mapping.obj), "__missing__"):
+        return apply(t, containers.call_missing, mapping, key)
+    t.fail(dict.__getitem__, mapping, key)
+
+
+@models(dict.get)
+def get(t: Trace, mapping: Value, key: Value, default: Value | None = None, /) -> Value:
+    return mappings.get(t, mapping, key) or default or const(None)
+
+
+@models(*methods("__contains__", dict, set, frozenset))
+def contains(t: Trace, container: Value, key: Value, /) -> Value:
+    if isinstance(key.obj, set):
+        raise reasons.OPAQUE_OBJECT(what="a set as a key")
+    return const(mappings.get(t, container, key) is not None)
+
+
+@models(*methods("__len__", dict, set, frozenset))
+def length(t: Trace, container: Value, /) -> Value:
+    count = mappings.storage_of(type(container.obj)).__len__(container.obj)
+    if not (mappings.entries(container).complete or t.is_edited(container)):
+        return t.track(Length(container.source), count)
+    mappings.read_all(t, container)
+    return const(count)
+
+
+def _set_item(method: Any) -> Model:
+    def model(t: Trace, mapping: Value, key: Value, value: Value, /) -> Value:
+        mappings.put(t, mapping, method, key, value)
+        return const(None)
+
+    return model
+
+
+def remover(method: Any) -> Model:
+    def model(t: Trace, container: Value, key: Value, /) -> Value:
+        mappings.remove(t, container, method, key)
+        return const(None)
+
+    return model
+
+
+def _clear(method: Any) -> Model:
+    def model(t: Trace, container: Value, /) -> Value:
+        t.edit(container, method, container)
+        container.parts = mappings.Entries(complete=True)
+        return const(None)
+
+    return model
+
+
+def _view(method: Any) -> Model:
+    return lambda t, mapping, /: t.make(method, mapping, parts=View(mapping, method.__name__))
+
+
+models.add_missing(methods("__setitem__", dict, OrderedDict), _set_item)
+models.add_missing(methods("__delitem__", dict, OrderedDict), remover)
+models.add_missing(methods("clear", dict, OrderedDict, set), _clear)
+models.add_missing(methods("keys values items", dict, OrderedDict), _view)
+models.add(methods("__len__", KEYS, VALUES, ITEMS), lambda t, view, /: length(t, view_of(view).mapping))
+models.add(methods("__contains__", KEYS), lambda t, view, key, /: contains(t, view_of(view).mapping, key))
+substitutes.add(methods("__contains__", ITEMS), protocols.search)
+
+
+@models(OrderedDict.move_to_end)
+def move_to_end(t: Trace, mapping: Value, /, key: Value, last: Value | None = None) -> Value:
+    mappings.get(t, mapping, key)
+    mappings.reorder(t, mapping, OrderedDict.move_to_end, key, const(freeze(t, last) if last else True))
+    return const(None)
+
+
+def _view_algebra(method: Any) -> Model:
+    def model(t: Trace, view: Value, other: Value, /) -> Result:
+        if t.type_of(other) not in (KEYS, set, frozenset):
+            raise reasons.OPAQUE_OBJECT(what="this operation on a view of a dict")
+        return apply(t, containers.view_as_set, const(method.__name__), view, other)
+
+    return model
+
+
+models.add_missing(methods("__eq__ __ne__ __le__ __ge__ __lt__ __gt__ __sub__ __rsub__", KEYS), _view_algebra)
+
+for _names, _owners, _polyfill in [
+    ("__init__ update", (dict,), containers.dict_update),
+    ("__init__ update", (OrderedDict,), containers.ordered_update),
+    ("__init__", (defaultdict,), containers.default_init),
+    ("__missing__", (defaultdict,), containers.default_missing),
+    ("copy", (dict,), containers.dict_copy),
+    ("copy", (OrderedDict,), containers.ordered_copy),
+    ("__or__", (dict,), containers.dict_or),
+    ("__ior__", (dict,), containers.dict_ior),
+    ("fromkeys", (dict, OrderedDict), containers.dict_from_keys),
+    ("setdefault", (dict,), containers.dict_setdefault),
+    ("setdefault", (OrderedDict,), containers.ordered_setdefault),
+    ("pop", (dict,), containers.dict_pop),
+    ("pop", (OrderedDict,), containers.ordered_pop),
+    ("popitem", (dict,), containers.dict_popitem),
+    ("popitem", (OrderedDict,), containers.ordered_popitem),
+    ("__eq__", (dict,), containers.dict_eq),
+    ("__ne__", (dict,), containers.dict_ne),
+]:
+    substitutes.add(methods(_names, *_owners), _polyfill)
+substitutes.add([dict], containers.new_dict)

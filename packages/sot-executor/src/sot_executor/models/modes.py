@@ -1,0 +1,70 @@
+"""Paddle's global state: modes, flags and facts about the build."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from sot_executor.models.scalars import pure
+from sot_executor.ops import modes
+from sot_executor.trace import mappings
+from sot_executor.trace.folding import fold, freeze
+from sot_executor.trace.sequences import new_tuple
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import Value, const
+from sot_executor.vm.calls import opaque
+from sot_executor.vm.registry import Model, models
+
+_TRACER = vars(core.Tracer)
+_FLAGS = core.globals()
+_read_flag = _FLAGS.__getitem__
+
+
+def _getter(mode: modes.Mode) -> Model:
+    return lambda t, /, *tracer: const(modes.read(t, mode))
+
+
+def _setter(mode: modes.Mode) -> Model:
+    return lambda t, /, *args: modes.write(t, mode, freeze(t, args[-1]))
+
+
+models.add([core._has_grad], _getter(modes.GRAD))
+models.add([core._set_has_grad], _setter(modes.GRAD))
+for _name, _mode in modes.AMP_ATTRIBUTES.items():
+    models.add([_TRACER[_name].fget], _getter(_mode))
+    models.add([_TRACER[_name].fset], _setter(_mode))
+
+
+@models(_TRACER["_get_amp_op_list"].__func__)
+def get_amp_lists(t: Trace, tracer: Value, /) -> Value:
+    return new_tuple(t, [fold(t, set, (const(names),)) for names in modes.read(t, modes.AMP_LISTS)])
+
+
+@models(_TRACER["_set_amp_op_list"].__func__)
+def set_amp_lists(t: Trace, tracer: Value, allowed: Value, blocked: Value, /) -> Value:
+    return modes.write(t, modes.AMP_LISTS, tuple(tuple(sorted(freeze(t, names))) for names in (allowed, blocked)))
+
+
+def _query(function: Any) -> Model:
+    return lambda t, /, *args: t.query(function, *args)
+
+
+models.add_missing([_TRACER["_expected_place"].fget], _query)
+models.add_missing(
+    [member for name, member in vars(core).items() if name.startswith("is_compiled_with_")]
+    + [core.get_all_custom_device_type],
+    pure,
+)
+
+
+@models(paddle.get_flags)
+def get_flags(t: Trace, flags: Value) -> Value:
+    names = freeze(t, flags)
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, (list, tuple)) or not all(
+        isinstance(name, str) and _FLAGS.is_public(name) for name in names
+    ):
+        raise opaque(paddle.get_flags)
+    return mappings.new_dict(t, [(const(name), t.query(_read_flag, const(name))) for name in names])

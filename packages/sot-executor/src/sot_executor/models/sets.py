@@ -1,0 +1,107 @@
+"""Sets. The order of a set depends on how it was built, so that of constants is left to the real one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sot_executor.models.dicts import remover
+from sot_executor.polyfills import containers, opcodes
+from sot_executor.trace import mappings
+from sot_executor.trace.atoms import is_literal
+from sot_executor.trace.folding import fold, freeze
+from sot_executor.trace.sequences import new_tuple
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import Value, const
+from sot_executor.vm.calls import apply, opaque
+from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+
+_EAGER = (set, frozenset, dict, list, tuple, str, range)
+_OPERATORS = (
+    "__and__ __or__ __sub__ __xor__ __rand__ __ror__ __rsub__ __rxor__ __eq__ __ne__ __le__ __lt__ __ge__ __gt__"
+)
+_ALGEBRA = "copy union intersection difference symmetric_difference issubset issuperset isdisjoint"
+_IN_PLACE = "__iand__ __ior__ __isub__ __ixor__ intersection_update difference_update symmetric_difference_update"
+
+
+def _is_constant(t: Trace, collection: Value) -> bool:
+    return any(t.type_of(collection) is cls for cls in _EAGER) and (
+        type(collection.obj) in (str, range) or all(map(is_literal, collection.obj))
+    )
+
+
+@models(opcodes.build_set)
+def build_set(t: Trace, /, *members: Value) -> Value:
+    twin = mappings.Entries(complete=True)
+    for member in members:
+        name = mappings.token(t, member)
+        twin.keys.setdefault(name, member)
+        twin.values[name] = mappings.PRESENT
+    return t.make(opcodes.build_set, *members, parts=twin)
+
+
+@models(set)
+def to_set(t: Trace, iterable: Value | None = None, /) -> Result:
+    if iterable is None:
+        return build_set(t)
+    return fold(t, set, (iterable,)) if _is_constant(t, iterable) else apply(t, containers.new_set, iterable)
+
+
+@models(set.add)
+def add(t: Trace, members: Value, item: Value, /) -> Value:
+    mappings.put(t, members, set.add, item)
+    return const(None)
+
+
+def _change_by_constants(t: Trace, method: Any, members: Value, others: tuple[Value, ...]) -> Value:
+    twin = mappings.read_all(t, members)
+    if not all(map(is_literal, set.__iter__(members.obj))):
+        raise opaque(method)
+    for other in others:
+        freeze(t, other)
+    result = t.edit(members, method, members, *others)
+    twin.values = dict.fromkeys(set.__iter__(members.obj), mappings.PRESENT)
+    return members if result is members.obj else const(result)
+
+
+@models(set.update)
+def update(t: Trace, members: Value, /, *others: Value) -> Result:
+    if members.is_fresh and all(map(is_literal, set.__iter__(members.obj))) and all(_is_constant(t, o) for o in others):
+        return _change_by_constants(t, set.update, members, others)
+    return apply(t, containers.set_update, members, *others)
+
+
+def _in_place(method: Any) -> Model:
+    def model(t: Trace, members: Value, /, *others: Value) -> Value:
+        if not all(_is_constant(t, other) for other in others):
+            raise opaque(method)
+        return _change_by_constants(t, method, members, others)
+
+    return model
+
+
+def _operator(method: Any) -> Model:
+    def model(t: Trace, members: Value, other: Value, /) -> Value:
+        is_set = issubclass(t.type_of(other), (set, frozenset))
+        return fold(t, method, (members, other)) if is_set else const(NotImplemented)
+
+    return model
+
+
+def _algebra(function: Callable[..., Any]) -> Model:
+    def model(t: Trace, /, *args: Value) -> Result:
+        split = 0 if function is frozenset else 1
+        if all(any(t.type_of(arg) is cls for cls in _EAGER) for arg in args[split:]):
+            return fold(t, function, args)
+        return apply(
+            t, containers.with_listed, t.fixed(function), new_tuple(t, args[:split]), new_tuple(t, args[split:])
+        )
+
+    return model
+
+
+models.add_missing(methods(_OPERATORS, set, frozenset), _operator)
+models.add_missing([frozenset, *methods(_ALGEBRA, set, frozenset)], _algebra)
+models.add_missing(methods(_IN_PLACE, set), _in_place)
+models.add([set.remove], remover(set.remove))
+substitutes.add([set.discard], containers.set_discard)

@@ -1,0 +1,112 @@
+"""From values to the arguments of a node, guarding each tensor as it first enters the graph."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base.framework import EagerParamBase
+from sot_guards import Attr, Dimension, Is, TensorIs, TensorProbe
+
+from sot_executor import cpython, reasons
+from sot_executor.graph import Poly, Size, Var
+from sot_executor.trace import fields
+from sot_executor.trace.atoms import is_atom_type
+from sot_executor.trace.folding import SLICE_PARTS
+from sot_executor.trace.sequences import items
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import TensorRef, Value
+
+_LEAST_SYMBOLIC_SIZE = {"no": 0, "0": 1, "01": 2}
+_GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "place", "stop_gradient")}
+
+
+def describe(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...], str]:
+    """The dtype, shape and device of a tensor that a graph can hold."""
+    shape, place = tuple(_GETTERS["shape"](tensor)), _GETTERS["place"](tensor)
+    if not paddle.Tensor.is_dense(tensor) or not (paddle.Tensor._is_initialized(tensor) or 0 in shape):
+        raise reasons.OP_ARGUMENT(kind="tensor that is sparse, distributed or not initialised")
+    return _dtype_name(_GETTERS["dtype"](tensor)), shape, "cpu" if place.is_cpu_place() else str(place)
+
+
+@functools.cache
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
+def stops_gradient(tensor: paddle.Tensor) -> bool:
+    return _GETTERS["stop_gradient"](tensor)  # type: ignore[no-any-return]
+
+
+# Paddle's DLPack table crashes on a tensor that has been cleared, which `is_dense` keeps from it.
+_PROBE = TensorProbe(
+    describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), exportable=paddle.Tensor.is_dense
+)
+
+
+def is_tensor(obj: object) -> bool:
+    return cpython.is_subtype(type(obj), paddle.Tensor)
+
+
+def tensor_ref(t: Trace, tensor: Value) -> TensorRef:
+    if tensor.parts is None:
+        var = _new_input(t, tensor)
+        tensor.parts = TensorRef(var, borrowed=True)
+        t.tape.inputs[var] = tensor
+    ref: TensorRef = tensor.parts
+    return ref
+
+
+def _new_input(t: Trace, tensor: Value) -> Var:
+    cls, source, obj = t.type_of(tensor), tensor.source, tensor.obj
+    dtype, shape, device = describe(obj)
+    if 0 in shape and t.settings.enable_0_size_fallback and t.dynamic is not False:
+        t.assume(TensorIs.like(source, _PROBE, obj, tuple(None if size else 0 for size in shape)))
+        raise reasons.ZERO_SIZE(name=source)
+    least = _LEAST_SYMBOLIC_SIZE[t.settings.specialized_dim_numbers]
+    may_vary = not (t.dynamic and cls is EagerParamBase)
+    varying = [
+        may_vary and t.symbols.has_varied((source, len(shape), axis), size) and size >= least
+        for axis, size in enumerate(shape)
+    ]
+    t.assume(
+        TensorIs.like(
+            source, _PROBE, obj, tuple(None if free else size for free, size in zip(varying, shape, strict=True))
+        )
+    )
+    t.assume(Is(Attr(source, "stop_gradient"), stops_gradient(obj)))
+
+    def symbolic(axis: int) -> Size:
+        size = Poly.of(t.symbols.symbol(Dimension(source, axis, _PROBE), shape[axis], least=0))
+        t.symbols.less(size, least)
+        return size
+
+    sizes = [symbolic(axis) if free else shape[axis] for axis, free in enumerate(varying)]
+    return t.tape.var(dtype, sizes, stops_gradient(obj), device)
+
+
+def operand(t: Trace, value: Value, tensors: dict[Var, Value]) -> Any:
+    """`value` as an argument of a node. The tensors in it are added to `tensors`."""
+    cls = t.type_of(value)
+    if cls is int:
+        return t.symbols.size_of(value)
+    if cls is float and t.symbols.varies(value):
+        return t.symbols.symbol(value.source, value.obj)
+    if is_atom_type(cls) or cls is type:
+        return t.pin(value)
+    if is_tensor(value.obj):
+        var = tensor_ref(t, value).var
+        tensors[var] = value
+        return var
+    if cls is list or cls is tuple or cls is paddle.Size:
+        return (tuple if cls is tuple else list)(operand(t, item, tensors) for item in items(t, value))
+    if cls is slice:
+        return slice(*(operand(t, fields.get(t, value, name), tensors) for name in SLICE_PARTS))
+    if cls is np.ndarray:
+        t.pin(fields.get(t, value, "dtype"))
+        return t.tape.opaque(value, [t.symbols.size_of(size) for size in items(t, fields.get(t, value, "shape"))])
+    if (plain := fields.plain(t, value)) is not value:
+        return operand(t, plain, tensors)
+    raise reasons.OP_ARGUMENT(kind=cpython.name_of(cls))

@@ -1,0 +1,283 @@
+"""Methods of the built-in containers, in terms of the few that have models.
+
+A method of `dict` or `list` ignores what a subclass overrides, so these name the base's methods.
+Those of `OrderedDict` do not, so theirs use the operators.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from operator import eq, index, ne, setitem
+from sys import maxsize
+from typing import Any
+
+from sot_guards import MISSING
+
+from sot_executor.polyfills.opcodes import is_iterable
+from sot_executor.polyfills.primitives import has_type, matches, refuse, special, stored_items, stored_pairs
+
+# Sequences
+
+
+def _find(sequence: Any, wanted: object, start: int = 0, stop: int = maxsize) -> int:
+    items = stored_items(sequence)
+    for position in range(len(items))[start:stop]:
+        if matches(items[position], wanted):
+            return position
+    return -1
+
+
+def sequence_contains(sequence: Any, wanted: object, /) -> bool:
+    return _find(sequence, wanted) >= 0
+
+
+def sequence_count(sequence: Any, wanted: object, /) -> int:
+    return len([item for item in stored_items(sequence) if matches(item, wanted)])
+
+
+def sequence_index(sequence: Any, wanted: object, start: int = 0, stop: int = maxsize, /) -> int:
+    position = _find(sequence, wanted, index(start), index(stop))
+    if position < 0 and has_type(sequence, tuple):
+        raise ValueError("tuple.index(x): x not in tuple")
+    if position < 0:
+        raise ValueError(f"{wanted!r} is not in {'list' if has_type(sequence, list) else 'deque'}")
+    return position
+
+
+def compare_sequences(compare: Callable[[Any, Any], Any], left: Any, right: Any, lengths_first: bool) -> Any:
+    lefts, rights = stored_items(left), stored_items(right)
+    if lengths_first and len(lefts) != len(rights):
+        return compare is ne
+    for position in range(min(len(lefts), len(rights))):
+        if not matches(lefts[position], rights[position]):
+            return compare is ne if compare is eq or compare is ne else compare(lefts[position], rights[position])
+    return compare(len(lefts), len(rights))
+
+
+def list_init(items: list[Any], iterable: Iterable[Any] = (), /) -> None:
+    list.clear(items)
+    list.extend(items, iterable)
+
+
+def list_extend(items: list[Any], iterable: Iterable[Any], /) -> None:
+    for item in iterable:
+        list.append(items, item)
+
+
+def list_iadd(items: list[Any], iterable: Iterable[Any], /) -> list[Any]:
+    list.extend(items, iterable)
+    return items
+
+
+def list_imul(items: list[Any], times: int, /) -> list[Any]:
+    list.__setitem__(items, slice(None), list.__mul__(items, times))
+    return items
+
+
+def list_assign_slice(items: list[Any], where: slice, iterable: Iterable[Any]) -> None:
+    if not is_iterable(iterable):
+        refuse(list.__setitem__, items, where, iterable)
+    list.__setitem__(items, where, list(iterable))
+
+
+def list_remove(items: list[Any], wanted: object, /) -> None:
+    position = _find(items, wanted)
+    if position < 0:
+        raise ValueError("list.remove(x): x not in list")
+    list.__delitem__(items, position)
+
+
+def list_sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+    list.__setitem__(items, slice(None), sorted(stored_items(items), key=key, reverse=reverse))
+
+
+def tuple_new(cls: type, iterable: Iterable[Any]) -> Any:
+    return tuple.__new__(cls, list(iterable))  # type: ignore[type-var]
+
+
+def new_deque(iterable: Iterable[Any] = (), maxlen: int | None = None) -> deque[Any]:
+    return deque(list(iterable), maxlen)
+
+
+def deque_extend(queue: deque[Any], iterable: Iterable[Any], /) -> None:
+    for item in stored_items(queue) if iterable is queue else iterable:
+        deque.append(queue, item)
+
+
+# Dicts
+
+
+def _store_pairs(store: Callable[[Any, Any, Any], None], target: Any, source: Any, ordered: bool) -> None:
+    if type(source) is dict or (not ordered and _iterates_as_dict(source)):
+        for key, value in stored_pairs(source):
+            store(target, key, value)
+    elif hasattr(source, "keys"):
+        for key in list(source.keys()):
+            store(target, key, source[key])
+    else:
+        position = 0
+        for pair in source.items() if ordered and hasattr(source, "items") else source:
+            if not is_iterable(pair) or len(pair := tuple(pair)) != 2:
+                refuse(OrderedDict if ordered else dict, [*[(0, 0)] * position, pair])
+            store(target, pair[0], pair[1])
+            position += 1  # noqa: SIM113 - cheaper to interpret than `enumerate`
+
+
+def _iterates_as_dict(source: object) -> bool:
+    return has_type(source, dict) and type(source).__iter__ is dict.__iter__  # type: ignore[attr-defined]
+
+
+def dict_update(target: Any, source: Any = (), /, **more: Any) -> None:
+    _store_pairs(dict.__setitem__, target, source, False)
+    _store_pairs(dict.__setitem__, target, more, False)
+
+
+def ordered_update(target: Any, source: Any = (), /, **more: Any) -> None:
+    _store_pairs(setitem, target, source, True)
+    _store_pairs(setitem, target, more, True)
+
+
+def new_dict(source: Any = (), /, **more: Any) -> dict[Any, Any]:
+    target: dict[Any, Any] = {}
+    dict_update(target, source, **more)
+    return target
+
+
+def dict_copy(source: Any, /) -> dict[Any, Any]:
+    return new_dict(source)
+
+
+def ordered_copy(source: Any, /) -> Any:
+    copy = type(source)()
+    for key in OrderedDict.__iter__(source):
+        copy[key] = source[key]
+    return copy
+
+
+def dict_or(left: Any, right: Any, /) -> Any:
+    return {**left, **right} if has_type(right, dict) else NotImplemented
+
+
+def dict_ior(target: Any, source: Any, /) -> Any:
+    dict_update(target, source)
+    return target
+
+
+def dict_from_keys(cls: Any, keys: Iterable[Any], value: object = None, /) -> Any:
+    target = cls()
+    for key in keys:
+        target[key] = value
+    return target
+
+
+def dict_setdefault(target: Any, key: object, default: object = None, /) -> Any:
+    if not dict.__contains__(target, key):
+        dict.__setitem__(target, key, default)
+    return dict.get(target, key)
+
+
+def ordered_setdefault(target: Any, key: object, default: object = None) -> Any:
+    if key in target:
+        return target[key]
+    target[key] = default
+    return default
+
+
+def _take(remove: Callable[[Any, Any], None], target: Any, key: object, default: object) -> Any:
+    value = dict.get(target, key, MISSING)
+    if value is not MISSING:
+        remove(target, key)
+        return value
+    if default is MISSING:
+        raise KeyError(key)
+    return default
+
+
+def dict_pop(target: Any, key: object, default: object = MISSING, /) -> Any:
+    return _take(dict.__delitem__, target, key, default)
+
+
+def ordered_pop(target: Any, key: object, default: object = MISSING) -> Any:
+    return _take(OrderedDict.__delitem__, target, key, default)
+
+
+def dict_popitem(target: Any, /) -> tuple[Any, Any]:
+    if not dict.__len__(target):
+        refuse(dict.popitem, target)
+    key = stored_pairs(target)[-1][0]
+    return key, dict_pop(target, key)
+
+
+def ordered_popitem(target: Any, last: bool = True) -> tuple[Any, Any]:
+    if not dict.__len__(target):
+        refuse(OrderedDict.popitem, target)
+    key = stored_pairs(target)[-1 if last else 0][0]
+    return key, ordered_pop(target, key)
+
+
+def dict_eq(left: Any, right: Any, /) -> Any:
+    if not has_type(right, dict):
+        return NotImplemented
+    if dict.__len__(left) != dict.__len__(right):
+        return False
+    for key, value in stored_pairs(left):
+        other = dict.get(right, key, MISSING)
+        if other is MISSING or not matches(value, other):
+            return False
+    return True
+
+
+def dict_ne(left: Any, right: Any, /) -> Any:
+    return not dict_eq(left, right) if has_type(right, dict) else NotImplemented
+
+
+def default_init(target: Any, factory: Any = None, source: Any = (), /, **more: Any) -> None:
+    if factory is not None and not callable(factory):
+        raise TypeError("first argument must be callable or None")
+    target.default_factory = factory
+    dict_update(target, source, **more)
+
+
+def default_missing(target: Any, key: object, /) -> Any:
+    if target.default_factory is None:
+        raise KeyError(key)
+    value = target[key] = target.default_factory()
+    return value
+
+
+def call_missing(target: Any, key: object) -> Any:
+    return special(target, "__missing__")(key)
+
+
+def view_as_set(method: str, view: Iterable[Any], other: Any) -> Any:
+    return getattr(set(view), method)(set(other))
+
+
+def namespace_init(namespace: Any, /, **attributes: Any) -> None:
+    object.__getattribute__(namespace, "__dict__").update(attributes)
+
+
+# Sets
+
+
+def new_set(iterable: Iterable[Any] = (), /) -> set[Any]:
+    members: set[Any] = {*()}
+    set_update(members, iterable)
+    return members
+
+
+def set_update(members: set[Any], /, *iterables: Iterable[Any]) -> None:
+    for iterable in iterables:
+        for item in iterable:
+            set.add(members, item)
+
+
+def set_discard(members: set[Any], item: object, /) -> None:
+    if set.__contains__(members, item):
+        set.remove(members, item)
+
+
+def with_listed(function: Callable[..., Any], receiver: tuple[Any, ...], iterables: tuple[Any, ...]) -> Any:
+    """Call a pure function again, once its lazy arguments have been turned into lists."""
+    return function(*receiver, *[item if type(item) in (set, frozenset, dict) else list(item) for item in iterables])

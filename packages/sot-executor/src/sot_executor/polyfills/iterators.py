@@ -1,0 +1,162 @@
+"""Lazy iterators as plain objects, so that a graph break in mid-loop needs nothing special."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import index
+from typing import Any
+
+from sot_executor.polyfills.opcodes import DONE
+
+
+class Advancing:
+    """`advance` gives the next item or DONE, which spares a `for` loop the cost of an exception."""
+
+    __slots__ = ()
+
+    def advance(self) -> Any:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        item = self.advance()
+        if item is DONE:
+            raise StopIteration
+        return item
+
+
+def poses_as(builtin: type) -> Callable[[type], type]:
+    """One may outlive the translated call, so it answers to the name and the class of what it stands for."""
+
+    def disguise(cls: type) -> type:
+        namespace = {**vars(cls), "__module__": builtin.__module__, "__class__": property(lambda _: builtin)}
+        for slot in cls.__slots__:  # type: ignore[attr-defined]
+            del namespace[slot]
+        return type(builtin.__name__, cls.__bases__, {**namespace, "__next__": Advancing.__next__})
+
+    return disguise
+
+
+@poses_as(enumerate)
+class Enumerate(Advancing):
+    __slots__ = ("_count", "_items")
+
+    def __init__(self, iterable: Iterable[Any], start: int = 0) -> None:
+        self._count = index(start)
+        self._items = iter(iterable)
+
+    def advance(self) -> Any:
+        item = next(self._items, DONE)
+        if item is DONE:
+            return DONE
+        count = self._count
+        self._count = count + 1
+        return count, item
+
+
+@poses_as(zip)
+class Zip(Advancing):
+    __slots__ = ("_iterators", "_strict")
+
+    def __init__(self, *iterables: Iterable[Any], strict: bool = False) -> None:
+        self._iterators = [iter(iterable) for iterable in iterables]
+        self._strict = bool(strict)
+
+    def advance(self) -> Any:
+        row: list[Any] = []
+        for iterator in self._iterators:
+            item = next(iterator, DONE)
+            if item is DONE:
+                if self._strict:
+                    _check_all_ended(self._iterators, len(row))
+                return DONE
+            row.append(item)
+        return tuple(row) if row else DONE
+
+
+def _check_all_ended(iterators: list[Iterator[Any]], ended: int) -> None:
+    for position in range(ended or 1, len(iterators)):
+        if ended or next(iterators[position], DONE) is not DONE:
+            earlier = "argument 1" if position == 1 else f"arguments 1-{position}"
+            raise ValueError(f"zip() argument {position + 1} is {'shorter' if ended else 'longer'} than {earlier}")
+
+
+@poses_as(map)
+class Map(Advancing):
+    __slots__ = ("_function", "_rows")
+
+    def __init__(self, function: Callable[..., Any], first: Iterable[Any], /, *rest: Iterable[Any]) -> None:
+        self._function = function
+        self._rows = Zip(first, *rest)
+
+    def advance(self) -> Any:
+        row = self._rows.advance()
+        try:
+            return DONE if row is DONE else self._function(*row)
+        except StopIteration:
+            return DONE
+
+
+@poses_as(filter)
+class Filter(Advancing):
+    __slots__ = ("_accepts", "_items")
+
+    def __init__(self, accepts: Callable[[Any], Any] | None, iterable: Iterable[Any], /) -> None:
+        self._accepts = bool if accepts is None else accepts
+        self._items = iter(iterable)
+
+    def advance(self) -> Any:
+        try:
+            for item in self._items:
+                if self._accepts(item):
+                    return item
+        except StopIteration:
+            pass
+        return DONE
+
+
+@poses_as(type(iter(type("Indexable", (), {"__getitem__": lambda _, position: position})())))
+class ByIndex(Advancing):
+    """Over an object that has `__getitem__` but no `__iter__`. `rows`, if given, tells where it ends."""
+
+    __slots__ = ("_position", "_rows", "_sequence")
+
+    def __init__(self, sequence: Any, rows: Callable[[Any], int] | None = None) -> None:
+        self._sequence, self._rows, self._position = sequence, rows, 0
+
+    def advance(self) -> Any:
+        sequence, position = self._sequence, self._position
+        if sequence is not DONE and (self._rows is None or position < self._rows(sequence)):
+            try:
+                item = sequence[position]
+            except (IndexError, StopIteration):
+                pass
+            else:
+                self._position = position + 1
+                return item
+        self._sequence = DONE
+        return DONE
+
+
+@poses_as(reversed)
+class Backwards(Advancing):
+    __slots__ = ("_position", "_sequence")
+
+    def __init__(self, sequence: Any) -> None:
+        self._sequence, self._position = sequence, len(sequence) - 1
+
+    def advance(self) -> Any:
+        position, self._position = self._position, -1
+        try:
+            item = self._sequence[position] if position >= 0 else DONE
+        except (IndexError, StopIteration):
+            return DONE
+        self._position = position - 1
+        return item
+
+
+def advance_or(iterator: Advancing, default: object) -> Any:
+    item = iterator.advance()
+    return default if item is DONE else item

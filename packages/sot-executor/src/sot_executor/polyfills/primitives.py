@@ -1,0 +1,74 @@
+"""What polyfills need from the interpreter. Each has a model, and is never itself interpreted."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sot_guards import MISSING
+
+from sot_executor import cpython
+
+_FEW_ROWS = 10_000
+
+
+def special(obj: object, name: str) -> Any:
+    """The bound special method, looked up on the type alone; or MISSING."""
+    found = cpython.class_attribute(type(obj), name)
+    bind = MISSING if found is MISSING else cpython.class_attribute(type(found), "__get__")
+    return found if bind is MISSING else bind(found, obj, type(obj))
+
+
+def defines(obj: object, name: str) -> bool:
+    return cpython.class_attribute(type(obj), name) is not MISSING
+
+
+def has_type(obj: object, cls: type) -> bool:
+    """`isinstance` as C code asks it, with no say for `__class__` or a metaclass."""
+    return cpython.is_subtype(type(obj), cls)
+
+
+def type_name(obj: object) -> str:
+    """The name that CPython's own messages give to the type of `obj`."""
+    cls = type(obj)
+    in_c = cpython.is_immutable(cls) and cls.__module__ != "builtins"
+    return f"{cls.__module__}.{cpython.name_of(cls)}" if in_c else cpython.name_of(cls)
+
+
+def refuse(function: Callable[..., object], *args: object) -> NoReturn:
+    """Make a call that fails at once and runs no user code, for the sake of CPython's own error."""
+    function(*args)
+    raise AssertionError(f"{function!r} was expected to fail")
+
+
+def matches(item: object, wanted: object) -> bool:
+    """How containers compare their items."""
+    return item is wanted or bool(item == wanted)
+
+
+def order(keys: list[Any], reverse: bool) -> list[int]:
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+
+
+def total(numbers: list[Any]) -> Any:
+    """Since 3.12 `sum` compensates for rounding, so floats are left to it."""
+    return sum(numbers[1:], numbers[0])
+
+
+def index_rows(name: str, *args: Any, **kwargs: Any) -> Any:
+    """What an `itertools` function gives for ranges: all of it if it is short, and otherwise lazily."""
+    rows = getattr(itertools, name)(*args, **kwargs)
+    head = tuple(itertools.islice(rows, _FEW_ROWS))
+    return head if len(head) < _FEW_ROWS else itertools.chain(head, rows)
+
+
+def stored_items(sequence: Any) -> tuple[Any, ...]:
+    """The items of a list, tuple or deque, whatever its class overrides."""
+    base: Any = next(base for base in (list, tuple, deque) if has_type(sequence, base))
+    return tuple(base.__iter__(sequence))
+
+
+def stored_pairs(mapping: Any) -> tuple[tuple[Any, Any], ...]:
+    return tuple((OrderedDict if has_type(mapping, OrderedDict) else dict).items(mapping))

@@ -1,0 +1,128 @@
+"""Every reason for which a translation stops before the call is over."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+
+class Scope(enum.Enum):
+    """How much is left to the interpreter."""
+
+    NOTHING = "split"  # the graph ends, and the next one starts at the same instruction
+    STEP = "graph break"
+    FRAME = "fallback"
+    CALL = "full fallback"  # the rest of every frame; later calls like it are not translated at all
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    id: str
+    scope: Scope
+    what: str
+    hint: str = ""
+    blind: bool = False  # the step never looks at the frames that called it
+    warns: bool = False
+
+    def __call__(self, **details: Any) -> Stop:
+        return Stop(self, self.what.format(**details))
+
+
+class Stop(Exception):  # noqa: N818 - not an error
+    """Ends the translation. Whoever raises it has not yet changed anything for this instruction."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class StepFailed(Stop):
+    """An op was run for real and raised. Running it once more could repeat what it did before failing."""
+
+    def __init__(self, stop: Stop, error: Exception) -> None:
+        super().__init__(stop.reason, str(stop))
+        self.error = error
+
+
+REASONS: dict[str, Reason] = {}
+
+
+def _reason(id: str, scope: Scope, what: str, hint: str = "", **flags: bool) -> Reason:
+    if id in REASONS:
+        raise ValueError(f"two reasons are named {id}")
+    REASONS[id] = Reason(id, scope, what, hint, **flags)
+    return REASONS[id]
+
+
+TENSOR_BRANCH = _reason(
+    "tensor-branch",
+    Scope.STEP,
+    "this condition depends on the data in a tensor",
+    "Use paddle.where to keep both outcomes in one graph.",
+    blind=True,
+)
+TENSOR_VALUE = _reason(
+    "tensor-value",
+    Scope.STEP,
+    "{name} brings the data in a tensor into Python",
+    "Keep the value as a tensor, or read it after the translated call.",
+    blind=True,
+)
+DATA_DEPENDENT_SHAPE = _reason(
+    "data-dependent-shape",
+    Scope.STEP,
+    "the shape of the result of {op} depends on the data in a tensor",
+    "Use a mask with paddle.where, or pass sizes as Python ints.",
+    blind=True,
+)
+UNKNOWN_OP = _reason("unknown-op", Scope.STEP, "{op} is not in the table of ops that a graph can hold")
+OP_ARGUMENT = _reason("op-argument", Scope.STEP, "an op is given a {kind}, which a graph cannot hold")
+FAILING_OP = _reason("failing-op", Scope.STEP, "{op} raised {error}")
+MARKED_ERROR = _reason("marked-error", Scope.STEP, "{error} is marked with SotExtraInfo(need_breakgraph=True)")
+OPAQUE_CALL = _reason(
+    "opaque-call",
+    Scope.STEP,
+    "{name} is not code that the translator can follow",
+    "Move the call out of the translated function, if it need not be there.",
+)
+OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
+REQUESTED_BREAK = _reason("requested-break", Scope.STEP, "psdb.breakgraph() was called", blind=True)
+ABANDONED_GENERATOR = _reason(
+    "abandoned-generator",
+    Scope.NOTHING,
+    "a generator is dropped inside `try` or `with`, and its clean-up must run now",
+)
+FALLIBLE_AFTER_WRITE = _reason(
+    "fallible-after-write",
+    Scope.NOTHING,
+    "{op} can fail, and an earlier write to an input could not be taken back",
+)
+FRAME_INSPECTION = _reason(
+    "frame-inspection",
+    Scope.FRAME,
+    "{name} looks at the frame that calls it",
+    "Move the call into a small function of its own.",
+)
+UNSUPPORTED_CODE = _reason("unsupported-code", Scope.FRAME, "the translator does not interpret {what}")
+REQUESTED_FALLBACK = _reason("requested-fallback", Scope.FRAME, "psdb.fallback() was called")
+ZERO_SIZE = _reason(
+    "zero-size",
+    Scope.CALL,
+    "the input {name} has a dimension of 0",
+    "Set SOT_ENABLE_0_SIZE_FALLBACK=0 to compile such calls.",
+)
+LIMIT = _reason(
+    "limit",
+    Scope.CALL,
+    "the translation passed its limit of {limit}",
+    "Translate the body of a long loop, not the function that holds it.",
+    warns=True,
+)
+INTERNAL_ERROR = _reason(
+    "internal-error",
+    Scope.CALL,
+    "internal error, {error}",
+    "The result is still eager's. SOT_STRICT_MODE=1 gives a traceback to report.",
+    warns=True,
+)

@@ -1,0 +1,161 @@
+"""The trampoline's Python half: one step in the interpreter, then on to the next translation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall
+
+from sot_executor.bytecode.program import Literal, Op
+from sot_executor.cpython import reraise
+from sot_executor.polyfills.opcodes import leaving_generator
+from sot_executor.resume.frame import NULL, Frame, Layout, flatten, unflatten
+from sot_executor.resume.real_frames import Action, add_traceback, beneath, rest_of
+
+
+@dataclass(frozen=True, slots=True)
+class Resumer:
+    """Continues the calls of one translated function. Each place to resume has a cache of its own."""
+
+    cache: OpcodeExecutorCache
+    table: Table
+    options: object
+
+    def dispatcher(self, layouts: tuple[Layout, ...]) -> Dispatcher:
+        return self.cache.dispatcher(Continuation(self, layouts), self.table.child(layouts), self.options)
+
+    def run(self, frames: list[Frame[Any]], keep: int, action: Action | None = None) -> Any:
+        """Interpret until only `keep` frames are left, and hand those back to the translator.
+
+        `action` is the call that the innermost frame is waiting for, if it is waiting.
+        """
+        while action or len(frames) > keep:
+            call = beneath(frames, action or _next_action(frames))
+            action = None
+            try:
+                result = call()
+            except BaseException as error:
+                _drop_entries(error, 1 + sum(not frame.program.hidden for frame in frames))
+                _unwind(frames, error)
+                continue
+            finally:
+                del call
+            if not frames:
+                return result
+            frames[-1].stack.append(result)
+        layouts, values = flatten(frames)
+        return TailCall(self.dispatcher(layouts), tuple(values))
+
+    def throw(self, frames: list[Frame[Any]], keep: int, error: BaseException) -> Callable[[], Any]:
+        """Raise `error` in the innermost frame. The rest is left to the result, to call outside any handler."""
+        _unwind(frames, error)
+        return functools.partial(self.run, frames, keep)
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """The target of a dispatcher that resumes. Untranslated, it interprets the innermost frame."""
+
+    resumer: Resumer
+    layouts: tuple[Layout, ...]
+
+    def __call__(self, *values: object) -> Any:
+        return self.resumer.run(unflatten(self.layouts, values), len(self.layouts) - 1)
+
+
+class Exit:
+    """How a translation ends when the call is not over. It serves the first run and every hit."""
+
+    def __init__(self, resumer: Resumer, layouts: tuple[Layout, ...], keep: int) -> None:
+        self.resumer, self.layouts, self.keep = resumer, layouts, keep
+
+    @functools.cached_property
+    def _here(self) -> Dispatcher:
+        return self.resumer.dispatcher(self.layouts)
+
+    @functools.cached_property
+    def after_step(self) -> Dispatcher:
+        *outer, inner = self.layouts
+        return self.resumer.dispatcher((*outer, inner._replace(stack=(*inner.stack, True))))
+
+    def go_on(self, values: tuple[Any, ...]) -> Any:
+        if self.keep == len(self.layouts):
+            return TailCall(self._here, values)
+        return self.resumer.run(unflatten(self.layouts, values), self.keep)
+
+    def step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        action = functools.partial(function, *args, **kwargs)
+        return self.resumer.run(unflatten(self.layouts, values), self.keep, action)
+
+    def blind_step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A step that never looks at its callers, and so needs no stand-ins unless it fails."""
+        try:
+            return TailCall(self.after_step, (*values, function(*args, **kwargs)))
+        except BaseException as error:
+            _drop_entries(error, 1)
+            rest = self.resumer.throw(unflatten(self.layouts, values), self.keep, error)
+        return rest()
+
+
+def _drop_entries(error: BaseException, count: int) -> None:
+    traceback = error.__traceback__
+    for _ in range(count):
+        traceback = traceback and traceback.tb_next
+    BaseException.with_traceback(error, traceback)
+
+
+def _unwind(frames: list[Frame[Any]], error: BaseException) -> None:
+    """Pop frames until one catches `error`; raise it if none does."""
+    try:
+        while frames:
+            frame = frames[-1]
+            add_traceback(error, frame)
+            if frame.catch(error, int):
+                return
+            if frames.pop().running:
+                frame.running.shell.close()  # type: ignore[union-attr]
+                error = leaving_generator(error)
+        reraise(error)
+    finally:
+        del error
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _next_action(frames: list[Frame[Any]]) -> Action:
+    """Finish the instruction that is under way, up to a call; or pop the frame, and give its rest."""
+    frame = frames[-1]
+    stack = frame.stack
+    while not (instr := frame.program.instrs[frame.pc]).first:
+        frame.pc += 1
+        match instr.op:
+            case Op.APPLY:
+                function, operands, pops = instr.arg
+                args = [operand.value if isinstance(operand, Literal) else stack[-operand] for operand in operands]
+                frame.pop_many(pops)
+                return functools.partial(function, *args)
+            case Op.RAISE:
+                return functools.partial(_raise, stack.pop())
+            case Op.BRANCH:
+                frame.branch(instr.arg, stack[-1] is instr.arg.marker)
+            case Op.SPREAD:
+                stack.extend(reversed(stack.pop()))
+            case Op.SWAP:
+                frame.swap(instr.arg)
+            case Op.NULL:
+                stack.append(NULL)
+            case Op.POP:
+                stack.pop()
+            case _:
+                raise AssertionError(f"{instr.op.name} cannot follow a call within one instruction")
+    frames.pop()
+    if frame.running is None:
+        return rest_of(frame)
+    shell, box, handled, default = frame.running
+    box.append(rest_of(frame, handled)())
+    return functools.partial(next, shell) if default is NULL else functools.partial(next, shell, default)

@@ -1,0 +1,207 @@
+"""The entries of dicts and the members of sets, learnt key by key."""
+
+from __future__ import annotations
+
+import enum
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from sot_guards import MISSING, Is, IsNot, Item, KeysAre, Lookup
+
+from sot_executor import cpython, reasons
+from sot_executor.polyfills.opcodes import build_dict
+from sot_executor.trace import classes
+from sot_executor.trace.atoms import is_atom_type, is_literal
+from sot_executor.trace.fields import plain
+from sot_executor.trace.sequences import MAX_ITEMS, items
+from sot_executor.trace.trace import Trace
+from sot_executor.trace.value import Value, const
+
+PRESENT = const(True)
+_STORAGES = (OrderedDict, dict, set, frozenset)
+# Their `__hash__` may be written in Python, but it is pure, and equal keys are one object.
+_HASHED_BY_IDENTITY = (object, enum.Enum, paddle.Tensor)
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    address: int
+
+
+@dataclass(slots=True)
+class Entries:
+    """Values by token, with None for a key known to be absent. Order is the real container's."""
+
+    values: dict[Hashable, Value | None] = field(default_factory=dict)
+    keys: dict[Hashable, Value] = field(default_factory=dict)
+    complete: bool = False
+    original: tuple[Any, ...] | None = None  # the keys before the first change
+
+
+def storage_of(cls: type) -> Any:
+    return next((base for base in _STORAGES if cpython.is_subtype(cls, base)), None)
+
+
+def entries(container: Value) -> Entries:
+    if container.parts is None:
+        container.parts = Entries(complete=container.is_fresh)
+    parts: Entries = container.parts
+    return parts
+
+
+def new_dict(t: Trace, pairs: Iterable[tuple[Value, Value]]) -> Value:
+    twin, flat = Entries(complete=True), []
+    for key, value in pairs:
+        name = token(t, key)
+        twin.keys.setdefault(name, key)
+        twin.values[name] = value
+        flat += [key, value]
+    return t.make(build_dict, *flat, parts=twin)
+
+
+def token(t: Trace, key: Value) -> Hashable:
+    """A stand-in that is equal where the key is. Hashing the key itself then runs no user code."""
+    if key.known and type(key.obj) is str:
+        return key.obj
+    cls = t.type_of(key)
+    if is_atom_type(cls):
+        if key.obj != key.obj:
+            raise reasons.OPAQUE_OBJECT(what="NaN as a key")
+        return t.pin(key)  # type: ignore[no-any-return]
+    if classes.inherits(t, cls, "__hash__", tuple) and classes.inherits(t, cls, "__eq__", tuple):
+        return tuple([token(t, item) for item in items(t, key)])
+    for base in (int, str):
+        if cpython.is_subtype(cls, base) and classes.inherits(t, cls, "__eq__", base):
+            if classes.inherits(t, cls, "__hash__", base, enum.Enum):
+                return token(t, plain(t, key))
+    hashed_by_identity = classes.inherits(t, cls, "__hash__", *_HASHED_BY_IDENTITY)
+    if hashed_by_identity and (isinstance(key.obj, paddle.Tensor) or classes.inherits(t, cls, "__eq__", object)):
+        t.rely_on_identity(key)
+        return Identity(id(key.obj))
+    if (hasher := classes.lookup(t, cls, "__hash__")) and t.is_(hasher, None):
+        t.fail(hash, key)
+    raise reasons.OPAQUE_OBJECT(what=f"a {cpython.name_of(cls)} as a key")
+
+
+def _token_of_real(key: Any) -> Hashable:
+    """The token of a key that `token` has accepted."""
+    if is_atom_type(cls := type(key)):
+        return key  # type: ignore[no-any-return]
+    if cpython.is_subtype(cls, tuple):
+        return tuple(map(_token_of_real, tuple.__iter__(key)))
+    if cpython.is_subtype(cls, int):
+        return int.__int__(key)
+    return str.__str__(key) if cpython.is_subtype(cls, str) else Identity(id(key))
+
+
+def get(t: Trace, container: Value, key: Value) -> Value | None:
+    """The value under `key`, or for a member of a set, PRESENT."""
+    twin, name = entries(container), token(t, key)
+    if name not in twin.values and not twin.complete:
+        twin.values[name] = _read(t, container, key, name)
+    return twin.values.get(name)
+
+
+def get_named(t: Trace, container: Value, name: str) -> Value | None:
+    twin = entries(container)
+    return twin.values[name] if name in twin.values else get(t, container, const(name))
+
+
+def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
+    """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
+    twin, name = _before_change(container), token(t, key)
+    if not is_literal(key.obj) and get(t, container, key) is None:
+        twin.keys[name] = key
+    t.edit(container, setter, container, key, *value)
+    twin.values[name] = value[0] if value else PRESENT
+
+
+def remove(t: Trace, container: Value, remover: Any, key: Value) -> None:
+    """`remover` must raise if the key is absent."""
+    twin = _before_change(container)
+    get(t, container, key)
+    t.edit(container, remover, container, key)
+    twin.values[name := token(t, key)] = None
+    twin.keys.pop(name, None)
+
+
+def reorder(t: Trace, container: Value, function: Any, *args: Value) -> None:
+    _before_change(container)
+    t.edit(container, function, container, *args)
+
+
+def read_all(t: Trace, container: Value) -> Entries:
+    """Guard which keys there are, and their order."""
+    twin = entries(container)
+    if twin.complete:
+        return twin
+    storage = storage_of(type(container.obj))
+    original = _keys_of(container.obj) if twin.original is None else twin.original
+    if len(original) > MAX_ITEMS:
+        raise reasons.OPAQUE_OBJECT(what=f"a {storage.__name__} of {len(original)} items")
+    if container.known and storage is frozenset:
+        keys = [t.fixed(key) for key in original]
+    elif issubclass(storage, dict) and all(map(is_literal, original)):
+        t.assume(KeysAre(container.source, original))
+        keys = [const(key) for key in original]
+    else:
+        listing = t.query(_keys_of, container)
+        listing.obj = original
+        keys = items(t, listing)
+    for key in keys:
+        name = token(t, key)
+        if name not in twin.values:
+            twin.values[name] = _read(t, container, key, name, listed=True)
+        if twin.values[name] is not None:
+            twin.keys.setdefault(name, key)
+    twin.complete = True
+    return twin
+
+
+def key_value(twin: Entries, key: Any) -> Value:
+    """The value for a key of the real container, all of which has been read."""
+    return const(key) if is_literal(key) else twin.keys[_token_of_real(key)]
+
+
+def pair_at(twin: Entries, key: Any) -> tuple[Value, Value]:
+    value = twin.values[_token_of_real(key)]
+    assert value is not None
+    return key_value(twin, key), value
+
+
+def pairs(t: Trace, container: Value) -> Iterator[tuple[Value, Value]]:
+    twin = read_all(t, container)
+    return iter([pair_at(twin, key) for key in _keys_of(container.obj)])
+
+
+def _keys_of(container: Any) -> tuple[Any, ...]:
+    return tuple(storage_of(type(container)).__iter__(container))
+
+
+def _before_change(container: Value) -> Entries:
+    twin = entries(container)
+    if not twin.complete and twin.original is None:
+        twin.original = _keys_of(container.obj)
+    return twin
+
+
+def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool = False) -> Value | None:
+    if key.is_fresh and isinstance(name, Identity):
+        return None
+    if key.is_fresh:
+        if not is_literal(name):
+            raise reasons.OPAQUE_OBJECT(what="a new tuple of objects as a key")
+        key = const(name)
+    storage = storage_of(type(container.obj))
+    if not issubclass(storage, dict):
+        if listed or (container.known and storage is frozenset):
+            return PRESENT if storage.__contains__(container.obj, key.obj) else None
+        return PRESENT if t.pin(t.query(storage.__contains__, container, key)) else None
+    found = dict.get(container.obj, key.obj, MISSING)
+    source = Item(container.source, key.obj) if is_literal(key.obj) else Lookup(container.source, key.source)
+    if not listed:
+        t.assume(Is(source, MISSING) if found is MISSING else IsNot(source, MISSING))
+    return None if found is MISSING else t.track(source, found)

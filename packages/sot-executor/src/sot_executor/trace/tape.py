@@ -1,0 +1,61 @@
+"""The graph while it is being recorded."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from sot_guards import Source
+
+from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
+from sot_executor.graph.ir import inputs_of, map_leaves
+from sot_executor.trace.symbols import Symbols
+from sot_executor.trace.value import Value
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: dict[Var | Opaque, Value] = {}
+        self.modes: dict[str, Any] = {}  # those that have been read or set, as they are now
+        self.wrote_input = False
+        self._vars: list[Var] = []
+
+    def var(self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str) -> Var:
+        self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device))
+        return self._vars[-1]
+
+    def opaque(self, value: Value, shape: Iterable[Size] = ()) -> Opaque:
+        if value.parts is None:
+            value.parts = Opaque(f"o{len(self.inputs)}", type(value.obj).__name__, tuple(shape))
+            self.inputs[value.parts] = value
+        name: Opaque = value.parts
+        return name
+
+    def graph(self, outputs: list[Var], symbols: Symbols, name: str) -> tuple[FunctionGraph, list[Source], list[Any]]:
+        """The finished graph, with the source of each input and the object that this call had."""
+
+        def simplify(leaf: Any) -> Any:
+            return symbols.simplify(leaf) if isinstance(leaf, Poly) else leaf
+
+        nodes = self.nodes
+        if symbols.sources:
+            for var in self._vars:
+                var.shape = tuple(map(symbols.simplify, var.shape))
+            nodes = [
+                dataclasses.replace(
+                    node,
+                    args=map_leaves(simplify, node.args),
+                    kwargs={name: map_leaves(simplify, arg) for name, arg in node.kwargs.items()},
+                )
+                for node in nodes
+            ]
+        used: set[Input] = {name for node in nodes for name in (*node.operands(), *node.results())}
+        sizes = {size for var in used if isinstance(var, Var) for size in var.shape}
+        used.update(symbol for size in sizes for symbol in inputs_of(size))
+        objects = {name: value for name, value in self.inputs.items() if name in used}
+        numbers: list[Symbol] = [symbol for symbol in symbols.sources if symbol in used]
+        sources = [*(value.source for value in objects.values()), *map(symbols.sources.__getitem__, numbers)]
+        examples = [*(value.obj for value in objects.values()), *(symbol.hint for symbol in numbers)]
+        return FunctionGraph([*objects, *numbers], nodes, outputs, name), sources, examples

@@ -1,0 +1,91 @@
+"""A value is a real object, together with the way to get its counterpart on a later call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from sot_guards import Constant, Source
+
+from sot_executor.graph import Poly, Var
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    """A Python call that a hit repeats after its graph, if the result or the change is needed."""
+
+    function: Callable[..., Any]
+    args: tuple[Origin, ...]
+    kwargs: Mapping[str, Origin] = field(default_factory=dict)
+    edits: list[Statement] = field(default_factory=list)  # later changes to the result
+    serial: int = field(default_factory=_serials.__next__)
+
+
+@dataclass(eq=False, slots=True)
+class TensorRef:
+    """A tensor in the graph. Its `var` moves on when an in-place op changes its metadata."""
+
+    var: Var
+    borrowed: bool  # its storage may be an input's
+    edits: list[Statement] = field(default_factory=list)
+    fill: Any = None  # the one number that it is known to hold
+
+
+Origin: TypeAlias = Source | Statement | TensorRef | Poly
+
+
+class Value:
+    """Origins never hold values, so each object dies when it would in eager code.
+
+    `obj` may steer a decision only as far as `typed` and `known` allow: `Trace` sets them as it guards.
+    """
+
+    __slots__ = ("__weakref__", "_origin", "fields", "known", "obj", "parts", "typed")
+
+    def __init__(self, obj: Any, origin: Origin | None, parts: Any = None) -> None:
+        self.obj = obj
+        self._origin = origin
+        self.known = origin is None  # every call has an equal constant, or this very object
+        self.typed = not isinstance(origin, Source)  # every call has an object of this type
+        self.parts = parts  # what it contains, as values; the form depends on the type
+        self.fields: dict[str, Value | None] | None = None  # C-level attributes; None if absent
+
+    @property
+    def origin(self) -> Origin:
+        if self._origin is None:
+            self._origin = Constant(self.obj)
+        return self._origin
+
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self._origin = origin
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the translated code made it, so that nothing outside can be the same object."""
+        return isinstance(self._origin, (Statement, TensorRef))
+
+    @property
+    def source(self) -> Source:
+        origin = self.origin
+        assert isinstance(origin, Source), "only what existed before the call has a source"
+        return origin
+
+    def __repr__(self) -> str:
+        return f"<{type(self.obj).__name__} from {self.origin}>"
+
+
+def const(obj: Any) -> Value:
+    """An immutable object that is the same on every call that passes the guards."""
+    return Value(obj, None)
+
+
+class Thrown(Exception):  # noqa: N818 - not an error of ours
+    """The translated program raised `error`."""
+
+    def __init__(self, error: Value) -> None:
+        self.error = error

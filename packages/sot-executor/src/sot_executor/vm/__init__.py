@@ -1,0 +1,1 @@
+"""The interpreter: one loop, one handler for each micro-op, and calls."""

@@ -1,0 +1,201 @@
+"""Calling a value."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
+
+from sot_executor import cpython, polyfills, reasons
+from sot_executor.bytecode.decoder import decode
+from sot_executor.polyfills.protocols import call_descriptor
+from sot_executor.resume.frame import NULL, Frame
+from sot_executor.trace import classes, fields, mappings
+from sot_executor.trace.sequences import items, new_tuple
+from sot_executor.trace.trace import NO_KEYWORDS, Trace
+from sot_executor.trace.value import Value, const
+from sot_executor.vm import generators, libraries
+from sot_executor.vm.registry import Result, callers, models, substitutes
+
+Keywords = Mapping[str, Value]
+
+C_METHODS = (MethodDescriptorType, WrapperDescriptorType)
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+
+
+class Bound(NamedTuple):
+    """The `parts` of a bound C method."""
+
+    method: Value
+    receiver: Value
+
+
+def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Result:
+    obj = callee.obj
+    if (model := models.get(obj)) is not None:
+        _check_receiver(t, callee, args)
+        try:
+            return model(t, *args, **kwargs)  # type: ignore[no-any-return]
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+        raise opaque(obj)  # the arguments do not fit the model
+    if (polyfill := substitutes.get(obj)) is not None:
+        _check_receiver(t, callee, args)
+        return enter(t, t.fixed(polyfill), args, kwargs)
+    cls = t.type_of(callee)
+    if (caller := callers.get(cls)) is not None:
+        return caller(t, callee, args, kwargs)  # type: ignore[no-any-return]
+    method = classes.lookup(t, cls, "__call__")
+    if method is None:
+        t.fail(operator.call, callee)
+    if type(method.obj) is WrapperDescriptorType and not (models.get(method.obj) or substitutes.get(method.obj)):
+        raise opaque(obj)
+    return call_method(t, method, callee, args, kwargs)
+
+
+def apply(t: Trace, function: Callable[..., Any], *args: Value) -> Result:
+    """Call a function that the executor itself chose."""
+    return call(t, t.fixed(function), args)
+
+
+def call_method(
+    t: Trace, method: Value, receiver: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS
+) -> Result:
+    """Call what the receiver's type holds as a special method."""
+    cls = t.type_of(method)
+    if cls is FunctionType or cls in C_METHODS:
+        return call(t, method, [receiver, *args], kwargs)
+    return call(t, t.fixed(call_descriptor), [method, receiver, *args], kwargs)
+
+
+def opaque(obj: object) -> reasons.Stop:
+    named = isinstance(obj, type) or type(obj) in (FunctionType, BuiltinFunctionType, MethodWrapperType, *C_METHODS)
+    return reasons.OPAQUE_CALL(name=obj.__qualname__ if named else f"a {cpython.name_of(type(obj))}")  # type: ignore[attr-defined]
+
+
+def _check_receiver(t: Trace, callee: Value, args: Sequence[Value]) -> None:
+    obj = t.pin(callee)
+    if type(obj) in C_METHODS and not (args and cpython.is_subtype(t.type_of(args[0]), obj.__objclass__)):
+        t.fail(operator.call, callee, *args)
+
+
+@callers(MethodType)
+def _call_bound(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords) -> Result:
+    return call(t, fields.get(t, callee, "__func__"), [fields.get(t, callee, "__self__"), *args], kwargs)
+
+
+@callers(BuiltinFunctionType, MethodWrapperType, type(re.compile("").match))
+def _call_bound_c_method(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords) -> Result:
+    if callee.parts is None:
+        method = _unbound(callee.obj)
+        if not (models.get(method) or substitutes.get(method)):
+            raise opaque(callee.obj)
+        callee.parts = Bound(t.query(_unbound, callee), t.query(_receiver, callee))
+    return call(t, callee.parts.method, [callee.parts.receiver, *args], kwargs)
+
+
+_receiver = operator.attrgetter("__self__")
+
+
+def _unbound(bound: Any) -> Any:
+    """The descriptor from which a C method was bound, or None."""
+    receiver = bound.__self__
+    if receiver is None or type(receiver) is ModuleType:
+        return None
+    for owner in (*cpython.mro_of(type(receiver)), *(cpython.mro_of(receiver) if isinstance(receiver, type) else ())):
+        method = cpython.namespace_of(owner).get(bound.__name__)
+        if type(method) is ClassMethodDescriptorType and isinstance(receiver, type):
+            return method
+        if type(method) in C_METHODS and isinstance(receiver, owner) and method.__get__(receiver) == bound:
+            return method
+    return None
+
+
+@callers(FunctionType)
+def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) -> Result:
+    """Make the frame of a Python function, or if it is a generator function, the generator."""
+    code = function.obj.__code__
+    if polyfills.owns(code) and not function.is_fresh:
+        t.pin(function)
+    else:
+        pin_code(t, function)
+        if code.co_flags & _ASYNC or libraries.is_opaque(function.obj):
+            raise opaque(function.obj)
+    program = decode(code)
+    slots = _bind(t, function, args, kwargs)
+    if slots is None:
+        if program.hidden:
+            raise opaque(function.obj)  # the error must come from the function that the polyfill stands for
+        t.fail(operator.call, function, *args, **kwargs)
+    slots += [NULL] * (len(program.slot_names) - len(slots) - len(code.co_freevars))
+    if code.co_freevars:
+        slots += items(t, fields.get(t, function, "__closure__"))
+    for slot in program.cell_slots:
+        slots[slot] = fields.new_cell(t, None if slots[slot] is NULL else slots[slot])
+    frame = Frame(program, function, slots, [])
+    return generators.create(t, frame) if code.co_flags & inspect.CO_GENERATOR else frame
+
+
+def pin_code(t: Trace, function: Value) -> None:
+    """Functions are told apart by their code, so a closure made anew for each call still hits."""
+    t.pin_identity(fields.get(t, function, "__code__"))
+
+
+def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) -> list[Value] | None:
+    """The parameters' values, in the order of their slots; None if the arguments do not fit."""
+    code = function.obj.__code__
+    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    takes_args, takes_kwargs = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
+    if len(args) > positional and not takes_args:
+        return None
+    slots = [*args[:positional], *[NULL] * (named - min(len(args), positional))]
+    names, extra = code.co_varnames[:named], []
+    for name, value in kwargs.items():
+        if name in names[code.co_posonlyargcount :]:
+            if slots[names.index(name)] is not NULL:
+                return None
+            slots[names.index(name)] = value
+        elif takes_kwargs:
+            extra.append((const(name), value))
+        else:
+            return None
+    for slot in range(len(args) if len(args) < positional else positional, named):
+        if slots[slot] is NULL:
+            default = _default(t, function, names[slot], slot - positional)
+            if default is None:
+                return None
+            slots[slot] = default
+    if takes_args:
+        slots.append(new_tuple(t, args[positional:]))
+    if takes_kwargs:
+        slots.append(mappings.new_dict(t, extra))
+    return slots
+
+
+def _default(t: Trace, function: Value, name: str, position: int) -> Value | None:
+    """`position` is negative for a positional parameter, counting from the last."""
+    obj = function.obj
+    if polyfills.owns(obj.__code__) and not function.is_fresh:
+        if position >= 0:
+            return t.fixed(obj.__kwdefaults__[name]) if name in (obj.__kwdefaults__ or ()) else None
+        return t.fixed(obj.__defaults__[position]) if -position <= len(obj.__defaults__ or ()) else None
+    defaults = fields.get(t, function, "__defaults__" if position < 0 else "__kwdefaults__")
+    if t.is_(defaults, None):
+        return None
+    if position >= 0:
+        return mappings.get_named(t, defaults, name)
+    values = items(t, defaults)
+    return values[position] if -position <= len(values) else None

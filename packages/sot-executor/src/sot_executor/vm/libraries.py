@@ -1,0 +1,48 @@
+"""Python code that is better run as one step than followed from break to break."""
+
+from __future__ import annotations
+
+from types import FunctionType
+
+_OPAQUE_PACKAGES = frozenset(
+    """
+    _pytest argparse asyncio bdb concurrent csv datetime decimal fractions glob hashlib importlib
+    _frozen_importlib _frozen_importlib_external inspect io json linecache logging multiprocessing numpy
+    pathlib pdb pickle pprint pydantic queue random re shutil socket statistics subprocess tempfile
+    textwrap threading traceback unittest uuid warnings
+    sot sot_env sot_executor sot_guards sot_hook sot_kernels
+    """.split()
+)
+_OPAQUE_MODULES = (
+    "paddle.distributed.communication.",
+    "paddle.framework.io",
+    "paddle.framework.random",
+    "paddle.io.",
+    "paddle.jit.",
+    "paddle.optimizer.",
+)
+_OPAQUE_FUNCTIONS = {
+    "paddle.autograd.backward_mode": {"backward"},
+    "paddle.base.dygraph.base": {"grad"},
+    "paddle.base.dygraph.tensor_patch_methods": {"backward", "register_hook", "set_value", "__deepcopy__"},
+    "paddle.nn.layer.layers": {"create_parameter", "set_state_dict"},
+    "paddle.tensor.creation": {"create_parameter"},
+    "collections": {"namedtuple"},
+    "copy": {"deepcopy"},
+    "dataclasses": {"dataclass", "make_dataclass"},
+}
+
+
+def module_of(function: FunctionType) -> str:
+    """Where its code was written: `__module__` may have been copied from a wrapped function."""
+    name = function.__globals__.get("__name__")
+    return name if type(name) is str else ""
+
+
+def is_opaque(function: FunctionType) -> bool:
+    module = module_of(function)
+    return (
+        module.partition(".")[0] in _OPAQUE_PACKAGES
+        or module.startswith(_OPAQUE_MODULES)
+        or function.__code__.co_name in _OPAQUE_FUNCTIONS.get(module, ())
+    )
