@@ -18,10 +18,14 @@ from sot_kernels import compile_program
 
 _FEWEST_PORTABLE_NODES = 6  # a call without the exchange API costs about as much as replaying this many
 _FEWEST_PORTABLE_ELEMENTS = 1 << 15
+# Otherwise Paddle's views are copies, or each of its ops must see its own result.
+_ASSUMED_FLAGS = {"FLAGS_use_stride_kernel": True, "FLAGS_check_nan_inf": False}
 
 
 def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Callable[..., tuple[Any, ...]]:
     """The `native` backend. The code suits any inputs that the graph does, so it does not look at the examples."""
+    if paddle.get_flags(list(_ASSUMED_FLAGS)) != _ASSUMED_FLAGS:
+        return graph.replay
     parts: list[Region | Node] = []
     for part in partition(graph, paddle.is_grad_enabled()):
         parts += part.nodes if isinstance(part, Region) and not _pays(part) else [part]

@@ -87,7 +87,8 @@ class _Builder:
         else:
             need(results[0].stop_gradient and results[0] not in operands)
 
-        context = Context(results[0].dtype, _shape(results[0]), self._hint)
+        observed = param(results[0].dtype, _shape(results[0]))  # raises for a type that the IR lacks
+        context = Context(observed.dtype, observed.shape, self._hint)
         args, values = map_leaves(self._argument, (node.args, tuple(node.kwargs.values())))
         lowered = rule(context, args, dict(zip(node.kwargs, values, strict=True)))
         if rule.in_place:
@@ -101,7 +102,7 @@ class _Builder:
         assert isinstance(value, Value)
         target, *others = (self._aliases[var] for var in operands)
         # Paddle's kernels read an overlapping operand while they write it, with results that depend on their order.
-        need(all(other is target or other.storage is not target.storage for other in others))
+        need(all(other.storage is not target.storage for other in others))
         _confirm(context, value, operands[0])
         target.write(value)
 

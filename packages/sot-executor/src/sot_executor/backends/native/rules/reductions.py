@@ -36,6 +36,11 @@ def mean(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Valu
     return _reduced(ops.mean, x, axis, keepdim)
 
 
+@lowers("prod")
+def product(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool, /) -> Value:
+    return _reduced(partial(ops.reduce, "mul"), x, None if reduce_all else axis, keepdim)
+
+
 def _register(name: str, combine: str) -> None:
     @lowers(name)
     def op(context: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:

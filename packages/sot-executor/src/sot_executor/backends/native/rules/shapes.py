@@ -48,6 +48,11 @@ def unbind(context: Context, x: Value, axis: int, /) -> list[View]:
     return [View(partial(plane, position)) for position in range(context.hint(x.shape[axis]))]
 
 
+@lowers("unstack")
+def unstack(context: Context, x: Value, axis: int, count: int, /) -> list[Value]:
+    return [view.read(x) for view in unbind(context, x, axis)]
+
+
 @lowers("split")
 def split(_: Context, x: Value, sections: Sequence[Size], axis: int, /) -> list[Value]:
     axis = axis_of(x, axis)
@@ -74,6 +79,11 @@ def stack(_: Context, x: Sequence[Value], axis: int = 0) -> Value:
 
 @lowers("expand")
 def expand(context: Context, x: Value, shape: Sequence[Size], /) -> Value:
+    return ops.broadcast(x, context.shape)
+
+
+@lowers("expand_as")
+def expand_as(context: Context, x: Value, y: Value, shape: object = None, /) -> Value:
     return ops.broadcast(x, context.shape)
 
 

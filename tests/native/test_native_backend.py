@@ -1,0 +1,163 @@
+"""Whole graphs: sizes that vary, live weights, gradients, threads, forks, and both ways of calling a region."""
+
+import gc
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import sot
+from sot_executor.backends.native import compile_native, exchange, native_runs, portable, reset_native_runs
+from sot_kernels import Program, compile_program, dim, ops, param
+
+BINDERS = [portable.bind, *([exchange.bind] if exchange.is_available() else [])]
+
+
+def normal(*shape):
+    return paddle.to_tensor(np.random.default_rng(shape).standard_normal(shape).astype("float32"))
+
+
+def attention(x, start, scale):
+    batch, length, width = x.shape
+    heads = x.reshape([batch, length, 2, width // 2]).transpose([0, 2, 1, 3])
+    scores = heads @ heads.transpose([0, 1, 3, 2]) * scale + paddle.triu(paddle.full([length, length], -1e4), 1)
+    mixed = (F.softmax(scores) @ heads).transpose([0, 2, 1, 3]).reshape([batch, length, width])
+    return paddle.concat([mixed[:, start:], x[:, -1:] / length], axis=1) + start
+
+
+def test_new_sizes_and_numbers_compile_nothing(compiled):
+    subject = compiled(attention)
+    for step in range(12):
+        if step == 3:
+            graphs = subject.graphs
+        ran = subject.check(lambda n=step: [normal(2 + n % 3, 9 + 11 * n, 8), 2 + n, 0.1 * n + 0.1], atol=1e-5)
+        assert ran == 1
+    assert (subject.graphs, subject.replayed) == (graphs, [])
+
+
+def test_slices_of_a_varying_size_are_clamped(compiled):
+    subject = compiled(lambda x: (x[:5] * 2, x[-4:] * 2, x[1:] * 2))
+    for length in (9, 8, 7, 4, 3, 2, 10):
+        assert subject.check(lambda n=length: [normal(n)]) == 1
+
+
+def test_numbers_too_large_for_a_kernel_are_replayed(compiled):
+    subject = compiled(lambda x, n: x * (n * n * n))
+    runs = [subject.check(lambda n=n: [normal(3), n]) for n in (2, 3, 4, 2_000_000)]
+    assert runs == [1, 1, 1, 0]
+
+
+def test_weights_are_read_live_and_outputs_are_fresh(compiled):
+    model = nn.Sequential(nn.Linear(8, 80), nn.ReLU(), nn.Linear(80, 3))
+    fast, x = paddle.no_grad()(compiled(model).fast), normal(40, 8)
+    results, expected = [], []
+    reset_native_runs()
+    for _ in range(4):
+        model[0].weight.set_value(model[0].weight * 2)
+        results.append(fast(x))
+        expected.append(model(x))
+    assert native_runs() == 3
+    np.testing.assert_allclose(paddle.stack(results).numpy(), paddle.stack(expected).numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_no_grad_inside_a_graph_neither_splits_a_region_nor_leaks(compiled):
+    def function(weight, x):
+        doubled = x * 2
+        with paddle.no_grad():
+            weight.subtract_(doubled)
+            norm = weight.abs().sum()
+        return (weight * (norm + 1)).sum()
+
+    def arguments():
+        weight = normal(5)
+        weight.stop_gradient = False
+        return weight, normal(1, 5)[0]
+
+    subject = compiled(function)
+    assert subject.check(arguments) == 1
+    assert paddle.is_grad_enabled()
+    ours, theirs = arguments(), arguments()
+    subject.fast(*ours).backward()
+    function(*theirs).backward()
+    np.testing.assert_allclose(ours[0].grad.numpy(), theirs[0].grad.numpy(), rtol=1e-6)
+
+
+def test_paddles_search_for_nan_turns_regions_off(compiled):
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        assert compiled(lambda x: x * 2 + 1).check(lambda: [normal(3)]) == 0
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
+
+
+def test_tensors_without_elements_are_replayed(compiled):
+    subject = compiled(lambda x: (x[2:2] + 1, paddle.concat([x[:0], x]) * 2))
+    assert subject.check(lambda: [normal(4, 3)]) == 1
+
+
+def test_threads_and_forked_children_get_the_same_bits():
+    captured = []
+
+    def backend(graph, inputs):
+        captured.append(compile_native(graph, inputs))
+        return captured[-1]
+
+    fast = sot.symbolic_translate(lambda x: F.softmax(x @ x.T) @ x, backend=backend)
+    batches = [normal(200, 64) + shift for shift in range(8)]
+    fast(batches[0])
+    expected = [fast(batch).numpy() for batch in batches]
+
+    def agrees(position):
+        return all(np.array_equal(captured[0](batches[position])[0].numpy(), expected[position]) for _ in range(30))
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(agrees, range(8)))
+
+    def child():
+        assert agrees(0)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+@pytest.fixture(params=BINDERS, ids=lambda bind: bind.__module__.rpartition(".")[2])
+def region(request):
+    """`region(n, factor, total, ids)` adds `factor` to `total`, and returns its elements at `ids`."""
+    factor, total, ids = param("float64", []), param("int64", [dim("n")]), param("int64", [2])
+    new = total + ops.cast(factor, "int64")
+    program = Program([factor, total, ids], [ops.take(new, ids)], {total: new}, [ops.in_range(ids, 0, dim("n"))])
+    return request.param(compile_program(program), 1)
+
+
+def test_a_region_runs_and_is_counted(region):
+    total, before = paddle.arange(8)[3:], native_runs()
+    (picked,) = region(5, 10.0, total, paddle.to_tensor([4, 0]))
+    assert (picked.tolist(), total.tolist(), native_runs() - before) == ([17, 13], [13, 14, 15, 16, 17], 1)
+
+
+def test_a_region_that_declines_changes_nothing(region):
+    total, ids = paddle.arange(4), paddle.to_tensor([0, 1])
+    assert region(4, 1.0, total, paddle.to_tensor([0, 4])) is None
+    assert region(4, 1.0, total, total[:2]) is None
+    assert region(2, 1.0, total[::2], ids) is None
+    assert region(0, 1.0, total, ids) is None
+    assert region(2**70, 1.0, total, ids) is None
+    assert total.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.skipif(not exchange.is_available(), reason="this Paddle lacks the DLPack C exchange API")
+def test_machine_code_checks_each_tensor_and_its_outputs_outlive_it():
+    x = param("float32", [100, 100])
+    call = exchange.bind(compile_program(Program([x], [x + 1])), 0)
+    for wrong in ([], [normal(100, 99)], [normal(10_000)], [normal(100, 100).astype("int32")], [None]):
+        assert call(*wrong) is None
+    (result,) = call(paddle.ones([100, 100]))
+    del call
+    gc.collect()
+    assert result.sum().item() == 20_000

@@ -1,0 +1,164 @@
+"""Each rule gives what eager Paddle gives, on ordinary values and on awkward ones."""
+
+import math
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+
+SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -1.5, 0.25, 3.0, -7.0]
+FLOATS = ["float32", "float64"]
+
+
+def tensors(*arrays):
+    return lambda: [paddle.to_tensor(array) for array in arrays]
+
+
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def check_all_native(compiled, function, *arrays, **tolerances):
+    subject = compiled(function)
+    assert subject.check(tensors(*arrays), **tolerances) >= 1
+    assert subject.replayed == []
+
+
+OF_ONE_TENSOR = {
+    "exact": lambda x: (x.abs(), x.sign(), x.floor(), x.ceil(), x.trunc(), x.round(), x.square(), x.reciprocal(), -x),
+    "tests": lambda x: (x.isnan(), x.isinf(), x.isfinite(), x > 0.25, x == 0, x != 3, paddle.logical_not(x)),
+    "numbers": lambda x: (x + 0.1, 0.1 - x, x - 0, x * -0.3, x / 0.3, 2 / x, x % 2, x // -2, x.scale(0.1, 0.2, False)),
+    "powers": lambda x: (x**0, x**1, x**2, x**4, x**0.5, x**-0.5, x**0.1, x.pow(-1.7), 0.9**x),
+    "logs": lambda x: (
+        x.exp(),
+        x.expm1(),
+        x.log(),
+        x.log1p(),
+        x.sqrt(),
+        x.rsqrt(),
+        x.tanh(),
+        x.erf(),
+        x.sin(),
+        x.cos(),
+    ),
+    "clamps": lambda x: (F.relu(x), F.relu6(x), F.leaky_relu(x, 0.1), F.hardtanh(x, -0.3, 0.7), x.clip(-0.1, 2)),
+    "gates": lambda x: (F.sigmoid(x), F.silu(x), F.swish(x), F.hardswish(x), F.hardsigmoid(x), F.softsign(x)),
+    "soft": lambda x: (F.softplus(x), F.softplus(x, 0.3, 0.5), F.elu(x, 0.3), F.mish(x)),
+    "casts": lambda x: [x.astype(dtype) for dtype in ("bool", "uint8", "int8", "int16", "int32", "int64")],
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", OF_ONE_TENSOR)
+def test_functions_of_special_values(compiled, name, dtype):
+    # Few elements, because Paddle's own vector code for some of these differs from its scalar code.
+    for values in (SPECIAL[:3], SPECIAL[3:6], SPECIAL[6:9]):
+        check_all_native(compiled, OF_ONE_TENSOR[name], np.array(values, dtype), rtol=None)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_gelu(compiled, dtype):
+    values = np.array([*SPECIAL, *np.linspace(-9, 9, 101)], dtype)
+    check_all_native(compiled, lambda x: (F.gelu(x), F.gelu(x, True)), values, atol=10 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_operators_on_every_pair_of_special_values(compiled, dtype):
+    def function(a, b):
+        extremes = paddle.maximum(a, b), paddle.minimum(a, b), paddle.fmax(a, b), paddle.fmin(a, b)
+        return a + b, a - b, a * b, a / b, a // b, a % b, a < b, a >= b, a == b, a != b, *extremes
+
+    a, b = np.meshgrid(*[np.array(SPECIAL, dtype)] * 2)
+    subject = compiled(function)
+    assert subject.check(tensors(a, b), atol=1e-30) == 1
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "int32", "int64"])
+def test_integers_wrap_and_round_down(compiled, dtype):
+    limits = np.iinfo(dtype)
+    values = np.array([limits.min + 1, limits.max, limits.max // 2 + 1, 7, -7, 3, -1]).astype(dtype)
+
+    def function(a, b):
+        return a + b, a // b, a & b, a ^ b, ~a, a < b, a + 100, a * 3, 5 - a, a.astype("float32"), a / 2
+
+    check_all_native(compiled, function, *np.meshgrid(values, values))
+
+
+def test_operands_are_promoted_as_paddle_does(compiled):
+    def function(single, double, whole):
+        return single + double, single * double[0], whole * 0.5, whole > 1.5, whole / whole, whole[0] * single
+
+    check_all_native(compiled, function, normal(3), normal(3, dtype="float64"), np.array([1, 2, 3]))
+
+
+OF_A_BLOCK = {
+    "sums": lambda x: (x.sum(), x.sum(axis=0), x.sum([0, 2], keepdim=True), x.mean(-1), (x > 0).sum(1), x.mean()),
+    "extremes": lambda x: (x.max(), x.min(1), x.amax([0, 1]), (x > 2).any(1), (x > -2).all(), x.logsumexp(1)),
+    "positions": lambda x: (x.argmax(), x.argmin(axis=1), x.argmax(axis=-1, keepdim=True), x.argmax(0, dtype="int32")),
+    "softmax": lambda x: (F.softmax(x), F.softmax(x * 50, 0), F.log_softmax(x, 1), F.log_softmax(x * 50)),
+    "joins": lambda x: (paddle.concat([x, -x], 1) * 2, paddle.stack([x, x + 1], -1), x.chunk(2, 1), x.split([1, -1])),
+    "copies": lambda x: (x[:, :1].expand([2, 3, 4, 19]), x.tile([2, 1]), x.clone(), paddle.assign(x), x.flip([0, 2])),
+    "masks": lambda x: (x.triu(1), x.tril(-1), paddle.where(x > 0, x, -x), x.masked_fill(x < 0, 2.0)),
+    "creation": lambda x: (paddle.zeros_like(x), paddle.full([2], 0.1, x.dtype), paddle.arange(2, 11, 3), x.numel()),
+    "others": lambda x: (x.prod(0), x[0, 0].prod(), paddle.unstack(x, 1), x[:1].expand_as(x)),
+    "padding": lambda x: F.pad(x, [0, 1, 2, 0, 1, 1], value=0.5),
+    "slices": lambda x: (x[1] * 2, x[:, -1, ::3] * 2, x[None, ..., 2:100] * 2, x[::-1, 1:, -5:-1] * 2, x[0, 0, 0] * 2),
+    "reshapes": lambda x: (x.transpose([2, 0, 1]).reshape([-1, 4]) + 1, x[:, 1:].flatten(1) + 1, x.unbind(1)[2] + 1),
+}
+
+
+@pytest.mark.parametrize("name", OF_A_BLOCK)
+def test_reductions_and_rearrangements(compiled, name):
+    check_all_native(compiled, OF_A_BLOCK[name], normal(3, 4, 19), atol=2e-5)
+
+
+def test_argmax_ignores_nan(compiled):
+    rows = np.array([[math.nan, 1, 0], [5, math.nan, 7], [math.nan] * 3, [-math.inf] * 3, [2, 2, 2]], "float32")
+    check_all_native(
+        compiled, lambda x: (x.argmax(1), x.argmin(1), x.max(1), x.min(0), x.amax(1), x.amin(0), x.amax()), rows
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_products_and_norms(compiled, dtype):
+    def function(x, w, v):
+        products = F.linear(x, w, v), F.linear(x[0, 0], w), x @ v, v @ w, v @ v, paddle.matmul(x, x, transpose_y=True)
+        channels = x.transpose([0, 2, 1])
+        norms = F.layer_norm(x, [20], v, v), F.layer_norm(x, [7, 20]), F.batch_norm(channels, v, v * v + 1, v, v)
+        return products, norms, paddle.matmul(w, channels, True), F.dropout(x, 0.5, training=False)
+
+    arrays = normal(2, 7, 20, dtype=dtype), normal(20, 20, dtype=dtype), normal(20, dtype=dtype)
+    check_all_native(compiled, function, *arrays, atol=200 * np.finfo(dtype).eps)
+
+
+def test_aliases_of_keywords_give_the_same_answers(compiled):
+    def function(x):
+        return paddle.sum(input=x + 1, dim=0), paddle.matmul(input=x, other=x.T), paddle.argmax(input=x, dim=1) * 2
+
+    assert compiled(function).check(tensors(normal(3, 4)), atol=1e-6) >= 1
+
+
+def test_lookups(compiled):
+    def function(table, ids):
+        picked = table[ids - 2], table[:, ids], paddle.gather(table, ids[0] - 1), paddle.index_select(table, ids[1], 1)
+        return F.embedding(ids, table), F.embedding(ids, table, padding_idx=1), F.one_hot(ids, 6), picked
+
+    check_all_native(compiled, function, normal(5, 20), np.array([[0, 4, 1], [1, 3, 2]]))
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda x: (x + 1).cumsum() * 2, "cumsum"),
+        (lambda x: (x + 1).astype("float16").astype("float32") * 2, "cast"),
+        (lambda x: (x + 1).sum() * paddle.full([2], 1, "bfloat16").astype("float32"), "full cast"),
+        (lambda x: paddle.round(x + 1, decimals=1) * 2, "round"),
+        (lambda x: paddle.matmul(x + 1, paddle.ones([6, 50_000])) * 2, "matmul"),
+        (lambda x: (x + 1).argsort() * 2, "argsort"),
+    ],
+)
+def test_what_is_not_understood_is_replayed_between_regions(compiled, function, op):
+    subject = compiled(function)
+    assert subject.check(tensors(normal(6))) == 2
+    assert set(subject.replayed) == set(op.split())
