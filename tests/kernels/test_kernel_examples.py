@@ -113,6 +113,17 @@ def test_a_small_update_touches_only_its_window():
             kernel(array, np.ones(8, "float32"), at=outside)
 
 
+def test_reading_rows_before_overwriting_them_copies_no_more_than_those_rows():
+    contents = table = param("float32", [1000, 8])
+    old_rows = []
+    for row in range(3):
+        old_rows.append(ops.narrow(contents, 0, row, 1) * 2)
+        contents = ops.update(contents, [ops.Span(row, 1), ops.Span(0, 8)], 0)
+    program = Program([table], [ops.concat(old_rows, 0)], {table: contents})
+    assert {loop.shape for loop in plan(program)} == {(8,)}
+    assert_matches_evaluator(program, normal(1000, 8))
+
+
 def test_parameters_can_be_swapped_and_shifted():
     a, b, c = (param("int32", [50]) for _ in range(3))
     program = Program([a, b, c], [a], {a: b, b: a, c: ops.update(c, [ops.Span(1, 49)], ops.narrow(c, 0, 0, 49))})

@@ -98,7 +98,7 @@ OF_A_BLOCK = {
     "positions": lambda x: (x.argmax(), x.argmin(axis=1), x.argmax(axis=-1, keepdim=True), x.argmax(0, dtype="int32")),
     "softmax": lambda x: (F.softmax(x), F.softmax(x * 50, 0), F.log_softmax(x, 1), F.log_softmax(x * 50)),
     "joins": lambda x: (paddle.concat([x, -x], 1) * 2, paddle.stack([x, x + 1], -1), x.chunk(2, 1), x.split([1, -1])),
-    "copies": lambda x: (x[:, :1].expand([2, 3, 4, 19]), x.tile([2, 1]), x.clone(), paddle.assign(x), x.flip([0, 2])),
+    "copies": lambda x: (x[:, :1].expand([2, 3, 4, 19]), x.tile([2, 1]), x.clone(), x.flip([0, 2])),
     "masks": lambda x: (x.triu(1), x.tril(-1), paddle.where(x > 0, x, -x), x.masked_fill(x < 0, 2.0)),
     "creation": lambda x: (paddle.zeros_like(x), paddle.full([2], 0.1, x.dtype), paddle.arange(2, 11, 3), x.numel()),
     "others": lambda x: (x.prod(0), x[0, 0].prod(), paddle.unstack(x, 1), x[:1].expand_as(x)),

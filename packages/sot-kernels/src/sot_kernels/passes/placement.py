@@ -54,6 +54,7 @@ def _choose_stored(program: Program) -> set[Value]:
     stored = {*program.params, *map(unshaped, program.results)}
     stored.update(value for value in program.body if value.op in _ALWAYS_STORED)
     _store_costly_values(program, stored)
+    _store_values_that_outlive_their_source(program, stored)
 
     def make_addressable(value: Value) -> None:
         if layout_of(value, stored) is None and value.op in VIEWS - {"slice"}:
@@ -96,12 +97,32 @@ def _store_costly_values(program: Program, stored: set[Value]) -> None:
             stored.add(value)
 
 
+def _store_values_that_outlive_their_source(program: Program, stored: set[Value]) -> None:
+    """Reading a little of a tensor after its update would force that update to copy all of it."""
+    sources = _sources(program, stored)
+    updated: set[Value] = set()
+    intact: dict[Value, set[Value]] = {}  # the sources that had not been updated when a value was made
+    for value in program.body:
+        for operand in set(value.operands) - stored:
+            if any(not _covers_most(operand, source) for source in intact[operand] & updated):
+                stored.add(operand)
+        intact[value] = sources[value] - updated
+        if value.op == "update":
+            updated.add(unshaped(value.operands[0]))
+
+
+def _sources(program: Program, stored: set[Value]) -> dict[Value, set[Value]]:
+    """The stored values that computing each value reads."""
+    sources: dict[Value, set[Value]] = {}
+    for value in program.body:
+        sources[value] = {source for x in value.operands for source in ([x] if x in stored else sources[x])}
+    return sources
+
+
 def _assign_buffers(program: Program, stored: set[Value]) -> Placement:
     order = [value for value in program.body if value in stored]
     time = {value: position for position, value in enumerate(order)}
-    sources: dict[Value, set[Value]] = {}  # the stored values that computing a value reads
-    for value in program.body:
-        sources[value] = {source for x in value.operands for source in ([x] if x in stored else sources[x])}
+    sources = _sources(program, stored)
     last_read = {source: time[value] for value in order for source in sources[value]}
     last_check = max((time.get(unshaped(check), -1) for check in program.checks), default=-1)
 
