@@ -64,6 +64,18 @@ def test_weights_are_read_live_and_outputs_are_fresh(compiled):
     np.testing.assert_allclose(paddle.stack(results).numpy(), paddle.stack(expected).numpy(), rtol=1e-4, atol=1e-5)
 
 
+def test_common_layers_are_one_region(compiled):
+    names = (
+        "ReLU ReLU6 LeakyReLU ELU GELU Silu Swish Sigmoid Tanh Softplus Softsign Mish Hardtanh Hardswish Hardsigmoid"
+    )
+    layers = [getattr(nn, name)() for name in f"{names} LogSoftmax Softmax Dropout Flatten".split()]
+    model = nn.Sequential(nn.Linear(8, 6), *layers, nn.LayerNorm(6), nn.BatchNorm1D(6))
+    model.eval()
+    subject = compiled(paddle.no_grad()(lambda x: model(x)))
+    assert subject.check(lambda: [normal(3, 8)], atol=1e-4) == 1
+    assert subject.replayed == []
+
+
 def test_no_grad_inside_a_graph_neither_splits_a_region_nor_leaks(compiled):
     def function(weight, x):
         doubled = x * 2

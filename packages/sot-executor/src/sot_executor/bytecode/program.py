@@ -34,6 +34,8 @@ class Op(enum.IntEnum):
     LOAD_GLOBAL = enum.auto()
     STORE_GLOBAL = enum.auto()
     DELETE_GLOBAL = enum.auto()
+    LOAD_NAME = enum.auto()  # these two are met only in the body of a class
+    STORE_NAME = enum.auto()
     MAKE_FUNCTION = enum.auto()
     APPLY = enum.auto()
     CALL = enum.auto()

@@ -165,6 +165,8 @@ SPELLINGS: dict[str, Spelling] = {
     "LOAD_GLOBAL": lambda i: _as_callable((Op.LOAD_GLOBAL, i.argval), _arg(i) & 1),
     "STORE_GLOBAL": with_value(Op.STORE_GLOBAL),
     "DELETE_GLOBAL": with_value(Op.DELETE_GLOBAL),
+    "LOAD_NAME": with_value(Op.LOAD_NAME),
+    "STORE_NAME": with_value(Op.STORE_NAME),
     # Attributes and items
     "LOAD_ATTR": lambda i: _as_callable(apply(getattr, 1, i.argval), SINCE_312 and _arg(i) & 1),
     "LOAD_METHOD": lambda i: _as_callable(apply(getattr, 1, i.argval), True),

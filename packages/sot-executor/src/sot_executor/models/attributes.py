@@ -16,6 +16,8 @@ from sot_executor.models import descriptors
 from sot_executor.polyfills import primitives, protocols
 from sot_executor.resume.frame import NULL, Frame
 from sot_executor.trace import classes, fields, mappings
+from sot_executor.trace.atoms import LIMITS
+from sot_executor.trace.folding import fold
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Thrown, Value, const
 from sot_executor.vm import variables
@@ -71,7 +73,7 @@ def _from_method(t: Trace, method: Value, name: str) -> Result | None:
 
 def _from_super(t: Trace, proxy: Value, name: str) -> Result | None:
     after, receiver, start = (fields.get(t, proxy, part) for part in ("__thisclass__", "__self__", "__self_class__"))
-    if name in t.class_writes:
+    if name in t.class_writes or start.is_fresh:
         found = classes.lookup_among(t, _bases_after(t.pin(start), t.pin(after)), name)
     else:
         found = t.query(_inherited_after, start, after, const(name))
@@ -110,6 +112,8 @@ def _getter_behind(method: object) -> Getter | None:
 @models(getattr)
 def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = None, /) -> Result:
     text, cls = _name(t, name), t.type_of(obj)
+    if type(cls) is type and cls in LIMITS and default is None:
+        return fold(t, getattr, (obj, name))
     method = classes.lookup(t, cls, "__getattribute__")
     assert method is not None
     found: Result | None = NULL

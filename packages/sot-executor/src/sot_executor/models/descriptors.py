@@ -19,7 +19,6 @@ from types import (
 )
 from typing import Any
 
-from paddle.base import core
 from sot_guards import Dispatcher
 
 from sot_executor import cpython, reasons
@@ -30,7 +29,7 @@ from sot_executor.trace.folding import fold
 from sot_executor.trace.sequences import items
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
-from sot_executor.vm.calls import C_METHODS, Bound, apply, call
+from sot_executor.vm.calls import C_METHODS, PYBIND_METHOD, Bound, apply, call
 from sot_executor.vm.registry import Registry, Result, models, readers, writers
 
 # Reading a getset descriptor of these types has no effect, and gives what was last stored.
@@ -47,7 +46,6 @@ _TRANSPARENT = (
     type,
     *C_METHODS,
 )
-_INSTANCE_METHOD = type(vars(core.Place)["is_cpu_place"])
 _TUPLE_FIELD = type(collections.namedtuple("_", "field").field)  # type: ignore[attr-defined]
 
 _binders = Registry()
@@ -91,7 +89,7 @@ def _bind_function(t: Trace, function: Value, instance: Value | None, owner: Val
     return function if instance is None else method(t, function, instance)
 
 
-@_binders(_INSTANCE_METHOD)
+@_binders(PYBIND_METHOD)
 def _bind_pybind_method(t: Trace, wrapper: Value, instance: Value | None, owner: Value) -> Value:
     return _bind_function(t, t.fixed(t.pin(wrapper).__func__), instance, owner)
 
@@ -155,7 +153,7 @@ def _field_name(t: Trace, descriptor: Value, instance: Value) -> str:
     name: str = descriptor.obj.__name__
     if cpython.is_immutable(descriptor.obj.__objclass__):
         t.pin(descriptor)
-    else:
+    elif not descriptor.known:
         t.pin(t.query(_name_of, descriptor))  # holding the descriptor would keep its class alive
     if cpython.class_attribute(t.type_of(instance), name) is not descriptor.obj:
         raise reasons.OPAQUE_OBJECT(what=f"the overridden attribute {name!r}")
@@ -224,7 +222,7 @@ def _explicit_get(binder: Callable[..., Result | None]) -> Callable[..., Result]
     return get
 
 
-for _cls in (FunctionType, property, staticmethod, classmethod, MemberDescriptorType):
+for _cls in (FunctionType, property, staticmethod, classmethod, MemberDescriptorType, GetSetDescriptorType, PYBIND_METHOD, *C_METHODS):
     models.add([vars(_cls)["__get__"]], _explicit_get(_binders.get(_cls)))
 
 

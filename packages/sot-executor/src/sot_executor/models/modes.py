@@ -9,7 +9,6 @@ from paddle.base import core
 
 from sot_executor.models.scalars import pure
 from sot_executor.ops import modes
-from sot_executor.trace import mappings
 from sot_executor.trace.folding import fold, freeze
 from sot_executor.trace.sequences import new_tuple
 from sot_executor.trace.trace import Trace
@@ -19,6 +18,7 @@ from sot_executor.vm.registry import Model, models
 
 _TRACER = vars(core.Tracer)
 _FLAGS = core.globals()
+_FLAG_METHODS = vars(type(_FLAGS))
 _read_flag = _FLAGS.__getitem__
 
 
@@ -51,7 +51,7 @@ def _query(function: Any) -> Model:
     return lambda t, /, *args: t.query(function, *args)
 
 
-models.add_missing([_TRACER["_expected_place"].fget], _query)
+models.add_missing([_TRACER["_expected_place"].fget, paddle.pir.Program.random_seed.fget], _query)
 models.add_missing(
     [member for name, member in vars(core).items() if name.startswith("is_compiled_with_")]
     + [core.get_all_custom_device_type],
@@ -59,12 +59,15 @@ models.add_missing(
 )
 
 
-@models(paddle.get_flags)
-def get_flags(t: Trace, flags: Value) -> Value:
-    names = freeze(t, flags)
-    names = [names] if isinstance(names, str) else names
-    if not isinstance(names, (list, tuple)) or not all(
-        isinstance(name, str) and _FLAGS.is_public(name) for name in names
-    ):
+@models(_FLAG_METHODS["__getitem__"].__func__)
+def read_flag(t: Trace, registry: Value, name: Value, /) -> Value:
+    if freeze(t, name) not in _FLAGS:
         raise opaque(paddle.get_flags)
-    return mappings.new_dict(t, [(const(name), t.query(_read_flag, const(name))) for name in names])
+    return t.query(_read_flag, name)
+
+
+def _fact_about_flag(method: Any) -> Model:
+    return lambda t, registry, name, /: const(t.run(method, (const(_FLAGS), const(freeze(t, name)))))
+
+
+models.add_missing([_FLAG_METHODS[name].__func__ for name in ("is_public", "__contains__")], _fact_about_flag)

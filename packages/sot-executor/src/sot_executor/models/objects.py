@@ -327,7 +327,9 @@ def abstract_subclass_check(t: Trace, cls: Value, subject: Value, /) -> Value:
         t, t.type_of(cls), "__subclasscheck__", abc.ABCMeta
     ):
         raise opaque(issubclass)
-    t.pin(cls), t.pin(subject)
-    if t.run(abc.ABCMeta.__subclasscheck__, (cls, subject)):
-        return const(True)  # which is remembered for good
+    t.pin(cls)
+    t.pin(subject)
+    answer = t.run(abc.ABCMeta.__subclasscheck__, (cls, subject))
+    if answer or subject.is_fresh:
+        return const(answer)  # a yes is remembered for good, and nobody can have registered a new class
     return const(t.pin(t.query(abc.ABCMeta.__subclasscheck__, cls, subject)))

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from types import WrapperDescriptorType
 from typing import Any, TypeAlias
 
-import paddle
 from sot_guards import Distinct
 
 from sot_executor import cpython, reasons
 from sot_executor.models import descriptors
 from sot_executor.models.scalars import compute
 from sot_executor.polyfills import functions, protocols
-from sot_executor.trace import classes
+from sot_executor.trace import classes, fields
 from sot_executor.trace.atoms import SINGLETONS, is_atom_type
 from sot_executor.trace.folding import fold
 from sot_executor.trace.sequences import new_tuple
@@ -200,14 +199,14 @@ def truth(t: Trace, value: Value, /) -> Result:
     cls = t.type_of(value)
     if cls is bool:
         return const(t.pin(value))
+    if fields.is_known_to_be_true(value):
+        return const(True)
     if cls is int:
         return compute(t, operator.ne, value, const(0))
     if is_atom_type(cls):
         return fold(t, bool, (value,))
     if method := classes.lookup(t, cls, "__bool__"):
-        if isinstance(value.obj, paddle.Tensor) and classes.inherits(t, cls, "__bool__", paddle.Tensor):
-            raise reasons.TENSOR_BRANCH()
-        if type(method.obj) is WrapperDescriptorType:
+        if type(method.obj) is WrapperDescriptorType or models.get(method.obj):
             return call(t, method, [value])
         complaint = const("__bool__ should return bool, returned {}")
         return apply(t, protocols.checked, value, const("__bool__"), t.fixed(bool), complaint)

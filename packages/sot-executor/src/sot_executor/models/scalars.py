@@ -16,7 +16,7 @@ from sot_executor import cpython, reasons
 from sot_executor.graph import Size
 from sot_executor.polyfills import functions, opcodes, primitives
 from sot_executor.trace import classes, fields
-from sot_executor.trace.atoms import ATOMS, BUILTIN_ATOMS, NUMPY_SCALARS, PADDLE_ATOMS, PLACES, is_atom_type
+from sot_executor.trace.atoms import ATOMS, BUILTIN_ATOMS, LIMITS, NUMPY_SCALARS, PADDLE_ATOMS, PLACES, is_atom_type
 from sot_executor.trace.folding import fold, freeze
 from sot_executor.trace.sequences import storage_of
 from sot_executor.trace.symbols import Symbols
@@ -136,7 +136,7 @@ models.add_missing(
     [
         *(ord, bytes, complex, opcodes.build_string, primitives.order, primitives.total),
         *(re.compile, re.match, re.fullmatch, re.search, re.findall, re.split, re.sub, re.escape),
-        *(np.dtype, np.issubdtype, np.result_type, *NUMPY_SCALARS, *PLACES),
+        *(np.dtype, np.issubdtype, np.result_type, *NUMPY_SCALARS, *PLACES, *LIMITS),
         *(GenericAlias, *(vars(cls)["__class_getitem__"] for cls in (list, tuple, dict, set))),
     ],
     pure,

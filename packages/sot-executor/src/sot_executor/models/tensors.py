@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -12,12 +13,15 @@ from paddle.base import core
 from paddle.base.dygraph import math_op_patch
 
 from sot_executor import reasons
-from sot_executor.models.sequences import new_size
+from sot_executor.models.sequences import known_items, new_size
+from sot_executor.ops import contents, shapes
 from sot_executor.ops.operands import stops_gradient, tensor_ref
 from sot_executor.ops.recording import record
 from sot_executor.ops.table import RULES
 from sot_executor.polyfills import tensors
 from sot_executor.trace import fields
+from sot_executor.trace.folding import fold
+from sot_executor.trace.sequences import new_list
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import opaque
@@ -51,14 +55,35 @@ def from_array(t: Trace, /, **kwargs: Value) -> Value:
     return record(t, "Tensor", Tensor, (), kwargs)
 
 
+def _read_data(t: Trace, name: str, tensor: Value, args: tuple[Value, ...]) -> Value:
+    var = tensor.parts.var if tensor.is_fresh else None
+    known = t.tape.contents.get(var) if var and not args and name in _READ_AS_NUMBERS else None
+    if var is None or known is None:
+        raise reasons.TENSOR_BRANCH() if name == "__bool__" else reasons.TENSOR_VALUE(name=f"Tensor.{name}")
+    if var.dtype == "int64" and known.sizes is not None:
+        if name in ("item", "__int__", "__index__") and not isinstance(known.sizes, list):
+            return t.symbols.value_of(known.sizes)
+        if name == "tolist" and isinstance(known.sizes, list):
+            return new_list(t, map(t.symbols.value_of, known.sizes))
+    data = t.run(_MEMBERS[name], (tensor,))
+    if name == "__bool__" and var.dtype == "bool" and known.symbols and not t.tape.wrote_input:
+        # Such tests are sanity checks, which seldom change with the sizes: bet on it, and check in the graph.
+        record(t, "expect", contents.expect, (tensor, const(data)))
+    else:
+        contents.make_static(t, var)
+    return _as_value(t, data)
+
+
 def _reads_data(name: str) -> Model:
-    def model(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
-        raise reasons.TENSOR_VALUE(name=f"Tensor.{name}")
-
-    return model
+    return lambda t, tensor, /, *args, **kwargs: _read_data(t, name, tensor, (*args, *kwargs.values()))
 
 
-for _name in "item tolist numpy __bool__ __nonzero__ __int__ __float__ __complex__ __index__ __array__ __str__ __repr__ __format__".split():
+def _as_value(t: Trace, data: Any) -> Value:
+    return new_list(t, [_as_value(t, item) for item in data]) if type(data) is list else const(data)
+
+
+_READ_AS_NUMBERS = ("item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__")
+for _name in (*_READ_AS_NUMBERS, "numpy", "__array__", "__str__", "__repr__", "__format__"):
     models.add_missing(methods(_name, Tensor), lambda _, name=_name: _reads_data(name))
 
 
@@ -106,7 +131,14 @@ def _of_an_input(name: str) -> Model:
     return reader
 
 
-for _name in ("name", "persistable", "is_leaf", "grad"):
+@readers(_MEMBERS["name"])
+def name_of(t: Trace, tensor: Value) -> Value:
+    """Paddle makes a name up when it is first asked. Layers only test that there is one."""
+    name = t.make(_MEMBERS["name"].__get__, tensor) if tensor.is_fresh else fields.get(t, tensor, "name")
+    return fields.known_to_be_true(name)
+
+
+for _name in ("persistable", "is_leaf", "grad"):
     readers.add([_MEMBERS[_name]], _of_an_input(_name))
 
 
@@ -116,6 +148,17 @@ def set_stop_gradient(t: Trace, tensor: Value, flag: Value) -> Value:
     if t.type_of(flag) is bool and t.pin(flag) == stops_gradient(tensor.obj):
         return const(None)
     return record(t, "Tensor.stop_gradient", _MEMBERS["stop_gradient"].__set__, (tensor, flag), {})
+
+
+@models(core.broadcast_shape)
+def broadcast_shape(t: Trace, left: Value, right: Value, /) -> Value:
+    both = [known_items(t, left), known_items(t, right)]
+    if all(sizes is not None and all(t.type_of(size) is int for size in sizes) for sizes in both):
+        first, second = (tuple(map(t.symbols.size_of, sizes or ())) for sizes in both)
+        with contextlib.suppress(shapes.NoRuleError):
+            if not any(t.symbols.less(size, 0) for size in first + second):
+                return new_list(t, map(t.symbols.value_of, shapes.broadcast_shapes(t.symbols, first, second)))
+    return fold(t, core.broadcast_shape, (left, right))
 
 
 if hasattr(math_op_patch, "TensorSize"):

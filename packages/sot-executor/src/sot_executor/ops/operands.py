@@ -94,8 +94,11 @@ def operand(t: Trace, value: Value, tensors: dict[Var, Value]) -> Any:
         return t.symbols.size_of(value)
     if cls is float and t.symbols.varies(value):
         return t.symbols.symbol(value.source, value.obj)
-    if is_atom_type(cls) or cls is type:
+    if is_atom_type(cls):
         return t.pin(value)
+    if isinstance(value.obj, type):
+        # As an input, a user's class is not kept alive.
+        return t.tape.opaque(value) if cpython.is_heap_type(t.pin(value)) and not value.is_fresh else t.pin(value)
     if is_tensor(value.obj):
         var = tensor_ref(t, value).var
         tensors[var] = value

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from sot_executor.graph import Opaque, Size, Var
+from sot_executor.graph import Opaque, Poly, Size, Var
 from sot_executor.graph.sizes import product
 from sot_executor.trace.symbols import Symbols
 
@@ -42,7 +42,7 @@ def _replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def _broadcast(s: Symbols, left: Shape, right: Shape) -> Shape:
+def broadcast_shapes(s: Symbols, left: Shape, right: Shape) -> Shape:
     def merge(a: Size, b: Size) -> Size:
         a, b = s.simplify(a), s.simplify(b)
         if a == 1 or b == 1 or s.equal(a, b):
@@ -71,7 +71,7 @@ def broadcast(s: Symbols, *args: Any, **named: Any) -> Shape:
     shape: Shape = ()
     for arg in (*args, *named.values()):
         if isinstance(arg, (Var, Opaque)):
-            shape = _broadcast(s, shape, arg.shape)
+            shape = broadcast_shapes(s, shape, arg.shape)
     return shape
 
 
@@ -82,6 +82,14 @@ def in_place(s: Symbols, x: Var, *args: Any, **named: Any) -> Shape:
 
 def scalar(s: Symbols, *_: Any, **__: Any) -> Shape:
     return ()
+
+
+def nothing(s: Symbols, *_: Any) -> list[Shape]:
+    return []
+
+
+def one_for_each_axis(s: Symbols, x: Var) -> Shape:
+    return (len(x.shape),)
 
 
 def given(s: Symbols, shape: Sequence[Size], *_: Any, **__: Any) -> Shape:
@@ -99,7 +107,7 @@ def randint(s: Symbols, low: Size, high: Size, shape: Sequence[Size], *_: Any) -
 
 
 def arange(s: Symbols, start: Any, end: Any, step: Any, *_: Any, **__: Any) -> Shape:
-    _require(not any(isinstance(bound, float) for bound in (start, end, step)) and s.static(step) > 0)
+    _require(all(isinstance(bound, (int, Poly)) for bound in (start, end, step)) and s.static(step) > 0)
     _require(s.less(start, end) and s.less(end, 1 << 24) and s.less(-(1 << 24), start))  # exact in any dtype
     return (s.floordiv(end - start + s.static(step) - 1, step),)
 
@@ -156,11 +164,11 @@ def matmul(s: Symbols, x: Var, y: Var, transpose_x: bool = False, transpose_y: b
         split(y.shape, not transpose_y),
     )
     _require(s.equal(left, right))
-    return (*_broadcast(s, left_batch, right_batch), *rows, *columns)
+    return (*broadcast_shapes(s, left_batch, right_batch), *rows, *columns)
 
 
 def linear(s: Symbols, x: Var, weight: Var, bias: Var | None) -> Shape:
-    return _broadcast(s, matmul(s, x, weight), bias.shape if bias else ())
+    return broadcast_shapes(s, matmul(s, x, weight), bias.shape if bias else ())
 
 
 def reshape(s: Symbols, x: Var, shape: Sequence[Size]) -> Shape:
@@ -198,7 +206,7 @@ def unsqueeze(s: Symbols, x: Var, axis: Any) -> Shape:
 def expand(s: Symbols, x: Var, shape: Sequence[Size]) -> Shape:
     padded = (1,) * (len(shape) - len(x.shape)) + x.shape
     wanted = tuple(own if s.less(size, 0) and s.static(size) else size for own, size in zip(padded, shape, strict=True))
-    _agree(s, wanted, _broadcast(s, padded, wanted))
+    _agree(s, wanted, broadcast_shapes(s, padded, wanted))
     return wanted
 
 
@@ -294,7 +302,7 @@ def set_item(s: Symbols, x: Var, index: tuple[Any, ...], value: Any) -> list[Sha
         _agree(s, x.shape[: len(index[0].shape)], index[0].shape)
         return []
     target = get_item(s, x, index)
-    _agree(s, target, _broadcast(s, target, value.shape if isinstance(value, (Var, Opaque)) else ()))
+    _agree(s, target, broadcast_shapes(s, target, value.shape if isinstance(value, (Var, Opaque)) else ()))
     return []
 
 

@@ -9,18 +9,24 @@ from typing import Any
 from sot_executor.ops import shapes
 
 ANY = 99
+GET_ITEM, SET_ITEM = "Tensor._getitem_dygraph", "Tensor._setitem_dygraph"
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
     shape: Callable[..., Any] | None = None  # without one, the op's sizes become static
-    tensors: int = 1  # an integer tensor after this many arguments is a size that only data can tell
+    tensors: int = 1  # a tensor after this many arguments is a size that only data can tell
     sizes: bool = False  # int arguments may stay symbolic
     view: bool = False  # the result may share the first argument's storage
     writes: tuple[int, ...] = ()
     fallible: bool = False
     random: bool = False
     data_dependent: bool = False
+
+    @property
+    def takes_sizes(self) -> bool:
+        """Whether an argument can steer the shape of the result."""
+        return self.shape is not shapes.like_first and self.tensors != ANY
 
 
 def _rows(names: str, **facts: Any) -> dict[str, Rule]:
@@ -67,7 +73,8 @@ RULES: dict[str, Rule] = {
     **_rows("eye linspace logspace tril_indices triu_indices assign_value", tensors=0),
     **_rows("arange range_v2", shape=shapes.arange, tensors=0, sizes=True),
     "Tensor": Rule(shapes.from_array),
-    **_rows("shape shape64 numel is_empty"),
+    **_rows("shape shape64", shape=shapes.one_for_each_axis),
+    **_rows("numel is_empty", shape=shapes.scalar),
     # Reductions
     **_rows("mean max min amax amin prod any all logsumexp", shape=shapes.reduce),
     **_rows("sum nansum", shape=shapes.sum_),
@@ -95,7 +102,7 @@ RULES: dict[str, Rule] = {
     **_rows("strided_slice diagonal as_complex as_real tensor_unfold", view=True),
     **_rows("as_strided view_shape view_dtype", view=True, fallible=True),
     **_rows("expand_as", view=True, tensors=2),
-    "Tensor._getitem_dygraph": Rule(shapes.get_item, tensors=ANY, view=True, sizes=True),
+    GET_ITEM: Rule(shapes.get_item, tensors=ANY, view=True, sizes=True),
     "concat": Rule(shapes.concat),
     "stack": Rule(shapes.stack),
     "tile": Rule(shapes.tile, sizes=True),
@@ -150,13 +157,14 @@ RULES: dict[str, Rule] = {
     "multinomial": Rule(random=True, fallible=True),
     "rnn": Rule(tensors=ANY, random=True, fallible=True),
     # Writes that are not named after a pure op
-    "Tensor._setitem_dygraph": Rule(shapes.set_item, tensors=ANY, sizes=True, writes=(0,)),
+    SET_ITEM: Rule(shapes.set_item, tensors=ANY, sizes=True, writes=(0,)),
     "Tensor.copy_": Rule(tensors=2, writes=(0,)),
     **_rows("assign_out_", tensors=2, writes=(1,)),
     **_rows("full_ increment_ assign_value_", writes=(0,)),
     "exponential_": Rule(shapes.like_first, writes=(0,), random=True),
     # Ops on a tensor as an object
-    "Tensor.stop_gradient": Rule(shapes.like_first),
+    "Tensor.stop_gradient": Rule(shapes.nothing),
+    "expect": Rule(shapes.nothing, fallible=True),
     "py_layer": Rule(tensors=ANY, view=True, fallible=True),
     # Ops whose results have shapes that only data can tell
     **_rows(

@@ -12,9 +12,10 @@ SINGLETONS = frozenset({NoneType, bool, EllipsisType, NotImplementedType})
 BUILTIN_ATOMS = SINGLETONS | {int, float, complex, str, bytes, range, CodeType, re.Pattern, re.Match}
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])
 NUMPY_ATOMS = NUMPY_SCALARS | {type(np.dtype(scalar)) for scalar in NUMPY_SCALARS | {np.object_}}
+LIMITS = frozenset({np.finfo, np.iinfo, core.finfo, core.iinfo})
 PLACES = frozenset({core.Place, *core.Place.__subclasses__()})
 PADDLE_ATOMS = PLACES | {core.DataType, core.VarDesc.VarType, core.AmpLevel}
-ATOMS: frozenset[type] = frozenset(BUILTIN_ATOMS | NUMPY_ATOMS | PADDLE_ATOMS)
+ATOMS: frozenset[type] = frozenset(BUILTIN_ATOMS | NUMPY_ATOMS | PADDLE_ATOMS | LIMITS)
 
 _ATOM_IDS = frozenset(map(id, ATOMS))
 

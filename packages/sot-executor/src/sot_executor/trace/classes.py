@@ -16,7 +16,7 @@ def lookup(t: Trace, cls: type, name: str) -> Value | None:
     """What `cls`, which guards have determined, or one of its bases holds under `name`."""
     key = (id(cls), name)
     if key not in t.class_attributes:
-        written = name in t.class_writes
+        written = name in t.class_writes or id(cls) in t.new_classes
         t.class_attributes[key] = lookup_among(t, cpython.mro_of(cls), name) if written else _read(t, cls, name)
     return t.class_attributes[key]
 
@@ -24,9 +24,9 @@ def lookup(t: Trace, cls: type, name: str) -> Value | None:
 def lookup_among(t: Trace, classes: tuple[type, ...], name: str) -> Value | None:
     """Search the classes' own namespaces, one by one."""
     for cls in classes:
-        if written := t.class_writes.get(name, {}).get(id(cls)):
+        if written := t.class_writes.get(name, {}).get(id(cls)) or t.new_classes.get(id(cls), {}).get(name):
             return written
-        if _is_trusted(cls):
+        if _is_trusted(cls) or id(cls) in t.new_classes:
             found = _own_attribute(cls, name)
             if found is not MISSING:
                 return t.fixed(found)
@@ -36,7 +36,7 @@ def lookup_among(t: Trace, classes: tuple[type, ...], name: str) -> Value | None
 
 
 def store(t: Trace, cls: Value, name: str, value: Value) -> None:
-    t.effect(type.__setattr__, cls, const(name), value)
+    t.edit(cls, type.__setattr__, cls, const(name), value)
     t.class_writes.setdefault(name, {})[id(cls.obj)] = value
     for key in [key for key in t.class_attributes if key[1] == name]:
         del t.class_attributes[key]
@@ -49,7 +49,8 @@ def inherits(t: Trace, cls: type, name: str, *owners: type) -> bool:
 
 
 def is_subclass(t: Trace, cls: type, base: type) -> bool:
-    if cls is base or base is object or not cpython.is_heap_type(cls) or not cpython.is_heap_type(base):
+    settled = (not cpython.is_heap_type(each) or id(each) in t.new_classes for each in (cls, base))
+    if cls is base or any(settled):
         return cpython.is_subtype(cls, base)
     # Assignment to `__bases__` can change the answer.
     return bool(t.pin(t.query(vars(type)["__subclasscheck__"], t.fixed(base), t.fixed(cls))))

@@ -14,7 +14,7 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 
 _CONTENTS = "cell_contents"
-_PLAIN = "<plain>"
+_PLAIN, _TRUE = "<plain>", "<true>"
 _LOCAL_GETATTRIBUTE = vars(threading.local)["__getattribute__"]
 _TO_PLAIN = {int: int.__int__, float: float.__float__, str: str.__str__}
 
@@ -25,7 +25,7 @@ def fields_of(value: Value) -> dict[str, Value | None]:
     return value.fields
 
 
-def with_fields(value: Value, **known: Value | None) -> Value:
+def with_fields(value: Value, /, **known: Value | None) -> Value:
     """Whoever makes an object from values that may vary says where in it they went."""
     fields_of(value).update(known)
     return value
@@ -122,6 +122,15 @@ def plain(t: Trace, value: Value) -> Value:
 def with_plain(value: Value, base_value: Value) -> Value:
     fields_of(value)[_PLAIN] = base_value
     return value
+
+
+def known_to_be_true(value: Value) -> Value:
+    fields_of(value)[_TRUE] = None
+    return value
+
+
+def is_known_to_be_true(value: Value) -> bool:
+    return value.fields is not None and _TRUE in value.fields
 
 
 def _set_field(target: object, name: str, value: object) -> None:

@@ -60,7 +60,7 @@ class Symbols:
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
         cls = type(value.obj)
-        if value.known or not (cls is int or cls is float or cls is str):
+        if value.known or value.is_fresh or not (cls is int or cls is float or cls is str):
             return False
         if value.parts is None:
             if not self.has_varied(value.source, value.obj) or (cls is str and self._dynamic):

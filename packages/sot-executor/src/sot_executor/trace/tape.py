@@ -14,11 +14,20 @@ from sot_executor.trace.symbols import Symbols
 from sot_executor.trace.value import Value
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Contents:
+    """What determines the data of a tensor that depends on no input's data."""
+
+    symbols: frozenset[Symbol]
+    sizes: Size | list[Size] | None
+
+
 class Tape:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.inputs: dict[Var | Opaque, Value] = {}
         self.modes: dict[str, Any] = {}  # those that have been read or set, as they are now
+        self.contents: dict[Var, Contents] = {}
         self.wrote_input = False
         self._vars: list[Var] = []
 

@@ -41,6 +41,7 @@ class Trace:
         self.outcome: Any = NULL  # the result of what this instruction has done for real, if anything
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.class_writes: dict[str, dict[int, Value]] = {}
+        self.new_classes: dict[int, dict[str, Value]] = {}
         self.generators: weakref.WeakSet[GeneratorState] = weakref.WeakSet()
         self.suspended_in_handlers: list[GeneratorState] = []
         self._guards: list[Guard] = []
@@ -101,6 +102,12 @@ class Trace:
             self.pin(value)
         return value
 
+    def adopt_class(self, cls: Value, namespace: dict[str, Value]) -> None:
+        """A class that this call made. It is as certain as one that guards have determined."""
+        cls.known = True
+        self._by_identity[id(cls.obj)] = cls
+        self.new_classes[id(cls.obj)] = namespace
+
     def type_of(self, value: Value) -> Any:
         cls = type(value.obj)
         if not value.typed:
@@ -151,6 +158,8 @@ class Trace:
 
     def query(self, function: Callable[..., Any], *args: Value) -> Value:
         """Ask about something that this call has not changed. Guards ask again on every hit."""
+        if fresh := next((arg for arg in args if arg.is_fresh), None):
+            raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(fresh.obj))}")
         obj = function(*(arg.obj for arg in args))
         return self.track(Call(function, tuple(map(self.symbols.source_of, args))), obj)
 
@@ -216,7 +225,8 @@ class Trace:
         origin = target.origin
         if isinstance(origin, (Statement, TensorRef)):
             return origin.edits
-        self.note_edit(target)
+        if not target.known or target.parts is not None:
+            self.note_edit(target)
         return self.effects
 
     def _no_new_aliases(self) -> Iterator[Guard]:
@@ -228,7 +238,7 @@ class Trace:
         others: defaultdict[int, list[Source]] = defaultdict(list)
         for value in self._by_identity.values():
             was_read = value.parts is not None or value.fields is not None
-            if was_read and id(type(value.obj)) in edited and not self.is_edited(value):
+            if was_read and not value.is_fresh and id(type(value.obj)) in edited and not self.is_edited(value):
                 others[id(type(value.obj))].append(value.source)
         for kind, sources in edited.items():
             if len(sources) + len(others[kind]) > 1:

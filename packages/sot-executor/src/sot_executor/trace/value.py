@@ -32,7 +32,6 @@ class TensorRef:
     var: Var
     borrowed: bool  # its storage may be an input's
     edits: list[Statement] = field(default_factory=list)
-    fill: Any = None  # the one number that it is known to hold
 
 
 Origin: TypeAlias = Source | Statement | TensorRef | Poly

@@ -18,6 +18,8 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from paddle.base import core
+
 from sot_executor import cpython, polyfills, reasons
 from sot_executor.bytecode.decoder import decode
 from sot_executor.polyfills.protocols import call_descriptor
@@ -32,6 +34,7 @@ from sot_executor.vm.registry import Result, callers, models, substitutes
 Keywords = Mapping[str, Value]
 
 C_METHODS = (MethodDescriptorType, WrapperDescriptorType)
+PYBIND_METHOD = type(vars(core.Place)["is_cpu_place"])
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -78,12 +81,17 @@ def call_method(
     cls = t.type_of(method)
     if cls is FunctionType or cls in C_METHODS:
         return call(t, method, [receiver, *args], kwargs)
-    return call(t, t.fixed(call_descriptor), [method, receiver, *args], kwargs)
+    if cls is PYBIND_METHOD:
+        return call(t, t.fixed(t.pin(method).__func__), [receiver, *args], kwargs)
+    return enter(t, t.fixed(call_descriptor), [method, receiver, *args], kwargs)
+
+
+models.add([call_descriptor], lambda t, method, receiver, /, *args, **kwargs: call_method(t, method, receiver, args, kwargs))
 
 
 def opaque(obj: object) -> reasons.Stop:
     named = isinstance(obj, type) or type(obj) in (FunctionType, BuiltinFunctionType, MethodWrapperType, *C_METHODS)
-    return reasons.OPAQUE_CALL(name=obj.__qualname__ if named else f"a {cpython.name_of(type(obj))}")  # type: ignore[attr-defined]
+    return reasons.OPAQUE_CALL(name=obj.__qualname__.removeprefix("PyCapsule.") or "a property in C++" if named else f"a {cpython.name_of(type(obj))}")  # type: ignore[attr-defined]
 
 
 def _check_receiver(t: Trace, callee: Value, args: Sequence[Value]) -> None:
@@ -132,7 +140,7 @@ def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
         t.pin(function)
     else:
         pin_code(t, function)
-        if code.co_flags & _ASYNC or libraries.is_opaque(function.obj):
+        if code.co_flags & _ASYNC or (libraries.is_opaque(function.obj) and not polyfills.owns(code)):
             raise opaque(function.obj)
     program = decode(code)
     slots = _bind(t, function, args, kwargs)

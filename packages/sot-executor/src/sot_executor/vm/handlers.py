@@ -253,6 +253,8 @@ def leave_handler(t: Trace, frame: VirtualFrame, _: None) -> None:
     raising.swap_handled(t, frame.stack.pop())
 
 
+@handles(Op.LOAD_NAME)
+@handles(Op.STORE_NAME)
 @handles(Op.UNSUPPORTED)
 def unsupported(t: Trace, frame: VirtualFrame, name: str) -> None:
     raise reasons.UNSUPPORTED_CODE(what=f"the opcode {name}")

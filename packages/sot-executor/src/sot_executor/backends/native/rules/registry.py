@@ -107,6 +107,8 @@ class Rule:
     def __call__(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> Lowered:
         signature, annotations = _contract(self.function)
         given = {name: arg for name, arg in kwargs.items() if name != "name" and (name != "out" or arg is not None)}
+        if len(args) == len(signature.parameters) and args[-1] is None:  # layers pass `name` by position
+            args = args[:-1]
         try:
             bound = signature.bind(context, *args, **given)
         except TypeError as error:
