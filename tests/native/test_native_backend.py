@@ -53,13 +53,14 @@ def test_numbers_too_large_for_a_kernel_are_replayed(compiled):
 
 def test_weights_are_read_live_and_outputs_are_fresh(compiled):
     model = nn.Sequential(nn.Linear(8, 80), nn.ReLU(), nn.Linear(80, 3))
-    fast, x = paddle.no_grad()(compiled(model).fast), normal(40, 8)
+    fast, x = compiled(model).fast, normal(40, 8)
     results, expected = [], []
     reset_native_runs()
     for _ in range(4):
         model[0].weight.set_value(model[0].weight * 2)
-        results.append(fast(x))
-        expected.append(model(x))
+        with paddle.no_grad():
+            results.append(fast(x))
+            expected.append(model(x))
     assert native_runs() == 3
     np.testing.assert_allclose(paddle.stack(results).numpy(), paddle.stack(expected).numpy(), rtol=1e-4, atol=1e-5)
 
@@ -71,8 +72,9 @@ def test_common_layers_are_one_region(compiled):
     layers = [getattr(nn, name)() for name in f"{names} LogSoftmax Softmax Dropout Flatten".split()]
     model = nn.Sequential(nn.Linear(8, 6), *layers, nn.LayerNorm(6), nn.BatchNorm1D(6))
     model.eval()
-    subject = compiled(paddle.no_grad()(lambda x: model(x)))
-    assert subject.check(lambda: [normal(3, 8)], atol=1e-4) == 1
+    subject = compiled(model)
+    with paddle.no_grad():
+        assert subject.check(lambda: [normal(3, 8)], atol=1e-4) == 1
     assert subject.replayed == []
 
 

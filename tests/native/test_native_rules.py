@@ -102,6 +102,7 @@ OF_A_BLOCK = {
     "masks": lambda x: (x.triu(1), x.tril(-1), paddle.where(x > 0, x, -x), x.masked_fill(x < 0, 2.0)),
     "creation": lambda x: (paddle.zeros_like(x), paddle.full([2], 0.1, x.dtype), paddle.arange(2, 11, 3), x.numel()),
     "others": lambda x: (x.prod(0), x[0, 0].prod(), paddle.unstack(x, 1), x[:1].expand_as(x)),
+    "losses": lambda x: (F.mse_loss(x, x * 2), paddle.add_n([x, x * x, x])),
     "padding": lambda x: F.pad(x, [0, 1, 2, 0, 1, 1], value=0.5),
     "slices": lambda x: (x[1] * 2, x[:, -1, ::3] * 2, x[None, ..., 2:100] * 2, x[::-1, 1:, -5:-1] * 2, x[0, 0, 0] * 2),
     "reshapes": lambda x: (x.transpose([2, 0, 1]).reshape([-1, 4]) + 1, x[:, 1:].flatten(1) + 1, x.unbind(1)[2] + 1),
@@ -126,7 +127,8 @@ def test_products_and_norms(compiled, dtype):
         products = F.linear(x, w, v), F.linear(x[0, 0], w), x @ v, v @ w, v @ v, paddle.matmul(x, x, transpose_y=True)
         channels = x.transpose([0, 2, 1])
         norms = F.layer_norm(x, [20], v, v), F.layer_norm(x, [7, 20]), F.batch_norm(channels, v, v * v + 1, v, v)
-        return products, norms, paddle.matmul(w, channels, True), F.dropout(x, 0.5, training=False)
+        groups = F.group_norm(channels, 5, weight=v, bias=v)
+        return products, norms, groups, paddle.matmul(w, channels, True), F.dropout(x, 0.5, training=False)
 
     arrays = normal(2, 7, 20, dtype=dtype), normal(20, 20, dtype=dtype), normal(20, dtype=dtype)
     check_all_native(compiled, function, *arrays, atol=200 * np.finfo(dtype).eps)

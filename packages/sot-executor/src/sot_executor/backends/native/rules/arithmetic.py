@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import TypeAlias
 
 from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, Float, Number, lowers, need
@@ -129,6 +129,11 @@ def _register(name: str, stem: str, meaning: _Binary) -> None:
 
 for _row in _BINARY:
     _register(*_row)
+
+
+@lowers("add_n")
+def add_all(_: Context, terms: Sequence[Value], /) -> Value:
+    return reduce(operator.add, terms, ops.const(0, terms[0].dtype))
 
 
 @lowers("pow")

@@ -53,6 +53,18 @@ def layer_norm(
     return result if bias is None else result + ops.reshape(bias, x.shape[first:])
 
 
+@lowers("group_norm")
+def group_norm(
+    context: Context, x: Value, scale: Value, bias: Value, epsilon: Number, groups: int, layout: Literal["NCHW"], /
+) -> Value:
+    batch, channels, *space = x.shape
+    per_group = context.hint(channels) // groups
+    grouped = ops.reshape(x, (batch, groups, per_group, *space))
+    normalised = ops.normalize(grouped, range(2, len(grouped.shape)), context.single(epsilon))
+    by_channel = (groups, per_group, *[1] * len(space))
+    return ops.reshape(normalised * ops.reshape(scale, by_channel) + ops.reshape(bias, by_channel), x.shape)
+
+
 @lowers("batch_norm")
 def batch_norm_for_inference(
     context: Context,

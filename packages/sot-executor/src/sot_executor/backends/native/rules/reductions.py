@@ -30,7 +30,7 @@ def total(
     return _reduced(ops.total, ops.cast(x, context.dtype), axis, keepdim)
 
 
-@lowers("mean")
+@lowers("mean", "mean_all")
 def mean(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
     need(x.is_float)
     return _reduced(ops.mean, x, axis, keepdim)
