@@ -60,7 +60,7 @@ def group_norm(
     batch, channels, *space = x.shape
     per_group = context.hint(channels) // groups
     grouped = ops.reshape(x, (batch, groups, per_group, *space))
-    normalised = ops.normalize(grouped, range(2, len(grouped.shape)), context.single(epsilon))
+    normalised = ops.normalize(grouped, range(2, len(grouped.shape)), context.setting(epsilon))
     by_channel = (groups, per_group, *[1] * len(space))
     return ops.reshape(normalised * ops.reshape(scale, by_channel) + ops.reshape(bias, by_channel), x.shape)
 
