@@ -7,15 +7,15 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
-import sot_env
 from paddle import nn
-from sot_guards import Dispatcher
 
+import sot_env
 from sot_executor.backends.runner import native_backend
 from sot_executor.counters import Stats, counts
 from sot_executor.layers import translate_layer
 from sot_executor.options import Backend, Options
 from sot_executor.translator import cache, table_for
+from sot_guards import Dispatcher
 
 C = TypeVar("C", bound=Callable[..., Any])
 

@@ -10,9 +10,9 @@ from types import FunctionType
 from typing import Any
 
 import paddle
-import sot_hook
 from paddle import nn
 
+import sot_hook
 from sot_executor import cpython
 from sot_executor.options import Options
 from sot_executor.translator import cache, code_of, table_for

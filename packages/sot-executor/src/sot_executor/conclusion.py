@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sot_guards import Argument, CustomCode, Translation
-
 from sot_executor import reasons
 from sot_executor.cpython import reraise, set_handled_exception
 from sot_executor.emit import Emitter
@@ -24,6 +22,7 @@ from sot_executor.vm import generators
 from sot_executor.vm.handlers import Invoke
 from sot_executor.vm.locations import user_location
 from sot_executor.vm.machine import Ending, Raised, Returned, Stopped
+from sot_guards import Argument, CustomCode, Translation
 
 
 class _Abort(BaseException):
@@ -111,7 +110,7 @@ class Conclusion:
         return self._entry(finish, [*self.values, step.callee, *step.args, *step.kwargs.values()], last_line)
 
     def _frames_to_keep(self, scope: Scope) -> int:
-        """How many frames are translated again. A running generator cannot be: the interpreter takes it to its next yield."""
+        """How many frames go on in a translation. A running generator is interpreted up to its next yield."""
         frames = self.t.frames
         visible = [depth for depth, frame in enumerate(frames) if not frame.program.hidden]
         keep = {Scope.CALL: 0, Scope.FRAME: visible[-1] if visible else 0}.get(scope, len(frames))
@@ -143,7 +142,7 @@ class Conclusion:
 
     def _throwing(self, error: BaseException) -> Callable[[], Any]:
         resumer, frames, errors = self.resumer, self._real_frames(), [error]
-        return lambda: resumer.throw(frames, 0, errors.pop())()
+        return lambda: resumer.throw(frames, 0, errors.pop())()  # noqa: PLW0108 - it must not throw yet
 
 
 def _at_the_root(stop: reasons.Stop) -> reasons.Stop:

@@ -7,8 +7,6 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sot_guards import DECLINED, Constant, CustomCode, Source
-
 from sot_executor.backends.runner import BUILT_IN, GraphRunner
 from sot_executor.counters import counts
 from sot_executor.graph import Poly, Var, verify
@@ -17,6 +15,7 @@ from sot_executor.reporting import CODE, GRAPHS, Reporter
 from sot_executor.script import Script, tuple_of
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Origin, Statement, TensorRef, Value
+from sot_guards import DECLINED, Constant, CustomCode, Source
 
 _DISPLAYS: Mapping[Any, Callable[[list[str]], str]] = {
     opcodes.build_tuple: tuple_of,

@@ -6,9 +6,6 @@ import abc
 import functools
 from typing import Any, SupportsIndex
 
-from paddle import nn
-from sot_guards import Dispatcher
-
 from sot_executor.options import Options
 from sot_executor.translator import cache
 
@@ -17,20 +14,20 @@ class Translated:
     """The first base of every translated layer's class. The second is the original's class."""
 
     __slots__ = ()
-    __call__: Dispatcher
+    __call__: Any  # a Dispatcher
 
     def __init_subclass__(cls) -> None:
         """The original's class is not told of this subclass: it might register it in its own place."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from sot_executor.api import symbolic_translate  # noqa: PLC0415 - it imports this module
+        from sot_executor.api import symbolic_translate
 
         return functools.partial(symbolic_translate, **vars(self.__call__.options)), (self.__call__.target,)
 
     __deepcopy__ = __copy__ = None  # so that copies go through `__reduce_ex__`, whatever the original defines
 
 
-def translate_layer(layer: nn.Layer, options: Options) -> Any:
+def translate_layer(layer: Any, options: Options) -> Any:
     if isinstance(layer, Translated):
         layer = layer.__call__.target
     original = type(layer)

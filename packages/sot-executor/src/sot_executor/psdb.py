@@ -49,12 +49,12 @@ def assert_true(condition: object) -> None:
     functions.assert_true(condition)
 
 
-def print(*args: object, **kwargs: Any) -> None:  # noqa: A001
+def print(*args: object, **kwargs: Any) -> None:
     """Print on every call, with no graph break. Tensors are shown as they are when the graph has run."""
-    builtins.print(*args, **kwargs)
+    builtins.print(*args, **kwargs)  # noqa: T201
 
 
-def breakpoint() -> None:  # noqa: A001
+def breakpoint() -> None:
     """Enter pdb in the calling frame, the rest of which runs in the interpreter."""
     pdb.Pdb().set_trace(sys._getframe(1))
 

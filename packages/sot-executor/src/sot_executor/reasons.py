@@ -29,7 +29,7 @@ class Reason:
         return Stop(self, self.what.format(**details))
 
 
-class Stop(Exception):  # noqa: N818 - not an error
+class Stop(Exception):
     """Ends the translation. Whoever raises it has not yet changed anything for this instruction."""
 
     def __init__(self, reason: Reason, message: str) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from types import CodeType
 
 from sot_env import Settings
-
 from sot_executor import psdb, reasons
 from sot_executor.counters import counts
 from sot_executor.errors import GraphBreakError, InternalError, TranslationWarning

@@ -11,8 +11,21 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import paddle
+
 import sot_env
+import sot_executor.models  # noqa: F401 - fills the registries
 import sot_hook
+from sot_executor import reasons
+from sot_executor.conclusion import Conclusion
+from sot_executor.counters import counts
+from sot_executor.graph import Location
+from sot_executor.options import check_backend_name
+from sot_executor.reporting import EVENTS, Reporter, warn
+from sot_executor.resume.frame import unflatten
+from sot_executor.resume.resumer import Continuation, Resumer
+from sot_executor.trace.trace import Trace
+from sot_executor.vm.handlers import Invoke
+from sot_executor.vm.machine import Machine
 from sot_guards import (
     Argument,
     Attr,
@@ -26,19 +39,6 @@ from sot_guards import (
     Table,
     Translation,
 )
-
-import sot_executor.models  # noqa: F401 - fills the registries
-from sot_executor import reasons
-from sot_executor.conclusion import Conclusion
-from sot_executor.counters import counts
-from sot_executor.graph import Location
-from sot_executor.options import check_backend_name
-from sot_executor.reporting import EVENTS, Reporter, warn
-from sot_executor.resume.frame import unflatten
-from sot_executor.resume.resumer import Continuation, Resumer
-from sot_executor.trace.trace import Trace
-from sot_executor.vm.handlers import Invoke
-from sot_executor.vm.machine import Machine
 
 SECONDS_FOR_ONE_CODE = 40.0
 SECONDS_IN_ALL = 15 * 60.0

@@ -9,7 +9,6 @@ from typing import Any
 
 import paddle
 from paddle.base import core
-from sot_guards import DECLINED
 
 from sot_executor import reasons
 from sot_executor.errors import GraphBreakError, InternalError, asks_for_break
@@ -17,13 +16,14 @@ from sot_executor.graph import FunctionGraph, Var
 from sot_executor.ops.modes import MODES
 from sot_executor.options import Backend, Compiled
 from sot_executor.reporting import Reporter
+from sot_guards import DECLINED
 
 
 @functools.cache
 def native_backend() -> ModuleType | None:
     """Loading LLVM takes time and memory, so it waits until a graph needs it. None without `sot-kernels`."""
     try:
-        from sot_executor.backends import native  # noqa: PLC0415
+        from sot_executor.backends import native
     except ModuleNotFoundError as error:
         if error.name not in ("sot_kernels", "llvmlite"):
             raise
@@ -37,7 +37,7 @@ def _replay(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
 
 def _native(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
     native = native_backend()
-    return native.compile_native(graph, example_inputs) if native else graph.replay  # type: ignore[no-any-return]
+    return native.compile_native(graph, example_inputs) if native else graph.replay
 
 
 BUILT_IN: dict[str, Backend] = {"replay": _replay, "native": _native}
@@ -71,7 +71,7 @@ class GraphRunner:
         try:
             compiled = self._backend(self.graph, inputs)
             if not callable(compiled):
-                raise TypeError(f"the backend returned {type(compiled).__name__}, not a callable")  # noqa: TRY301
+                raise TypeError(f"the backend returned {type(compiled).__name__}, not a callable")
             self._namespace["run"] = compiled
         except Exception as error:
             self._report(error)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sot_guards import Call, Source
 
 from sot_executor import reasons
 from sot_executor.models.scalars import pure
@@ -19,6 +18,7 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import opaque
 from sot_executor.vm.registry import Model, models, readers
+from sot_guards import Call, Source
 
 for _name in ("dtype", "shape", "ndim", "size"):
     readers.add([vars(np.ndarray)[_name]], functools.partial(fields.get, name=_name))

@@ -9,7 +9,6 @@ from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace, Wra
 from typing import Any, TypeAlias
 
 from paddle.base import core
-from sot_guards import MISSING
 
 from sot_executor import cpython, reasons
 from sot_executor.models import descriptors
@@ -23,6 +22,7 @@ from sot_executor.trace.value import Thrown, Value, const
 from sot_executor.vm import variables
 from sot_executor.vm.calls import apply, call, call_method
 from sot_executor.vm.registry import Result, methods, models, readers
+from sot_guards import MISSING
 
 Getter: TypeAlias = Callable[[Trace, Value, str], Result | None]
 
@@ -51,9 +51,9 @@ def _overrides_instance(t: Trace, inherited: Value) -> bool:
 
 def _from_class(t: Trace, cls: Value, name: str) -> Result | None:
     from_metaclass = classes.lookup(t, type(cls.obj), name)
-    if from_metaclass is None or not _overrides_instance(t, from_metaclass):
-        if own := classes.lookup(t, t.pin(cls), name):
-            return descriptors.bind(t, own, None, cls)
+    overridden = from_metaclass is not None and _overrides_instance(t, from_metaclass)
+    if not overridden and (own := classes.lookup(t, t.pin(cls), name)):
+        return descriptors.bind(t, own, None, cls)
     return from_metaclass and descriptors.bind(t, from_metaclass, cls, t.class_of(cls))
 
 

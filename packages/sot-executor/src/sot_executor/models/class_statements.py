@@ -30,13 +30,17 @@ def _too_much() -> reasons.Stop:
 
 @models(builtins.__build_class__)
 def build_class(t: Trace, body: Value, name: Value, /, *bases: Value) -> Value:
-    plain = all(t.type_of(base) is type and classes.inherits(t, t.pin(base), "__init_subclass__", object) for base in bases)
+    plain = all(
+        t.type_of(base) is type and classes.inherits(t, t.pin(base), "__init_subclass__", object) for base in bases
+    )
     frame = enter(t, body, (), {})
     if not plain or not isinstance(frame, Frame):
         raise _too_much()
     namespace = _run_body(t, frame)
     cell = namespace.pop("__classcell__", None)
-    if _WRAPPED_BY_TYPE & namespace.keys() or any(t.type_of(member) not in _PLAIN_MEMBERS for member in namespace.values()):
+    if _WRAPPED_BY_TYPE & namespace.keys() or any(
+        t.type_of(member) not in _PLAIN_MEMBERS for member in namespace.values()
+    ):
         raise _too_much()
     members = [(const(key), value) for key, value in (*namespace.items(), *([("__classcell__", cell)] if cell else []))]
     cls = t.make(type, name, new_tuple(t, bases), mappings.new_dict(t, members))

@@ -19,8 +19,6 @@ from types import (
 )
 from typing import Any
 
-from sot_guards import Dispatcher
-
 from sot_executor import cpython, reasons
 from sot_executor.polyfills import protocols
 from sot_executor.trace import classes, fields
@@ -31,6 +29,7 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import C_METHODS, PYBIND_METHOD, Bound, apply, call
 from sot_executor.vm.registry import Registry, Result, models, readers, writers
+from sot_guards import Dispatcher
 
 # Reading a getset descriptor of these types has no effect, and gives what was last stored.
 _TRANSPARENT = (
@@ -46,7 +45,7 @@ _TRANSPARENT = (
     type,
     *C_METHODS,
 )
-_TUPLE_FIELD = type(collections.namedtuple("_", "field").field)  # type: ignore[attr-defined]
+_TUPLE_FIELD = type(Bound.method)
 
 _binders = Registry()
 
@@ -126,7 +125,7 @@ def _bind_property(t: Trace, wrapper: Value, instance: Value | None, owner: Valu
 
 @_binders(_TUPLE_FIELD)
 def _bind_tuple_field(t: Trace, getter: Value, instance: Value | None, owner: Value) -> Value:
-    return getter if instance is None else items(t, instance)[t.pin(t.query(_field_index, getter))]  # type: ignore[no-any-return]
+    return getter if instance is None else items(t, instance)[t.pin(t.query(_field_index, getter))]
 
 
 def _field_index(getter: Any) -> int:
@@ -222,7 +221,16 @@ def _explicit_get(binder: Callable[..., Result | None]) -> Callable[..., Result]
     return get
 
 
-for _cls in (FunctionType, property, staticmethod, classmethod, MemberDescriptorType, GetSetDescriptorType, PYBIND_METHOD, *C_METHODS):
+for _cls in (
+    FunctionType,
+    property,
+    staticmethod,
+    classmethod,
+    MemberDescriptorType,
+    GetSetDescriptorType,
+    PYBIND_METHOD,
+    *C_METHODS,
+):
     models.add([vars(_cls)["__get__"]], _explicit_get(_binders.get(_cls)))
 
 

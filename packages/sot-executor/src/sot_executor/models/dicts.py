@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
-from sot_guards import Length
-
 from sot_executor import reasons
 from sot_executor.polyfills import containers, opcodes, primitives, protocols
 from sot_executor.trace import classes, mappings
@@ -16,8 +14,9 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, enter
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_guards import Length
 
-KEYS, VALUES, ITEMS = (type(view) for view in ({}.keys(), {}.values(), {}.items()))
+KEYS, VALUES, ITEMS = (type(getattr({}, kind)()) for kind in ("keys", "values", "items"))
 
 
 class View(NamedTuple):
@@ -68,7 +67,7 @@ def get_item(t: Trace, mapping: Value, key: Value, /) -> Result:
         return found
     if classes.lookup(t, type(mapping.obj), "__missing__"):
         return apply(t, containers.call_missing, mapping, key)
-    t.fail(dict.__getitem__, mapping, key)
+    return t.fail(dict.__getitem__, mapping, key)
 
 
 @models(dict.get)

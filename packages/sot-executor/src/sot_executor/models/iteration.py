@@ -12,7 +12,6 @@ from types import GeneratorType
 from typing import Any, TypeAlias
 
 import paddle
-from sot_guards import MISSING, Call, Constant, Is, IsNot, Item
 
 from sot_executor import cpython, reasons
 from sot_executor.models.dicts import ITEMS, KEYS, VALUES, View, view_of
@@ -27,6 +26,7 @@ from sot_executor.trace.value import Thrown, Value, const
 from sot_executor.vm import generators, raising
 from sot_executor.vm.calls import apply, call, call_method, opaque
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_guards import MISSING, Call, Constant, Is, IsNot, Item
 
 Cursor: TypeAlias = Callable[[Any], Value]
 
@@ -46,7 +46,9 @@ _SAMPLES: list[Any] = [
     deque(),
     set(),
 ]
-_ITERATORS = {type(begin(sample)) for sample in _SAMPLES[:-1] for begin in (iter, reversed)} | {type(iter(set()))}
+_ITERATORS: set[type] = {type(begin(sample)) for sample in _SAMPLES[:-1] for begin in (iter, reversed)} | {
+    type(iter(set()))
+}
 _LOOKAHEAD = 16
 
 
@@ -164,9 +166,8 @@ def _advance(t: Trace, iterator: Value, default: Value | None = None, /) -> Valu
     if iterator.parts is None:
         iterator.parts = _Lookahead(t, iterator)
     cursor = iterator.parts
-    if isinstance(cursor, _Lookahead):
-        if t.is_edited(cursor.container) or not _is_sound(iterator.obj):
-            raise reasons.OPAQUE_OBJECT(what="an iterator over a container that has changed")
+    if isinstance(cursor, _Lookahead) and (t.is_edited(cursor.container) or not _is_sound(iterator.obj)):
+        raise reasons.OPAQUE_OBJECT(what="an iterator over a container that has changed")
     item = t.edit(iterator, next, iterator, const(DONE))
     if item is not DONE:
         return cursor(item)  # type: ignore[no-any-return]

@@ -51,7 +51,7 @@ def _query(function: Any) -> Model:
     return lambda t, /, *args: t.query(function, *args)
 
 
-models.add_missing([_TRACER["_expected_place"].fget, paddle.pir.Program.random_seed.fget], _query)
+models.add_missing([_TRACER["_expected_place"].fget, vars(core.pir.Program)["random_seed"].fget], _query)
 models.add_missing(
     [member for name, member in vars(core).items() if name.startswith("is_compiled_with_")]
     + [core.get_all_custom_device_type],

@@ -200,7 +200,7 @@ def _call_getter(polyfill: Any) -> Model:
 
 
 def _keys_of_getter(getter: Any) -> tuple[Any, ...]:
-    return getter.__reduce__()[1]  # type: ignore[no-any-return]
+    return tuple(getter.__reduce__()[1])
 
 
 for _cls, _polyfill in {
@@ -221,7 +221,7 @@ def new_weak_reference(t: Trace, referent: Value, /) -> Value:
 def dereference(t: Trace, reference: Value, /) -> Value:
     if not reference.is_fresh:
         return t.query(weakref.ref.__call__, reference)
-    return reference.parts() or const(None)  # type: ignore[no-any-return]
+    return reference.parts() or const(None)
 
 
 @models(vars(object)["__reduce_ex__"])

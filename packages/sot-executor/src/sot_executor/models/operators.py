@@ -8,8 +8,6 @@ from collections.abc import Callable
 from types import WrapperDescriptorType
 from typing import Any, TypeAlias
 
-from sot_guards import Distinct
-
 from sot_executor import cpython, reasons
 from sot_executor.models import descriptors
 from sot_executor.models.scalars import compute
@@ -22,6 +20,7 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, call, call_method
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_guards import Distinct
 
 Attempt: TypeAlias = tuple[Value, Value, Value]  # a method, its receiver, and the other operand
 
@@ -143,15 +142,15 @@ def _unary(function: Callable[..., Any], name: str) -> Model:
     return model
 
 
-for _function, _name in {
+_UNARY: dict[Any, str] = {
     operator.neg: "__neg__",
     operator.pos: "__pos__",
     operator.invert: "__invert__",
     operator.abs: "__abs__",
     abs: "__abs__",
     round: "__round__",
-}.items():
-    models.add([_function], _unary(_function, _name))
+}
+models.add_missing(_UNARY, lambda function: _unary(function, _UNARY[function]))
 
 
 def identical(t: Trace, left: Value, right: Value) -> bool:

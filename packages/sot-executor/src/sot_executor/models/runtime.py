@@ -11,8 +11,6 @@ from importlib.util import resolve_name
 from types import FunctionType
 from typing import Any
 
-from sot_guards import Dispatcher
-
 from sot_executor import psdb, reasons
 from sot_executor.bytecode.program import Program
 from sot_executor.options import Options
@@ -26,6 +24,7 @@ from sot_executor.trace.value import Value, const
 from sot_executor.vm import raising, variables
 from sot_executor.vm.calls import Keywords, apply, call, opaque
 from sot_executor.vm.registry import Model, Result, callers, models
+from sot_guards import Dispatcher
 
 _IMPORT = builtins.__import__
 

@@ -53,12 +53,11 @@ _NOT_FOLDED = frozenset(
 def compute(t: Trace, function: Callable[..., Any], left: Value, right: Value) -> Value:
     """An operator between two atoms, whose types have been guarded."""
     symbols = t.symbols
-    if type(left.obj) is int is type(right.obj) and function in _ON_SIZES:
-        if (symbols.varies(left) | symbols.varies(right)) and (
-            right.obj or function not in (operator.floordiv, operator.mod)
-        ):
-            result = _ON_SIZES[function](symbols, symbols.size_of(left), symbols.size_of(right))
-            return const(result) if isinstance(result, bool) else symbols.value_of(result)
+    on_ints = type(left.obj) is int is type(right.obj) and function in _ON_SIZES
+    fails = on_ints and not right.obj and function in (operator.floordiv, operator.mod)
+    if on_ints and not fails and (symbols.varies(left) | symbols.varies(right)):
+        result = _ON_SIZES[function](symbols, symbols.size_of(left), symbols.size_of(right))
+        return const(result) if isinstance(result, bool) else symbols.value_of(result)
     return fold(t, function, (left, right))
 
 
@@ -86,6 +85,7 @@ def _as_number(t: Trace, value: Value) -> Value:
 def _atom_method(method: Any) -> Model:
     owner, name = getattr(method, "__objclass__", None), method.__name__
     declines = name in _BINARY_METHODS and (owner, name) not in _NEVER_DECLINE
+    keeps_sizes = owner is int and vars(operator).get(name) in _ON_SIZES
 
     def model(t: Trace, receiver: Value, /, *args: Value, **kwargs: Value) -> Value:
         if owner in BUILTIN_ATOMS and name != "__format__":
@@ -93,9 +93,8 @@ def _atom_method(method: Any) -> Model:
             args = tuple(fields.plain(t, arg) for arg in args) if declines else args
         if declines and args and not is_atom_type(t.type_of(args[0])) and _defers(t, owner, args[0]):
             return const(NotImplemented)
-        if declines and owner is int and len(args) == 1 and type(receiver.obj) is int is type(args[0].obj):
-            if function := vars(operator).get(name):
-                return compute(t, function, receiver, args[0])
+        if keeps_sizes and len(args) == 1 and type(receiver.obj) is int is type(args[0].obj):
+            return compute(t, vars(operator)[name], receiver, args[0])
         return fold(t, method, (receiver, *args), kwargs)
 
     return model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -28,7 +29,7 @@ def new_size(t: Trace, members: list[Value]) -> Value:
     return t.make(Size, new_list(t, members), parts=members)
 
 
-_BUILDERS = {list: new_list, tuple: new_tuple, Size: new_size}
+_BUILDERS: dict[type, Callable[[Trace, list[Value]], Value]] = {list: new_list, tuple: new_tuple, Size: new_size}
 
 
 def known_items(t: Trace, iterable: Value) -> list[Value] | None:
@@ -212,8 +213,16 @@ def _mirrored(method: Any, roles: str) -> Model:
 _ROLES = {
     list: {"insert": "pi", "pop": "p", "clear": "", "reverse": "", "__delitem__": "p"},
     deque: {
-        **{"append": "i", "appendleft": "i", "insert": "pi", "pop": "", "popleft": "", "clear": ""},
-        **{"reverse": "", "rotate": "p", "__delitem__": "p", "__setitem__": "pi"},
+        "append": "i",
+        "appendleft": "i",
+        "insert": "pi",
+        "pop": "",
+        "popleft": "",
+        "clear": "",
+        "reverse": "",
+        "rotate": "p",
+        "__delitem__": "p",
+        "__setitem__": "pi",
     },
 }
 for _cls, _table in _ROLES.items():

@@ -27,7 +27,7 @@ from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import opaque
 from sot_executor.vm.registry import Model, methods, models, readers, substitutes, writers
 
-Tensor = paddle.Tensor
+Tensor: Any = paddle.Tensor
 _MEMBERS = vars(Tensor)
 
 
@@ -83,8 +83,8 @@ def _as_value(t: Trace, data: Any) -> Value:
 
 
 _READ_AS_NUMBERS = ("item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__")
-for _name in (*_READ_AS_NUMBERS, "numpy", "__array__", "__str__", "__repr__", "__format__"):
-    models.add_missing(methods(_name, Tensor), lambda _, name=_name: _reads_data(name))
+for _name in (*_READ_AS_NUMBERS, "numpy", "__array__", "__str__", "__format__"):
+    models.add(methods(_name, Tensor), _reads_data(_name))
 
 
 def _follows_from_guard(query: Callable[[Any], Any]) -> Model:

@@ -8,9 +8,9 @@ from typing import Any
 from paddle.autograd import PyLayer
 
 
-class _Precomputed(PyLayer):  # type: ignore[misc]
+class _Precomputed(PyLayer):
     @staticmethod
-    def forward(context: Any, prepare: Callable[[Any], Any], *inputs: Any) -> Any:
+    def forward(context: Any, prepare: Callable[[Any], Any], *_inputs: Any) -> Any:
         return prepare(context)
 
     @staticmethod

@@ -5,6 +5,7 @@ Guards determine their data, so reading it needs no graph break.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from sot_executor.graph import Node, Opaque, Poly, Size, Symbol, Var
@@ -14,13 +15,13 @@ from sot_executor.ops.table import GET_ITEM, Rule
 from sot_executor.trace.tape import Contents
 from sot_executor.trace.trace import Trace
 
-_OF_THE_SHAPE = {
+_OF_THE_SHAPE: dict[str, Callable[[Var], Size | list[Size]]] = {
     "shape": lambda x: list(x.shape),
     "shape64": lambda x: list(x.shape),
     "numel": lambda x: product(x.shape),
 }
 _IGNORE_THEIR_DATA = frozenset({*_OF_THE_SHAPE, "zeros_like", "ones_like", "full_like"})
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Size]] = {
     **dict.fromkeys(("Tensor.__add__", "Tensor.__radd__"), lambda a, b: a + b),
     **dict.fromkeys(("Tensor.__mul__", "Tensor.__rmul__"), lambda a, b: a * b),
     "Tensor.__sub__": lambda a, b: a - b,
@@ -54,10 +55,10 @@ def learn(t: Trace, node: Node, rule: Rule) -> None:
 
 def _sizes_of(node: Node, known: dict[Var, Contents]) -> Size | list[Size] | None:
     """The elements, if they are sizes that can stay symbolic."""
-    args = [known[arg].sizes if isinstance(arg, Var) and arg in known else arg for arg in node.args]
+    args: list[Any] = [known[arg].sizes if isinstance(arg, Var) and arg in known else arg for arg in node.args]
     result = node.result
     if node.op in _OF_THE_SHAPE and args:
-        return _OF_THE_SHAPE[node.op](node.args[0])  # type: ignore[no-untyped-call, no-any-return]
+        return _OF_THE_SHAPE[node.op](node.args[0])
     if node.op == "full" and len(args) > 1 and result.shape in ((), (1,)):
         return args[1] if _is_size(args[1]) else None
     if not isinstance(result, Var) or result.dtype != "int64":
@@ -65,7 +66,7 @@ def _sizes_of(node: Node, known: dict[Var, Contents]) -> Size | list[Size] | Non
     if node.op == GET_ITEM and isinstance(args[0], list) and len(args[1]) == 1 and type(args[1][0]) is int:
         return args[0][args[1][0]]  # type: ignore[no-any-return]
     if node.op in _ARITHMETIC and all(map(_is_size, args)):
-        return _ARITHMETIC[node.op](*args)  # type: ignore[no-untyped-call, no-any-return]
+        return _ARITHMETIC[node.op](*args)
     return None
 
 

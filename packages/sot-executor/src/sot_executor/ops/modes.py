@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import paddle
 from paddle.base import core
 
 from sot_executor.graph import Node
@@ -15,7 +14,7 @@ from sot_executor.trace.value import Value, const
 
 # `auto_cast` switches itself off on the CPU, and asking for its level takes as long as a small op.
 _HAS_ACCELERATOR = bool(
-    paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu() or core.get_all_custom_device_type()
+    core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type()
 )
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
-from sot_guards import Attr, Dimension, Is, TensorIs, TensorProbe
 
 from sot_executor import cpython, reasons
 from sot_executor.graph import Poly, Size, Var
@@ -18,15 +17,17 @@ from sot_executor.trace.folding import SLICE_PARTS
 from sot_executor.trace.sequences import items
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import TensorRef, Value
+from sot_guards import Attr, Dimension, Is, TensorIs, TensorProbe
 
 _LEAST_SYMBOLIC_SIZE = {"no": 0, "0": 1, "01": 2}
+_has_storage = vars(paddle.Tensor)["_is_initialized"]
 _GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "place", "stop_gradient")}
 
 
 def describe(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...], str]:
     """The dtype, shape and device of a tensor that a graph can hold."""
     shape, place = tuple(_GETTERS["shape"](tensor)), _GETTERS["place"](tensor)
-    if not paddle.Tensor.is_dense(tensor) or not (paddle.Tensor._is_initialized(tensor) or 0 in shape):
+    if not paddle.Tensor.is_dense(tensor) or not (_has_storage(tensor) or 0 in shape):
         raise reasons.OP_ARGUMENT(kind="tensor that is sparse, distributed or not initialised")
     return _dtype_name(_GETTERS["dtype"](tensor)), shape, "cpu" if place.is_cpu_place() else str(place)
 

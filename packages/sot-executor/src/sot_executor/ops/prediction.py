@@ -18,7 +18,9 @@ _KEYWORD_ALIASES = {"dim": "axis", "input": "x", "other": "y"}
 _IGNORED_KEYWORDS = ("name", "out")
 
 
-def predict_shapes(t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: list[Shape]) -> list[Shape]:
+def predict_shapes(
+    t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: list[Shape]
+) -> list[Shape]:
     """What the rule says, if that fits what was observed. Otherwise the op's sizes are made static."""
     symbols = t.symbols
     if not symbols.sources:
@@ -41,7 +43,11 @@ def predict_shapes(t: Trace, node: Node, rule: Rule, size_tensors: Collection[Va
             if isinstance(leaf, Poly):
                 symbols.static(leaf)
     sizes = _sizes_in(arguments)
-    if rule.shape and not any(isinstance(symbols.simplify(size), Poly) for size in sizes) and rule.shape is not shapes.arange:
+    if (
+        rule.shape
+        and not any(isinstance(symbols.simplify(size), Poly) for size in sizes)
+        and rule.shape is not shapes.arange
+    ):
         return observed
     predicted = _ask(t, rule, args, named)
     if predicted is not None:

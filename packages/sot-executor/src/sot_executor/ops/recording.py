@@ -59,7 +59,9 @@ class _Recording:
         if node.fallible and t.tape.wrote_input:
             raise reasons.FALLIBLE_AFTER_WRITE(op=node.op)
         try:
-            result = node.target(*[arg.obj for arg in self.args], **{name: arg.obj for name, arg in self.kwargs.items()})
+            result = node.target(
+                *[arg.obj for arg in self.args], **{name: arg.obj for name, arg in self.kwargs.items()}
+            )
         except Exception as error:
             if asks_for_break(error):
                 raise reasons.MARKED_ERROR(error=f"a {type(error).__name__} from {node.op}") from None
@@ -114,9 +116,9 @@ class _Recording:
         """Whether the op can raise on some call that passes the guards."""
         node = self.node
         if node.op in (GET_ITEM, SET_ITEM):
-            return any(isinstance(leaf, (Var, Opaque)) and not self._is_mask(leaf) for leaf in leaves(node.args[1])) or (
-                any(map(self._is_mask, leaves(node.args[1]))) and isinstance(node.args[-1], Var)
-            )
+            return any(
+                isinstance(leaf, (Var, Opaque)) and not self._is_mask(leaf) for leaf in leaves(node.args[1])
+            ) or (any(map(self._is_mask, leaves(node.args[1]))) and isinstance(node.args[-1], Var))
         if node.op in DIVISIONS or node.op.removesuffix("_") in DIVISIONS:
             divisor = node.args[1] if len(node.args) > 1 and "__r" not in node.op else None
             safe = type(divisor) in (int, float) and not -1 <= divisor < 1  # type: ignore[operator]

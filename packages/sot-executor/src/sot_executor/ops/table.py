@@ -168,8 +168,8 @@ RULES: dict[str, Rule] = {
     "py_layer": Rule(tensors=ANY, view=True, fallible=True),
     # Ops whose results have shapes that only data can tell
     **_rows(
-        "nonzero masked_select unique unique_consecutive nms bincount repeat_interleave_with_tensor_index sequence_mask "
-        "multiclass_nms3 matrix_nms generate_proposals distribute_fpn_proposals segment_pool lstsq",
+        "nonzero masked_select unique unique_consecutive nms bincount repeat_interleave_with_tensor_index "
+        "sequence_mask multiclass_nms3 matrix_nms generate_proposals distribute_fpn_proposals segment_pool lstsq",
         data_dependent=True,
     ),
 }

@@ -5,9 +5,10 @@ Their globals are trusted and never guarded: they import names, not modules.
 """
 
 import os
+from pathlib import Path
 from types import CodeType
 
-_FOLDER = os.path.dirname(__file__) + os.sep
+_FOLDER = f"{Path(__file__).parent}{os.sep}"
 
 
 def owns(code: CodeType) -> bool:

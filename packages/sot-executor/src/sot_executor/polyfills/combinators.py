@@ -56,7 +56,7 @@ class Count(Advancing):
 class Repeat(Advancing):
     __slots__ = ("_item", "_turns")
 
-    def __init__(self, object: Any, times: Any = DONE) -> None:  # noqa: A002 - the C function's own name for it
+    def __init__(self, object: Any, times: Any = DONE) -> None:
         self._item, self._turns = object, None if times is DONE else iter(range(times))
 
     def advance(self) -> Any:

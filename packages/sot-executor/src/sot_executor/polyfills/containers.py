@@ -12,10 +12,9 @@ from operator import eq, index, ne, setitem
 from sys import maxsize
 from typing import Any
 
-from sot_guards import MISSING
-
 from sot_executor.polyfills.opcodes import is_iterable
 from sot_executor.polyfills.primitives import has_type, matches, refuse, special, stored_items, stored_pairs
+from sot_guards import MISSING
 
 # Sequences
 
@@ -93,7 +92,7 @@ def list_sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) ->
 
 
 def tuple_new(cls: type, iterable: Iterable[Any]) -> Any:
-    return tuple.__new__(cls, list(iterable))  # type: ignore[type-var]
+    return tuple.__new__(cls, list(iterable))
 
 
 def new_deque(iterable: Iterable[Any] = (), maxlen: int | None = None) -> deque[Any]:

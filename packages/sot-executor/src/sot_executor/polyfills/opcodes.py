@@ -7,9 +7,8 @@ from sys import modules
 from types import CodeType, FunctionType
 from typing import Any
 
-from sot_guards import MISSING
-
 from sot_executor.polyfills.primitives import defines, has_type, refuse, special, type_name
+from sot_guards import MISSING
 
 DONE = type("Done", (), {"__repr__": lambda _: "DONE"})()
 """What a `for` loop gets from an iterator that has ended."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from sot_guards import MISSING
-
 from sot_executor.polyfills.primitives import has_type, type_name
+from sot_guards import MISSING
 
 SEQUENCE = 1 << 5
 MAPPING = 1 << 6

@@ -7,9 +7,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sot_guards import MISSING
-
 from sot_executor import cpython
+from sot_guards import MISSING
 
 _FEW_ROWS = 10_000
 

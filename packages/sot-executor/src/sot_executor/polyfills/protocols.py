@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from operator import index
 from typing import Any
 
-from sot_guards import MISSING
-
 from sot_executor.polyfills.primitives import defines, has_type, matches, refuse, special, type_name
+from sot_guards import MISSING
 
 
 def call_descriptor(descriptor: Any, receiver: object, /, *args: Any, **kwargs: Any) -> Any:

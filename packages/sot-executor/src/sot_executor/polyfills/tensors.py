@@ -12,7 +12,7 @@ from sot_executor.ops.autograd import attach_backward
 
 
 def element_count(cls: type, shape: list[int]) -> Any:
-    count = int.__new__(cls, prod(shape))  # type: ignore[type-var]
+    count: Any = int.__new__(cls, prod(shape))
     count.as_shape = shape
     return count
 

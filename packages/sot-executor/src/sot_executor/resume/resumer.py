@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall
-
 from sot_executor.bytecode.program import Literal, Op
 from sot_executor.cpython import reraise
 from sot_executor.polyfills.opcodes import leaving_generator
 from sot_executor.resume.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.resume.real_frames import Action, add_traceback, beneath, rest_of
+from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +72,11 @@ class Exit:
         self.resumer, self.layouts, self.keep = resumer, layouts, keep
 
     @functools.cached_property
-    def _here(self) -> Dispatcher:
+    def _here(self) -> Any:
         return self.resumer.dispatcher(self.layouts)
 
     @functools.cached_property
-    def after_step(self) -> Dispatcher:
+    def after_step(self) -> Any:
         *outer, inner = self.layouts
         return self.resumer.dispatcher((*outer, inner._replace(stack=(*inner.stack, True))))
 

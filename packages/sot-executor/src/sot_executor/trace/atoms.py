@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from types import CodeType, EllipsisType, NoneType, NotImplementedType
+from typing import Any
 
 import numpy as np
 from paddle.base import core
@@ -15,7 +16,7 @@ NUMPY_ATOMS = NUMPY_SCALARS | {type(np.dtype(scalar)) for scalar in NUMPY_SCALAR
 LIMITS = frozenset({np.finfo, np.iinfo, core.finfo, core.iinfo})
 PLACES = frozenset({core.Place, *core.Place.__subclasses__()})
 PADDLE_ATOMS = PLACES | {core.DataType, core.VarDesc.VarType, core.AmpLevel}
-ATOMS: frozenset[type] = frozenset(BUILTIN_ATOMS | NUMPY_ATOMS | PADDLE_ATOMS | LIMITS)
+ATOMS: frozenset[Any] = frozenset(BUILTIN_ATOMS | NUMPY_ATOMS | PADDLE_ATOMS | LIMITS)
 
 _ATOM_IDS = frozenset(map(id, ATOMS))
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
-from sot_guards import MISSING, ClassAttr, Is, IsNot
-
 from sot_executor import cpython, polyfills
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
+from sot_guards import MISSING, ClassAttr, Is, IsNot
 
 
 def lookup(t: Trace, cls: type, name: str) -> Value | None:

@@ -6,12 +6,11 @@ import threading
 from types import CellType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from sot_guards import MISSING, Attr, CellContents, InstanceDict, Is, IsNot, Source
-
 from sot_executor import cpython, reasons
 from sot_executor.trace.atoms import is_atom_type, is_literal
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
+from sot_guards import MISSING, Attr, CellContents, InstanceDict, Is, IsNot, Source
 
 _CONTENTS = "cell_contents"
 _PLAIN, _TRUE = "<plain>", "<true>"

@@ -7,7 +7,6 @@ from types import BuiltinFunctionType, GenericAlias, UnionType
 from typing import Any
 
 import paddle
-from sot_guards import Call, Source
 
 from sot_executor import cpython, reasons
 from sot_executor.polyfills.opcodes import build_list, build_tuple
@@ -17,6 +16,7 @@ from sot_executor.trace.sequences import items
 from sot_executor.trace.symbols import MAX_DEPTH
 from sot_executor.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.trace.value import Value, const
+from sot_guards import Call, Source
 
 SLICE_PARTS = ("start", "stop", "step")
 _BUILDERS = {tuple: build_tuple, list: build_list, paddle.Size: build_list}

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
-from sot_guards import MISSING, Is, IsNot, Item, KeysAre, Lookup
 
 from sot_executor import cpython, reasons
 from sot_executor.polyfills.opcodes import build_dict
@@ -19,6 +18,7 @@ from sot_executor.trace.fields import plain
 from sot_executor.trace.sequences import MAX_ITEMS, items
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
+from sot_guards import MISSING, Is, IsNot, Item, KeysAre, Lookup
 
 PRESENT = const(True)
 _STORAGES = (OrderedDict, dict, set, frozenset)
@@ -74,9 +74,9 @@ def token(t: Trace, key: Value) -> Hashable:
     if classes.inherits(t, cls, "__hash__", tuple) and classes.inherits(t, cls, "__eq__", tuple):
         return tuple([token(t, item) for item in items(t, key)])
     for base in (int, str):
-        if cpython.is_subtype(cls, base) and classes.inherits(t, cls, "__eq__", base):
-            if classes.inherits(t, cls, "__hash__", base, enum.Enum):
-                return token(t, plain(t, key))
+        compares_as_base = cpython.is_subtype(cls, base) and classes.inherits(t, cls, "__eq__", base)
+        if compares_as_base and classes.inherits(t, cls, "__hash__", base, enum.Enum):
+            return token(t, plain(t, key))
     hashed_by_identity = classes.inherits(t, cls, "__hash__", *_HASHED_BY_IDENTITY)
     if hashed_by_identity and (isinstance(key.obj, paddle.Tensor) or classes.inherits(t, cls, "__eq__", object)):
         t.rely_on_identity(key)

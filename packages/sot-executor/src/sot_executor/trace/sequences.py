@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sot_guards import Call, Item, Length, LengthIs
-
 from sot_executor import cpython, reasons
 from sot_executor.polyfills.opcodes import build_list, build_tuple
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
+from sot_guards import Call, Item, Length, LengthIs
 
 MAX_ITEMS = 100_000
 

@@ -13,11 +13,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sot_guards import Call, Constant, Equals, Guard, Is, Source, TypeIs
-
 from sot_executor.graph import Poly, Size, Symbol
 from sot_executor.graph.sizes import exact_quotient, hint, terms_of
 from sot_executor.trace.value import Value, const
+from sot_guards import Call, Constant, Equals, Guard, Is, Source, TypeIs
 
 MAX_DEPTH = 50  # of one expression; a value that was computed in more steps is specialised
 _MAX_TERMS = 8
@@ -51,7 +50,7 @@ class Symbols:
         if self._dynamic is not None:
             return self._dynamic
         before = self._history.setdefault(key, now)
-        if before is VARIES or (type(before) is type(now) and before != now and now == now):  # noqa: PLR0124
+        if before is VARIES or (type(before) is type(now) and before != now and now == now):
             self._history[key] = VARIES
             return True
         self._history[key] = now
@@ -70,7 +69,7 @@ class Symbols:
             value.parts = Poly.of(self.symbol(value.source, value.obj)) if cls is int else Varying()
         return True
 
-    def symbol(self, source: Source, now: int | float, least: float = -math.inf, depth: int = 0) -> Symbol:
+    def symbol(self, source: Source, now: float, least: float = -math.inf, depth: int = 0) -> Symbol:
         if source not in self._by_source:
             symbol = self._by_source[source] = Symbol(f"s{len(self.sources)}", now)
             self.sources[symbol], self._depths[symbol] = source, depth
@@ -118,7 +117,7 @@ class Symbols:
     def depth_of_size(self, size: Size) -> int:
         return max((self._depths[s] for monomial, _ in terms_of(size) for s in monomial), default=0)
 
-    def derived(self, source: Source, obj: int | float | str, depth: int, least: float = -math.inf) -> Value:
+    def derived(self, source: Source, obj: float | str, depth: int, least: float = -math.inf) -> Value:
         """The result of a pure function of varying values. The guard also shows that it does not raise."""
         if isinstance(obj, bool):
             self._assume(Is(source, obj))

@@ -6,12 +6,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from sot_guards import Source
-
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
 from sot_executor.graph.ir import inputs_of, map_leaves
 from sot_executor.trace.symbols import Symbols
 from sot_executor.trace.value import Value
+from sot_guards import Source
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -10,8 +10,6 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from sot_env import Settings
-from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
-
 from sot_executor import cpython, reasons
 from sot_executor.options import Options
 from sot_executor.resume.frame import NULL, Frame
@@ -19,6 +17,7 @@ from sot_executor.trace.atoms import SINGLETONS, is_atom_type
 from sot_executor.trace.symbols import Symbols
 from sot_executor.trace.tape import Tape
 from sot_executor.trace.value import Statement, TensorRef, Thrown, Value, const
+from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
 
 if TYPE_CHECKING:
     from sot_executor.vm.generators import GeneratorState

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from sot_guards import Constant, Source
-
 from sot_executor.graph import Poly, Var
+from sot_guards import Constant, Source
 
 _serials = itertools.count()
 
@@ -83,7 +82,7 @@ def const(obj: Any) -> Value:
     return Value(obj, None)
 
 
-class Thrown(Exception):  # noqa: N818 - not an error of ours
+class Thrown(Exception):
     """The translated program raised `error`."""
 
     def __init__(self, error: Value) -> None:

@@ -86,12 +86,15 @@ def call_method(
     return enter(t, t.fixed(call_descriptor), [method, receiver, *args], kwargs)
 
 
-models.add([call_descriptor], lambda t, method, receiver, /, *args, **kwargs: call_method(t, method, receiver, args, kwargs))
+models.add(
+    [call_descriptor], lambda t, method, receiver, /, *args, **kwargs: call_method(t, method, receiver, args, kwargs)
+)
 
 
-def opaque(obj: object) -> reasons.Stop:
+def opaque(obj: Any) -> reasons.Stop:
     named = isinstance(obj, type) or type(obj) in (FunctionType, BuiltinFunctionType, MethodWrapperType, *C_METHODS)
-    return reasons.OPAQUE_CALL(name=obj.__qualname__.removeprefix("PyCapsule.") or "a property in C++" if named else f"a {cpython.name_of(type(obj))}")  # type: ignore[attr-defined]
+    name = obj.__qualname__.removeprefix("PyCapsule.") if named else ""
+    return reasons.OPAQUE_CALL(name=name or f"a {cpython.name_of(type(obj))}")
 
 
 def _check_receiver(t: Trace, callee: Value, args: Sequence[Value]) -> None:
@@ -180,7 +183,7 @@ def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
             extra.append((const(name), value))
         else:
             return None
-    for slot in range(len(args) if len(args) < positional else positional, named):
+    for slot in range(min(positional, len(args)), named):
         if slots[slot] is NULL:
             default = _default(t, function, names[slot], slot - positional)
             if default is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -13,7 +14,7 @@ import paddle
 from sot_executor.graph import Location
 from sot_executor.resume.frame import Frame
 
-_PACKAGES = tuple(os.path.dirname(path) + os.sep for path in (paddle.__file__, os.path.dirname(__file__)))
+_PACKAGES = tuple(f"{folder}{os.sep}" for folder in (Path(paddle.__file__).parent, Path(__file__).parents[1]))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

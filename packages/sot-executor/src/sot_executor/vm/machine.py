@@ -91,7 +91,7 @@ class Machine:
         t = self.t
         if isinstance(request, Propagate):
             uncaught = raising.unwind(t, request.error)
-            return uncaught and Raised(uncaught)
+            return Raised(uncaught) if uncaught else None
         if isinstance(request, Invoke):
             self._call = request
             if len(t.frames) >= MAX_DEPTH:
@@ -138,4 +138,5 @@ class Machine:
     def _rewind(self) -> None:
         """Back to the start of the instruction, which has changed nothing but its frame."""
         if self._checkpoint is not None and self.t.frames and self.t.frames[-1] is self._checkpoint[0]:
-            frame, frame.pc, frame.stack = self._checkpoint
+            frame = self.t.frames[-1]
+            _, frame.pc, frame.stack = self._checkpoint
