@@ -7,6 +7,7 @@ import functools
 from typing import Any, SupportsIndex
 
 from sot_executor.options import Options
+from sot_executor.polyfills.translated import call_layer
 from sot_executor.translator import cache
 
 
@@ -14,7 +15,9 @@ class Translated:
     """The first base of every translated layer's class. The second is the original's class."""
 
     __slots__ = ()
-    __call__: Any  # a Dispatcher
+    _sot_dispatcher: Any  # in a slot, so that it is not among the shared attributes
+
+    __call__ = call_layer
 
     def __init_subclass__(cls) -> None:
         """The original's class is not told of this subclass: it might register it in its own place."""
@@ -22,18 +25,19 @@ class Translated:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         from sot_executor.api import symbolic_translate
 
-        return functools.partial(symbolic_translate, **vars(self.__call__.options)), (self.__call__.target,)
+        return functools.partial(symbolic_translate, **vars(self._sot_dispatcher.options)), (
+            self._sot_dispatcher.target,
+        )
 
     __deepcopy__ = __copy__ = None  # so that copies go through `__reduce_ex__`, whatever the original defines
 
 
 def translate_layer(layer: Any, options: Options) -> Any:
     if isinstance(layer, Translated):
-        layer = layer.__call__.target
+        layer = layer._sot_dispatcher.target
     original = type(layer)
-    # In a slot, the dispatcher is called with no Python frame between, and is not among the shared attributes.
     namespace = {
-        "__slots__": ("__call__",),
+        "__slots__": ("_sot_dispatcher",),
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
@@ -42,5 +46,7 @@ def translate_layer(layer: Any, options: Options) -> Any:
     create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
     twin = object.__new__(create(metaclass, original.__name__, (Translated, original), namespace))
     object.__setattr__(twin, "__dict__", vars(layer))
-    object.__setattr__(twin, "__call__", cache.dispatcher(layer, cache.new_table(original.__qualname__), options))
+    object.__setattr__(
+        twin, "_sot_dispatcher", cache.dispatcher(layer, cache.new_table(original.__qualname__), options)
+    )
     return twin
