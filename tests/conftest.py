@@ -1,4 +1,11 @@
+import os
+import tempfile
+
 from hypothesis import HealthCheck, settings
+
+# No test, and no process that one starts, touches the user's own cache. The folder is deleted at exit.
+_KERNELS = tempfile.TemporaryDirectory(prefix="sot-kernels-")
+os.environ["SOT_CACHE_DIR"] = _KERNELS.name
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(

@@ -1,6 +1,7 @@
 """A small tensor IR, and its compiler to vectorised machine code."""
 
 from sot_kernels import ops
+from sot_kernels.codegen.disk_cache import DiskCache
 from sot_kernels.codegen.target import Target
 from sot_kernels.compiler import Executable, compile_program
 from sot_kernels.ir.primitives import IRError
@@ -11,6 +12,7 @@ from sot_kernels.ir.values import Value, param
 __all__ = [
     "CheckError",
     "Dim",
+    "DiskCache",
     "Executable",
     "IRError",
     "Program",

@@ -13,6 +13,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from sot_kernels.codegen.disk_cache import remembered
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.codegen.target import Target
 
@@ -39,10 +40,11 @@ class Code:
 
 
 def link(function: Function, target: Target, imports: Mapping[str, Code] | None = None) -> Code:
-    """Compile and load a function. Names that `imports` lacks are looked up in the process."""
+    """Compile a function, or find it on disk, and load it. Names that `imports` lacks are looked up in the process."""
     imports = imports or {}
+    image = remembered(f"{target}\n{function.text(_ENTRY)}", lambda: object_code(function, target))
     with _lock:
-        builder = llvm.JITLibraryBuilder().add_object_img(object_code(function, target)).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for name, code in imports.items():
             builder.import_symbol(name, code.address)
         library = builder.export_symbol(_ENTRY).link(_linker(), f"sot{next(_serials)}")

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from sot_executor.backends.native import exchange, portable
+from sot_executor.backends.native.caching import disk_cache
 from sot_executor.backends.native.regions import Region, partition
 from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
 from sot_executor.graph.replay import mentions, write_node
@@ -65,7 +66,8 @@ def _locals(part: Region | Node) -> list[Var]:
 
 def _write_region(script: Script, region: Region, symbols: Sequence[Symbol]) -> None:
     program = region.program
-    call = (exchange if exchange.is_available() else portable).bind(compile_program(program), len(region.numbers))
+    with disk_cache():
+        call = (exchange if exchange.is_available() else portable).bind(compile_program(program), len(region.numbers))
     arguments = ", ".join([*program.size_names, *map(str, (*region.numbers, *region.tensors))])
     inputs: list[Input] = [*symbols, *region.tensors]
     replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")

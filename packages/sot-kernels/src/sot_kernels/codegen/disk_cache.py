@@ -1,0 +1,138 @@
+"""Compiled code in files, shared between processes. Whatever goes wrong here costs a recompile and nothing else."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+_SUFFIX = ".sot-kernel"
+# An entry, or the draft of one. The folder may hold anything else, and that is left alone.
+_OWN_NAME = re.compile(rf"[0-9a-f]{{64}}(\.\w+)?{re.escape(_SUFFIX)}")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_SLACK = 8  # the folder is measured each time this fraction of the limit has been written
+
+_in_use: ContextVar[DiskCache | None] = ContextVar("disk cache", default=None)
+
+
+class DiskCache:
+    """At most about `limit` bytes of compiled code in `folder`. The least recently used goes first."""
+
+    def __init__(self, folder: Path, limit: int = 64 << 20) -> None:
+        self.folder, self.limit = folder, limit
+        self._allowance = 0  # bytes that may be written before the next trim
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """What this thread or task compiles in the block is looked up here, and kept here."""
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+    def usage(self) -> tuple[int, int]:
+        """The number of files, and their bytes."""
+        files = self._files()
+        return len(files), sum(status.st_size for status in files.values())
+
+    def clear(self) -> None:
+        """Delete the cache's own files. Raises `OSError` if one of them cannot be deleted."""
+        for path in self._files():
+            path.unlink(missing_ok=True)
+
+    def fetch(self, key: str, produce: Callable[[], bytes]) -> bytes:
+        """What `produce` returns, or returned for this key in any process with the same compiler."""
+        name = hashlib.sha256(compiler_version() + key.encode()).hexdigest()
+        with suppress(OSError):
+            if (found := self._read(name)) is not None:
+                return found
+        payload = produce()
+        with suppress(OSError):
+            self._write(name, payload)
+        return payload
+
+    def _read(self, name: str) -> bytes | None:
+        if not _is_private(self.folder.stat()):
+            return None
+        # Without blocking, in case the name is a pipe's. The open file is judged too, since the folder can be swapped.
+        with open(self.folder / f"{name}{_SUFFIX}", "rb", opener=_open_without_blocking) as file:
+            status = os.fstat(file.fileno())
+            if not (stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= self.limit):
+                return None
+            checksum, payload = file.read(_CHECKSUM_BYTES), file.read()
+            with suppress(OSError):  # a read-only cache still serves
+                os.utime(file.fileno())
+        return payload if checksum == _checksum(name, payload) else None
+
+    def _write(self, name: str, payload: bytes) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(self.folder.stat()):
+            return
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, f"{name}.", self.folder)
+        try:
+            # No fsync: the checksum exposes a file that a crash has left incomplete.
+            with os.fdopen(descriptor, "wb") as file:
+                self._allowance -= file.write(_checksum(name, payload) + payload)
+            Path(draft).replace(self.folder / f"{name}{_SUFFIX}")
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        if self._allowance < 0:
+            self._trim()
+
+    def _trim(self) -> None:
+        """Make room for the next allowance."""
+        self._allowance = self.limit // _SLACK
+        total = self._allowance
+        for path, status in sorted(self._files().items(), key=lambda item: -item[1].st_mtime_ns):
+            total += status.st_size
+            if total > self.limit:
+                path.unlink(missing_ok=True)
+
+    def _files(self) -> dict[Path, os.stat_result]:
+        files = {}
+        with suppress(OSError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # another process is trimming too
+                    if _OWN_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                        files[Path(entry)] = entry.stat(follow_symlinks=False)
+        return files
+
+
+def remembered(key: str, produce: Callable[[], bytes]) -> bytes:
+    """`produce()`, through the cache that is in use, if there is one."""
+    cache = _in_use.get()
+    return cache.fetch(key, produce) if cache else produce()
+
+
+@functools.cache
+def compiler_version() -> bytes:
+    """A digest of LLVM's version and of this package's source, so that an edit retires the old code too."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    """It covers the name, so that a sound entry under another's name is refused."""
+    return hashlib.sha256(name.encode() + payload).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Loading code is running it, so nobody else may have written it. Windows does not tell, and gets no cache."""
+    return os.name == "posix" and status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _open_without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
