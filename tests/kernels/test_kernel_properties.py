@@ -22,16 +22,24 @@ if "+avx2" in HOST.features and "+fma" in HOST.features:
 class RandomProgram:
     """Works on small whole numbers, so that every order of summation gives exactly the same result."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, convolutional=False):
         self.rng = rng
-        self.dtype = rng.choice(["float32", "float32", "float64", "int64", "int32"])
+        self.dtype = rng.choice(["float32", "float32", "float64", "int64", "int32"][: 3 if convolutional else 5])
         self.sizes = {"n": rng.choice(LENGTHS[1:])}
         self.params, self.values = [], []
-        self.fresh([self.length() for _ in range(rng.randint(0, 3))])
+        self.fresh(self.image_shape() if convolutional else [self.length() for _ in range(rng.randint(0, 3))])
         steps = [self.arithmetic] * 3 + [self.reduce, self.transpose, self.reshape, self.window, self.update]
-        steps += [self.concat, self.take, self.matmul, self.select, self.normalise]
-        for _ in range(rng.randint(1, 10)):
-            value = rng.choice(steps)(rng.choice(self.values[-3:]))
+        steps += [self.concat, self.take, self.matmul, self.select, self.normalise, self.pool]
+        if convolutional:
+            steps = [self.convolve] * 4 + [
+                self.convolve_transposed,
+                self.pool,
+                self.arithmetic,
+                self.select,
+                self.window,
+            ]
+        for _ in range(rng.randint(1, 4 if convolutional else 10)):
+            value = rng.choice(steps)(self.values[-1] if convolutional else rng.choice(self.values[-3:]))
             if value is not None and resolve(volume(value.shape), self.sizes) < 400_000:
                 self.values.append(value)
         updates = {p: self.like(p) for p in self.params if rng.random() < 0.3}
@@ -109,6 +117,43 @@ class RandomProgram:
         right = ops.transpose(self.fresh(shape[i] for i in swapped), swapped) if is_transposed else self.fresh(shape)
         return ops.clamp(x @ right, -20, 20)
 
+    def image_shape(self):
+        space = [self.length() for _ in range(self.rng.choice([1, 2, 2, 2]))]
+        space = [3, 2, space[0]] if self.rng.random() < 0.15 else space
+        return [self.rng.choice([1, 2, dim("n")]), self.rng.choice([1, 2, 6]), *space]
+
+    def slide(self, size):
+        """Its windows may start and end anywhere, inside the axis or not."""
+        taps, before = self.rng.choice([1, 2, 3, 3, 5]), self.rng.choice([0, 1, 1, 2, -1])
+        if self.rng.random() < 0.5:
+            return ops.Slide(taps, size, 1, self.rng.choice([1, 1, 2]), before if taps > 1 else 0)
+        stride = self.rng.choice([1, 2, 2, 3, 5])
+        length = self.rng.choice([resolve(size, self.sizes) // stride + 1, self.length()])
+        return ops.Slide(taps, length, stride, self.rng.choice([1, 1, 2]), before)
+
+    def groups(self, x):
+        return self.rng.choice([n for n in (1, 2, x.shape[1]) if x.shape[1] % n == 0])
+
+    def convolve(self, x):
+        slides, groups = [self.slide(size) for size in x.shape[2:]], self.groups(x)
+        count = groups * self.rng.choice([1, 1, 2, 7, 50 if groups == 1 else 1])
+        filters = self.fresh([count, x.shape[1] // groups, *(slide.taps for slide in slides)])
+        bias = self.fresh([count, *[1] * len(slides)])
+        return ops.clamp(ops.convolve(x, filters, slides, groups) + bias, -20, 20)
+
+    def convolve_transposed(self, x):
+        slides = [self.slide(size)._replace(length=size, stride=self.rng.choice([1, 1, 2])) for size in x.shape[2:]]
+        filters = self.fresh([x.shape[1], self.rng.choice([1, 3]), *(slide.taps for slide in slides)])
+        space = [slide.reach for slide in slides]
+        return ops.clamp(ops.convolve_transposed(x, filters, slides, space, self.groups(x)), -20, 20)
+
+    def pool(self, x):
+        if not x.shape:
+            return None
+        taps, stride, size = self.rng.randint(1, 3), self.rng.randint(1, 4), resolve(x.shape[-1], self.sizes)
+        patches = ops.windows(ops.pad(x, [(1, 2)], -3), [ops.Slide(taps, (size + 3 - taps) // stride + 1, stride)])
+        return ops.reshape(ops.reduce("max", patches, [len(x.shape)]), patches.shape[:-1])
+
 
 def fenced(array, at_end):
     """A copy with an unreadable page just after it, or just before it."""
@@ -123,8 +168,8 @@ def fenced(array, at_end):
     return copy
 
 
-def check_random_program(rng, target):
-    made = RandomProgram(rng)
+def check_random_program(rng, target, convolutional=False):
+    made = RandomProgram(rng, convolutional)
     program, sizes = made.program, made.sizes
     numbers = np.random.default_rng(0)
     shapes = [[resolve(size, sizes) for size in p.shape] for p in program.params]
@@ -144,3 +189,10 @@ def check_random_program(rng, target):
 @given(seed=st.integers(0, 2**32))
 def test_random_programs_match_the_evaluator(target, seed):
     check_random_program(random.Random(seed + target.vector_bytes), target)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_random_convolutions_match_the_evaluator(target, seed):
+    check_random_program(random.Random(seed + target.vector_bytes), target, convolutional=True)

@@ -15,7 +15,8 @@ from sot_kernels.ir.composites import (
     softmax,
     total,
 )
-from sot_kernels.ir.primitives import Span
+from sot_kernels.ir.primitives import Slide, Span
+from sot_kernels.ir.sliding import convolve, convolve_transposed, pad, windows
 from sot_kernels.ir.values import (
     apply,
     as_value,
@@ -37,6 +38,7 @@ from sot_kernels.ir.values import (
 )
 
 __all__ = [
+    "Slide",
     "Span",
     "apply",
     "arg_extreme",
@@ -46,6 +48,8 @@ __all__ = [
     "clamp",
     "concat",
     "const",
+    "convolve",
+    "convolve_transposed",
     "equal",
     "everywhere",
     "floor_divide",
@@ -56,6 +60,7 @@ __all__ = [
     "mean",
     "narrow",
     "normalize",
+    "pad",
     "positions",
     "reduce",
     "remainder",
@@ -68,4 +73,5 @@ __all__ = [
     "update",
     "where",
     "window",
+    "windows",
 ]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import enum
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
+from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.pool import ALIGNMENT
 from sot_kernels.ir.sizes import Dim, Size, dim
 from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
@@ -33,12 +32,7 @@ class SizeReader:
         self._named = {name: array.at(position, "i64").load("i64") for position, name in enumerate(names)}
 
     def __call__(self, size: Size) -> Int:
-        if not isinstance(size, Dim):
-            return size
-        total: Int = 0
-        for names, scale in size.terms:
-            total += functools.reduce(operator.mul, (self._named[name] for name in names), scale)
-        return total
+        return computed(size, self._named)
 
 
 def emit_measure(names: Sequence[str], nonnegative: Sequence[Dim], wanted: Sequence[Size]) -> Function:

@@ -120,7 +120,10 @@ class Reg:
     __rsub__ = _operator("sub", "fsub", reflected=True)
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __truediv__ = _operator("sdiv", "fdiv")
+    __floordiv__ = _operator("sdiv")  # the same, for numbers that are not negative
+    __rfloordiv__ = _operator("sdiv", reflected=True)
     __mod__ = _operator("srem", "frem")
+    __rmod__ = _operator("srem", "frem", reflected=True)
     __and__ = _operator("and")
     __or__ = _operator("or")
     __xor__ = _operator("xor")
@@ -131,6 +134,7 @@ class Reg:
     __le__ = _operator("icmp sle", "fcmp ole")
     __gt__ = _operator("icmp sgt", "fcmp ogt")
     __ge__ = _operator("icmp sge", "fcmp oge")
+    within = _operator("icmp ult")  # at least 0, and less than the other
     eq = _operator("icmp eq", "fcmp oeq")
     ne = _operator("icmp ne", "fcmp une")
 
@@ -226,6 +230,9 @@ class Function:
 
     def minimum(self, a: Int, b: Int) -> Int:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.reg(a).intrinsic("smin", b)
+
+    def maximum(self, a: Int, b: Int) -> Int:
+        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.reg(a).intrinsic("smax", b)
 
     def ret(self, value: Int | None = None) -> None:
         self._lines.append(

@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
+from sot_kernels.codegen.epilogue import block_access, emit_block, emit_epilogue
 from sot_kernels.codegen.nest import Frame, lane_mask
+from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.target import Target
-from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import Size, dim
-from sot_kernels.passes.loops import Access, Buffer, Depth, Instr, Loop, Store
+from sot_kernels.passes.loops import Depth, Instr, Loop, Store
 
 _TILE_HEIGHTS = (12, 6, 4, 2, 1)  # the tallest is for one vector, where six sums could not hide the latency
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
-_ROWS, _COLUMNS = dim("rows"), dim("columns")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[Tile]:
         for axis, size in enumerate(loop.shape[:-2]):
             frame = frame.moved(axis, batches.enter_context(frame.fn.loop(frame.size(size))))
         for start, columns in _chunks(frame.fn, frame.size(loop.shape[-1]), product.panel):
-            product.emit_panel(frame.moved(-1, start), columns)
+            product.emit_panel(frame.moved(-1, start), start, columns)
     return product.tiles
 
 
@@ -77,10 +76,10 @@ class _Product:
         self.block = frame.fn.stack(self.kind, _BLOCK_ROWS * self.panel)
         self.tiles: set[Tile] = set()
 
-    def emit_panel(self, frame: Frame, columns: Int) -> None:
+    def emit_panel(self, frame: Frame, start: Int, columns: Int) -> None:
         right, stride = frame.origins[self.right], frame.size(self.depth.right_stride)
         if self.workspace:
-            self._pack(frame, columns, self.workspace)
+            self._pack(frame, start, columns, self.workspace)
             right, stride = self.workspace, self.panel
         height = frame.size(self.loop.shape[-2])
         with self.fn.loop(height, step=_BLOCK_ROWS) as first:
@@ -88,7 +87,7 @@ class _Product:
             here = frame.moved(-2, first)
             for vectors, ragged in self._tile_widths(columns):
                 self._fill_block(here, rows, columns, right, stride, vectors, ragged)
-            self._epilogue(here, rows, columns)
+            emit_epilogue(here, self.loop, self.block, self.panel, rows, columns)
 
     def _tile_widths(self, columns: Int) -> Iterator[tuple[int, bool]]:
         if isinstance(columns, int):
@@ -117,29 +116,15 @@ class _Product:
                 self.fn.call(tile.name, "void", left, row_stride, left_stride, right, stride, depth, columns, block)
             done = end
 
-    def _pack(self, frame: Frame, columns: Int, workspace: Reg) -> None:
+    def _pack(self, frame: Frame, start: Int, columns: Int, workspace: Reg) -> None:
+        if self.depth.patches:
+            Image(frame, self.dtype, self.depth).pack(frame.origins[self.right], start, columns, workspace, self.panel)
+            return
         source = self.right._replace(strides=(self.depth.right_stride, self.right.strides[-1]))
-        packed = self._panel_access()
-        copy = Loop((_ROWS, _COLUMNS), (Instr("load", self.dtype, (), (source,)),), (Store(packed, 0),))
+        packed = block_access(self.dtype, self.panel)
+        copy = Loop((), (Instr("load", self.dtype, (), (source,)),), (Store(packed, 0),))
         origins = {source: frame.origins[self.right], packed: workspace}
-        _emit_block(replace(frame, origins=origins), copy, frame.size(self.depth.length), columns)
-
-    def _epilogue(self, frame: Frame, rows: Int, columns: Int) -> None:
-        products = self._panel_access()
-        loop = self.loop.with_axes([-2, -1])
-        body = tuple(Instr("load", self.dtype, (), (products,)) if i.op == "dot" else i for i in loop.body)
-        origins = {new: frame.origins[old] for old, new in zip(self.loop.accesses, loop.accesses, strict=True)}
-        _emit_block(replace(frame, origins={**origins, products: self.block}), replace(loop, body=body), rows, columns)
-
-    def _panel_access(self) -> Access:
-        return Access(Buffer("temporary", self.dtype, 0), 0, (self.panel, 1))
-
-
-def _emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
-    extents: dict[Size, Int] = {_ROWS: rows, _COLUMNS: columns}
-    shape = tuple(extent if isinstance(extent, int) else name for name, extent in extents.items())
-    sized = replace(frame, size=lambda size: extents[size] if size in extents else frame.size(size))
-    emit_loop_or_transposition(sized, replace(loop, shape=shape))
+        emit_block(replace(frame, origins=origins), copy, frame.size(self.depth.length), columns)
 
 
 def _chunks(fn: Function, length: Int, width: int) -> Iterator[tuple[Int, Int]]:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.gemm import Tile, emit_product
 from sot_kernels.codegen.jit import Code, link
-from sot_kernels.codegen.nest import Frame
+from sot_kernels.codegen.nest import Frame, computed
+from sot_kernels.codegen.stencil import emit_stencil
 from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import Dim, Size, dim
-from sot_kernels.passes.loops import Access, Buffer, Depth, Loop
+from sot_kernels.ir.sizes import Dim, Size, dim, dims_in, map_dims
+from sot_kernels.passes.convolutions import is_stencil
+from sot_kernels.passes.loops import Access, Buffer, Loop
 
 _ANY_BUFFER = {dtype: Buffer("temporary", dtype, 0) for dtype in DTYPES}
 _KERNELS_KEPT = 1024
@@ -42,7 +44,7 @@ def as_call(loop: Loop) -> Call:
         )
 
     kernel = loop.map_accesses(anonymous)
-    body = tuple(i._replace(attr=Depth(*map(argument, i.attr))) if i.op == "dot" else i for i in kernel.body)
+    body = tuple(i._replace(attr=map_dims(argument, i.attr)) if i.op == "dot" else i for i in kernel.body)
     stores = tuple(store._replace(overwrites=False) for store in kernel.stores)
     workspace = loop.workspace and _ANY_BUFFER[loop.workspace.dtype]
     kernel = replace(kernel, shape=tuple(map(argument, loop.shape)), body=body, stores=stores, workspace=workspace)
@@ -51,20 +53,20 @@ def as_call(loop: Loop) -> Call:
 
 def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[Tile]]:
     places = list(dict.fromkeys(kernel.accesses))
-    mentioned = [
-        *kernel.shape,
-        *(s for access in places for s in access.strides),
-        *(kernel.dot.attr if kernel.dot else ()),
-    ]
-    names = [dim(f"n{i}") for i in range(len({size for size in mentioned if isinstance(size, Dim)}))]
+    names = [dim(f"n{i}") for i in range(len(dims_in((kernel.shape, *places, kernel.dot))))]
     kinds = ["ptr" if access.buffer else "i64" for access in places] + ["ptr"] * (kernel.workspace is not None)
     fn = Function("void", kinds + ["i64"] * len(names))
     sizes = dict(zip(names, fn.parameters[len(kinds) :], strict=True))
 
     def size(size: Size) -> Int:
-        return sizes[size] if isinstance(size, Dim) else size
+        if not isinstance(size, Dim):
+            return size
+        return sizes[size] if size in sizes else computed(size, {str(name): reg for name, reg in sizes.items()})
 
     frame = Frame(fn, target, size, dict(zip(places, fn.parameters, strict=False)))
+    if is_stencil(kernel.patches):
+        emit_stencil(frame, kernel, fn.parameters[len(places)])
+        return fn, set()
     if kernel.dot:
         return fn, emit_product(frame, kernel, fn.parameters[len(places)] if kernel.workspace else None)
     emit_loop_or_transposition(frame, kernel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Size
 from sot_kernels.passes.loops import Access, Instr, Loop, Store
 from sot_kernels.passes.scheduling import scattered_accesses, vector_axis
+
+WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, and their lanes shuffled
 
 _INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
 _LONG_BODY = 120  # a body this costly has enough parallel work of its own, and is slow to compile
@@ -45,10 +48,18 @@ class _Strip:
 
     vectors: int
     mask: Reg | None = None
+    count: Int | None = None  # the elements that are left, if there is a mask
 
 
 def emit_loop(frame: Frame, loop: Loop) -> None:
     _Nest(frame, loop).descend(frame, 0, None, {})
+
+
+def computed(size: Size, named: Mapping[str, Reg]) -> Int:
+    if isinstance(size, int):
+        return size
+    terms: list[Int] = [functools.reduce(operator.mul, map(named.__getitem__, names), k) for names, k in size.terms]
+    return functools.reduce(operator.add, terms)
 
 
 def lane_mask(fn: Function, lanes: int, count: Int) -> Reg:
@@ -104,7 +115,7 @@ class _Nest:
         """Full strips, and then single vectors, masked so that nothing past the end is touched."""
         width = self.lanes * self.interleave
         if isinstance(length, int) and length < width:
-            yield 0, _Strip(1, lane_mask(self.fn, self.lanes, length))
+            yield 0, _Strip(1, lane_mask(self.fn, self.lanes, length), length)
             return
         rest = length % width
         with self.fn.loop(length - rest, step=width) as start:
@@ -112,7 +123,8 @@ class _Nest:
         if isinstance(rest, Reg) or rest:
             with self.fn.loop(length, length - rest, self.lanes) as start:
                 is_full = isinstance(rest, int) and rest % self.lanes == 0
-                yield start, _Strip(1, None if is_full else lane_mask(self.fn, self.lanes, length - start))
+                left = length - start
+                yield start, _Strip(1) if is_full else _Strip(1, lane_mask(self.fn, self.lanes, left), left)
 
     def _instruction(self, frame: Frame, instr: Instr, strip: _Strip | None, values: Mapping[int, Reg]) -> Reg:
         operands = [values[arg] for arg in instr.args]
@@ -140,10 +152,23 @@ class _Nest:
         start = start.at(shift or 0, kind)
         if strip is None or stride == 0:
             return start.load(kind)
+        if isinstance(stride, int) and 1 < stride <= WIDEST_SHUFFLE:
+            mask = self._spread_mask(stride, strip)
+            return start.load(kind, mask.lanes, mask).shuffled(range(0, self.lanes * stride, stride))
         if stride != 1 and strip.mask is None:  # faster than the gather instruction
             scalars = [frame.advance(access, start, self.axis, lane).load(kind) for lane in range(self.lanes)]
             return self.fn.gathered(scalars, self.lanes)
         return self._addresses(frame, access, start, strip, kind).load(kind, self.lanes, strip.mask)
+
+    def _spread_mask(self, stride: int, strip: _Strip) -> Reg:
+        """The elements that one vector has in memory, among all that it spans."""
+        span = range(self.lanes << (stride - 1).bit_length())
+        owners = [i // stride if i % stride == 0 and i // stride < self.lanes else self.lanes for i in span]
+        if isinstance(strip.count, Reg):
+            return self.fn.vector(owners, "i32") < self.fn.reg(self.fn.minimum(strip.count, self.lanes)).convert(
+                "trunc", "i32"
+            )
+        return self.fn.vector([int(owner < min(strip.count or self.lanes, self.lanes)) for owner in owners], "i1")
 
     def _addresses(self, frame: Frame, access: Access, start: Reg, strip: _Strip, kind: str) -> Reg:
         if access.strides[self.axis] == 1:
@@ -153,8 +178,12 @@ class _Nest:
     def _store(self, frame: Frame, store: Store, value: Reg, strip: _Strip | None) -> None:
         start, kind = frame.origins[store.access], IN_MEMORY[self.loop.body[store.value].dtype]
         value = value.convert("zext", kind)
-        if strip is None or store.access.strides[self.axis] == 0:
+        stride = store.access.strides[self.axis]
+        if strip is None or stride == 0:
             start.store(value if value.lanes == 1 else value.lane(0))
+        elif isinstance(stride, int) and 1 < stride <= WIDEST_SHUFFLE:
+            mask = self._spread_mask(stride, strip)
+            start.store(value.splat(self.lanes).shuffled([i // stride % self.lanes for i in range(mask.lanes)]), mask)
         else:
             self._addresses(frame, store.access, start, strip, kind).store(value.splat(self.lanes), strip.mask)
 

@@ -40,6 +40,21 @@ class Span(NamedTuple):
 Window: TypeAlias = tuple[Span, ...]
 
 
+class Slide(NamedTuple):
+    """`length` windows along an axis. Tap `k` of window `i` is at `stride * i + dilation * k - before`."""
+
+    taps: Size
+    length: Size
+    stride: int = 1
+    dilation: int = 1
+    before: Size = 0
+
+    @property
+    def reach(self) -> Size:
+        """From the first tap of the first window to just past the last tap of the last."""
+        return self.stride * (self.length - 1) + self.dilation * (self.taps - 1) + 1
+
+
 @dataclass
 class Conditions:
     """What the typing rules ask of sizes. Constants are judged at once, and the rest before each run."""
@@ -161,6 +176,47 @@ def _matmul(conditions: Conditions, operands: Sequence[Type]) -> Type:
     return Type(_shared_dtype(operands, "f"), (*conditions.agree(left[:-2], right[:-2]), left[-2], right[-1]))
 
 
+def _windows(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide, ...]) -> Type:
+    dtype, shape = operands[0]
+    require(0 < len(slides) <= len(shape), "expected a slide for each of the last few axes")
+    conditions.inside(tuple(Span(0 - slide.before, slide.reach) for slide in slides), shape[-len(slides) :])
+    return Type(dtype, (*shape[: -len(slides)], *_sliding(slides), *(slide.taps for slide in slides)))
+
+
+def _conv(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide, ...], groups: int) -> Type:
+    image, filters = (operand.shape for operand in operands)
+    require(len(image) == len(filters) == len(slides) + 2 > 2, "expected a slide for each axis after the second")
+    require(groups == 1 or (groups > 1 and isinstance(filters[0], int) and filters[0] % groups == 0), "uneven groups")
+    conditions.agree([groups * filters[1], *filters[2:]], [image[1], *(slide.taps for slide in slides)])
+    for slide, extent in zip(slides, image[2:], strict=True):
+        for size in (extent, slide.reach, slide.before, 0 - slide.before):
+            conditions.at_most(size, _LARGEST_COORDINATE)
+    return Type(_shared_dtype(operands, "f"), (image[0], filters[0], *_sliding(slides)))
+
+
+def _sliding(slides: Sequence[Slide]) -> Shape:
+    require(all(slide.stride > 0 and slide.dilation > 0 for slide in slides), "windows slide forwards")
+    return tuple(slide.length for slide in slides)
+
+
+def _patches(image: Array, slides: Sequence[Any]) -> Array:
+    """The windows, and then their taps, in place of the last axes. Taps outside the image are 0."""
+    rank, first = len(slides), image.ndim - len(slides)
+    padded = np.pad(image, [(0, 0)] * first + [(0, 1)] * rank)
+    axes = np.ix_(*(range(slide.length) for slide in slides), *(range(slide.taps) for slide in slides))
+    places = [s.stride * i + s.dilation * k - s.before for s, i, k in zip(slides, axes, axes[rank:], strict=False)]
+    inside = (np.where((at >= 0) & (at < n), at, n) for at, n in zip(places, image.shape[first:], strict=True))
+    return padded[(..., *inside)]
+
+
+def _convolved(arrays: Sequence[Array], slides: Sequence[Any], groups: int) -> Array:
+    image, filters = arrays
+    batch, lengths = len(image), [slide.length for slide in slides]
+    patches = _patches(image, slides).reshape(batch, groups, filters.shape[1], math.prod(lengths), -1)
+    weights = filters.reshape(groups, -1, filters.shape[1], patches.shape[-1])
+    return np.asarray(np.einsum("ngcpt,goct->ngop", patches, weights)).reshape(batch, -1, *lengths)
+
+
 def _positions(window: Sequence[tuple[int, int, int]]) -> Any:
     return np.ix_(*(start + step * np.arange(length) for start, length, step in window))
 
@@ -183,6 +239,7 @@ def _source(_: Conditions, operands: Sequence[Type], dtype: str, shape: Shape, *
     return Type(dtype, shape)
 
 
+_LARGEST_COORDINATE = 2**30  # so that the place of a tap fits in a 32-bit lane
 _LIBRARY_CALL = 100  # the cost of a function that is computed one lane at a time
 
 REDUCTIONS: dict[str, Any] = {
@@ -193,7 +250,7 @@ REDUCTIONS: dict[str, Any] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
 }
-VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice", "windows"})
 
 _predicate = partial(_map, 2, "biuf", result="bool")
 
@@ -244,10 +301,12 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda conditions, xs, window: Type(xs[0].dtype, conditions.inside(window, xs[0].shape)),
         lambda xs, window: xs[0][_positions(window)],
     ),
+    "windows": Primitive(_windows, lambda xs, slides: _patches(xs[0], slides)),
     "update": Primitive(_update, _updated),
     "concat": Primitive(_concat, np.concatenate),
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
     "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5),
     "reduce": Primitive(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
     "matmul": Primitive(_matmul, lambda xs: np.matmul(*xs)),
+    "conv": Primitive(_conv, _convolved),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Array, Conditions, require
-from sot_kernels.ir.sizes import Dim, names_in, resolve
+from sot_kernels.ir.sizes import Dim, dims_in, map_dims, names_in, resolve
 from sot_kernels.ir.values import Value
 
 
@@ -44,7 +44,7 @@ class Program:
 
     @cached_property
     def size_names(self) -> list[str]:
-        sizes = _dims_in((*self.nonnegative, *(value.attrs for value in (*self.params, *self.body))))
+        sizes = dims_in((*self.nonnegative, *(value.attrs for value in (*self.params, *self.body))))
         return sorted({name for size in sizes for name in names_in(size)})
 
     def __str__(self) -> str:
@@ -117,15 +117,5 @@ def evaluate(program: Program, /, *arrays: Array, **given: int) -> tuple[Array, 
     return tuple(np.array(known[output], order="C") for output in program.outputs)
 
 
-def _dims_in(tree: object) -> Iterator[Dim]:
-    if isinstance(tree, Dim):
-        yield tree
-    elif isinstance(tree, tuple):
-        for item in tree:
-            yield from _dims_in(item)
-
-
 def _resolved(tree: Any, sizes: Mapping[str, int]) -> Any:
-    if isinstance(tree, tuple):
-        return tuple(_resolved(item, sizes) for item in tree)
-    return resolve(tree, sizes) if isinstance(tree, Dim) else tree
+    return map_dims(lambda size: size.resolve(sizes), tree)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 _Terms: TypeAlias = Mapping[tuple[str, ...], int]
 
@@ -64,6 +64,20 @@ def names_in(size: Size) -> set[str]:
 
 def resolve(size: Size, values: Mapping[str, int]) -> int:
     return size.resolve(values) if isinstance(size, Dim) else size
+
+
+def map_dims(change: Callable[[Dim], Size], tree: Any) -> Any:
+    """Replace each `Dim` in nested tuples, named or not."""
+    if isinstance(tree, tuple):
+        items = [map_dims(change, item) for item in tree]
+        return tuple(items) if type(tree) is tuple else type(tree)(*items)
+    return change(tree) if isinstance(tree, Dim) else tree
+
+
+def dims_in(tree: object) -> set[Dim]:
+    if isinstance(tree, tuple):
+        return {size for item in tree for size in dims_in(item)}
+    return {tree} if isinstance(tree, Dim) else set()
 
 
 def volume(shape: Iterable[Size]) -> Size:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sot_kernels.passes.convolutions import window_stride
 from sot_kernels.passes.loops import Body, Buffer, Check, Loop
 
 _LOOK_BACK = 24  # steps: keeps the pass linear
@@ -15,27 +16,40 @@ _MOST_COST = 400
 def fuse(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
     fused: list[Loop | Check] = []
     for step in steps:
-        if isinstance(step, Loop) and (partner := _partner(fused, step)):
-            position, earlier = partner
-            fused[position] = _merged(earlier, step)
-        else:
+        if isinstance(step, Check) or not _join(fused, step):
             fused.append(step)
     return _without_dead_stores(fused)
 
 
-def _partner(steps: Sequence[Loop | Check], loop: Loop) -> tuple[int, Loop] | None:
-    """The nearest earlier loop that this one can move up to and join."""
-    touched = loop.reads | loop.writes
+def _join(steps: list[Loop | Check], loop: Loop) -> bool:
+    """Merge the loop into the nearest earlier one that it can move up to.
+
+    Smaller loops that it waits for move up with it, as the factors of a batch norm pass the convolution before it.
+    """
+    carried: list[Loop] = []
+    passed: list[Loop | Check] = []
     for position in reversed(range(len(steps))[-_LOOK_BACK:]):
         earlier = steps[position]
-        if isinstance(earlier, Check):
-            if any(buffer.role == "param" for buffer in loop.writes):
-                return None
-        elif _is_worthwhile(earlier, loop) and _is_legal(earlier, loop):
-            return position, earlier
-        if earlier.writes & touched or earlier.reads & loop.writes:
-            return None
-    return None
+        if any(_must_precede(earlier, later) for later in carried):
+            is_needed = True
+        elif isinstance(earlier, Loop) and _is_worthwhile(earlier, loop) and _is_legal(earlier, loop):
+            steps[position:] = [*carried, _merged(earlier, loop), *passed]
+            return True
+        else:
+            is_needed = _must_precede(earlier, loop)
+        if not is_needed:
+            passed.insert(0, earlier)
+        elif isinstance(earlier, Loop) and len(earlier.shape) < len(loop.shape):
+            carried.insert(0, earlier)
+        else:
+            return False
+    return False
+
+
+def _must_precede(earlier: Loop | Check, later: Loop) -> bool:
+    if isinstance(earlier, Check) and any(buffer.role == "param" for buffer in later.writes):
+        return True
+    return bool(earlier.writes & later.reads or earlier.writes & later.writes or earlier.reads & later.writes)
 
 
 def _is_worthwhile(first: Loop, second: Loop) -> bool:
@@ -51,6 +65,8 @@ def _is_worthwhile(first: Loop, second: Loop) -> bool:
 
 def _is_legal(first: Loop, second: Loop) -> bool:
     if second.dot or (first.dot and second.reduced) or len({first.reduced, second.reduced} - {frozenset()}) > 1:
+        return False
+    if first.patches and any(window_stride(first.patches, access) is None for access in second.accesses):
         return False
     # What one loop writes, the other may touch only at the same point.
     for writer, reader in ((first, second), (second, first)):

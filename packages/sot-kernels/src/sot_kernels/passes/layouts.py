@@ -38,6 +38,10 @@ def view_strides(view: Value, strides: Shape) -> tuple[Size, Shape] | None:
     if view.op == "slice":
         offset = inner_product((span.start for span in attr), strides)
         return offset, tuple(span.step * stride for span, stride in zip(attr, strides, strict=True))
+    if view.op == "windows":
+        slid = list(zip(attr, strides[-len(attr) :], strict=True))
+        steps = [slide.stride * step for slide, step in slid] + [slide.dilation * step for slide, step in slid]
+        return sum((0 - slide.before) * step for slide, step in slid), (*strides[: -len(attr)], *steps)
     reshaped = _reshaped_strides(source, strides, view.shape)
     return None if reshaped is None else (0, reshaped)
 
@@ -48,6 +52,12 @@ def axis_maps(view: Value) -> list[tuple[Size, Shape]] | None:
     maps = [view_strides(view, tuple(int(i == axis) for i in range(len(source)))) for axis in range(len(source))]
     found = [entry for entry in maps if entry is not None]
     return found if len(found) == len(source) else None
+
+
+def flat_stride(shape: Shape, strides: Shape) -> Size | None:
+    """The one stride with which these axes can be walked as a single axis, if there is one."""
+    flat = _reshaped_strides(shape, strides, (volume(shape),))
+    return None if flat is None else flat[0]
 
 
 def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from sot_kernels.ir.primitives import DTYPES, PRIMITIVES
+from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
 from sot_kernels.ir.sizes import Shape, Size
 
 
@@ -54,10 +54,27 @@ class Instr(NamedTuple):
         return self.op == "load" and not self.args
 
 
+class Patches(NamedTuple):
+    """The right operand of a convolution, as a matrix: a row for each channel and tap, a column for each window."""
+
+    batch: Size
+    groups: int
+    filters: Size  # in each group
+    channels: Size  # in each group
+    slides: tuple[Slide, ...]
+    extents: Shape  # of the image, along the slides
+    strides: Shape  # the last is 1
+
+    @property
+    def lengths(self) -> Shape:
+        return tuple(slide.length for slide in self.slides)
+
+
 class Depth(NamedTuple):
     length: Size
     left_stride: Size
-    right_stride: Size
+    right_stride: Size  # between channels, if there are patches
+    patches: Patches | None = None
 
 
 class Store(NamedTuple):
@@ -92,6 +109,10 @@ class Loop:
     @cached_property
     def dot(self) -> Instr | None:
         return next((instr for instr in self.body if instr.op == "dot"), None)
+
+    @property
+    def patches(self) -> Patches | None:
+        return self.dot.attr.patches if self.dot else None
 
     @cached_property
     def cost(self) -> int:

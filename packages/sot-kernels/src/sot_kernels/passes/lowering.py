@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from sot_kernels.ir.primitives import VIEWS, Span, Window
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
 from sot_kernels.ir.values import Value, whole, window
-from sot_kernels.passes.layouts import Layout, axis_maps, layout_of
-from sot_kernels.passes.loops import Access, Body, Buffer, Check, Depth, Instr, Loop, Store
+from sot_kernels.passes.layouts import Layout, axis_maps, flat_stride, layout_of
+from sot_kernels.passes.loops import Access, Body, Buffer, Check, Depth, Instr, Loop, Patches, Store
 from sot_kernels.passes.placement import Placement, unshaped
 
 # An index along one axis of a value: a multiple of each loop variable, then a constant.
@@ -173,11 +173,40 @@ def _lower_matmul(homes: _Homes, value: Value) -> Iterator[Loop]:
     yield Loop((*value.shape, depth.length), body.finish(), stores, frozenset({len(value.shape)}))
 
 
+def _lower_conv(homes: _Homes, value: Value) -> Iterator[Loop]:
+    (image, filters), (slides, groups) = value.operands, value.attrs
+    layouts = [_addressed(homes, operand) for operand in value.operands]
+    right, left = (Access(homes[layout.root], layout.offset, layout.strides) for layout in layouts)
+    if right.strides[-1] != 1 and image.shape[-1] != 1:
+        right = yield from _densely(image, right)
+    if flat_stride(filters.shape[1:], left.strides[1:]) is None:
+        left = yield from _densely(filters, left)
+    count, channels = filters.shape[:2]
+    each = count // groups if isinstance(count, int) else count
+    patches = Patches(image.shape[0], groups, each, channels, slides, image.shape[2:], (*right.strides[2:-1], 1))
+    left_stride = flat_stride(filters.shape[1:], left.strides[1:]) or 0
+    depth = Depth(volume(filters.shape[1:]), left_stride, right.strides[1], patches)
+    still = (0,) * len(slides)
+    operands = (
+        left._replace(strides=(0, left.strides[0], *still)),
+        right._replace(strides=(right.strides[0], 0, *still)),
+    )
+    store = Store(_target(homes, value), 0, overwrites=True)
+    yield Loop(value.shape, (Instr("dot", value.dtype, (), operands, depth),), (store,))
+
+
+def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
+    copy = Access(Buffer("temporary", value.dtype, value.size), 0, dense_strides(value.shape))
+    yield _copy(value.shape, source, copy, value.dtype)
+    return copy
+
+
 _RULES: dict[str, Callable[[_Homes, Value], Iterator[Loop]]] = {
     "reduce": _lower_reduce,
     "concat": _lower_concat,
     "update": _lower_update,
     "matmul": _lower_matmul,
+    "conv": _lower_conv,
 }
 
 

@@ -11,8 +11,8 @@ from sot_kernels.passes.layouts import axis_maps, layout_of
 from sot_kernels.passes.loops import Buffer
 from sot_kernels.passes.simplify import count_uses
 
-_ALWAYS_STORED = frozenset({"reduce", "matmul", "concat", "update"})
-_ADDRESSED_OPERANDS = {"matmul": 2, "take": 1}  # how many leading operands are reached through strides
+_ALWAYS_STORED = frozenset({"reduce", "matmul", "conv", "concat", "update"})
+_ADDRESSED_OPERANDS = {"matmul": 2, "conv": 2, "take": 1}  # how many leading operands are reached through strides
 _CHEAP_TO_REPEAT = 6
 _CHEAP_TO_BROADCAST = 5
 _LARGEST_EXPRESSION = 64  # in values: bounds the recursion of lowering, and the size of a kernel
@@ -57,7 +57,7 @@ def _choose_stored(program: Program) -> set[Value]:
     _store_values_that_outlive_their_source(program, stored)
 
     def make_addressable(value: Value) -> None:
-        if layout_of(value, stored) is None and value.op in VIEWS - {"slice"}:
+        if layout_of(value, stored) is None and value.op in VIEWS - {"slice", "windows"}:
             make_addressable(value.operands[0])
         if layout_of(value, stored) is None:
             stored.add(value.operands[0] if value.op == "reshape" else value)
@@ -81,6 +81,7 @@ def _store_costly_values(program: Program, stored: set[Value]) -> None:
     repeated = {
         x for v in program.body if v.op == "broadcast" and (x := v.operands[0]).shape.count(1) > v.shape.count(1)
     }
+    repeated |= {value.operands[0] for value in program.body if value.op == "windows"}
     repeated = {unshaped(value) for value in repeated}
     costs: dict[Value, int] = {}
     counts: dict[Value, int] = {}

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import Size, dense_strides, may_exceed, volume
+from sot_kernels.passes.convolutions import as_products, is_stencil, stencil_block
 from sot_kernels.passes.loops import Access, Buffer, Check, Instr, Loop, Store
 
 WIDEST_PANEL = 64  # columns of a product that are computed together, on any target
@@ -24,7 +25,7 @@ def schedule(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
         if isinstance(step, Check):
             scheduled.append(step)
         elif step.dot:
-            scheduled.append(_schedule_product(step))
+            scheduled.append(_with_workspace(as_products(step) if step.patches else _with_product_axes(step)))
         else:
             scheduled += _with_transpositions_first(_ordered(step))
     return scheduled
@@ -98,12 +99,19 @@ def _collapsed(loop: Loop, count: int) -> Loop:
     return loop if len(axes) == len(loop.shape) else loop.with_axes(axes, shape)
 
 
-def _schedule_product(loop: Loop) -> Loop:
+def _with_product_axes(loop: Loop) -> Loop:
     loop = _collapsed(loop, len(loop.shape) - 1)
     assert loop.dot is not None
+    has_rows = len(loop.shape) > 1 and loop.dot.accesses[1].strides[-2] == 0
+    return loop if has_rows else _with_unit_axis(loop, len(loop.shape) - 1)
+
+
+def _with_workspace(loop: Loop) -> Loop:
+    assert loop.dot is not None
     dot, right = loop.dot, loop.dot.accesses[1]
-    if len(loop.shape) == 1 or right.strides[-2] != 0:
-        loop = _with_unit_axis(loop, len(loop.shape) - 1)
+    if loop.patches and is_stencil(loop.patches):
+        planes, pitch = stencil_block(loop.patches)
+        return replace(loop, workspace=Buffer("temporary", dot.dtype, planes * pitch))
     # Rows far apart compete for the same cache sets, which matters only if they are read many times.
     is_spread = may_exceed(dot.attr.right_stride, WIDEST_PANEL) and may_exceed(loop.shape[-2], _ROWS_WORTH_PACKING)
     if right.strides[-1] != 1 or is_spread:

@@ -66,6 +66,12 @@ class Context:
             self.nonnegative.append(typing.cast(Dim, slack if holds else -1 - slack))
         return holds
 
+    def fixed(self, size: Size) -> int:
+        """The value as traced. A call for which it differs runs through replay."""
+        value = self.hint(size)
+        need(self.at_most(size, value) and self.at_most(value, size))
+        return value
+
     def scalar(self, number: Number, dtype: str) -> Value:
         """A Python number in a tensor's dtype. Paddle passes numbers as doubles, so integers must be exact as one."""
         if isinstance(number, Dim):

@@ -1,0 +1,26 @@
+"""Which nodes of a graph the native backend leaves to replay, and why."""
+
+from __future__ import annotations
+
+import paddle
+
+from sot_executor.backends.native.regions import partition
+from sot_executor.backends.native.rules import RULES
+from sot_executor.graph import FunctionGraph, Node, Var
+
+
+def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
+    return {part: _why(part) for part in partition(graph, paddle.is_grad_enabled()) if isinstance(part, Node)}
+
+
+def _why(node: Node) -> str:
+    tensors = [name for name in (*node.operands(), *node.results()) if isinstance(name, Var)]
+    reasons = {
+        "it is not on the CPU": any(var.device != "cpu" for var in tensors),
+        "it draws from Paddle's random generator": node.random,
+        "the compiler has no rule for this op": node.op not in RULES,
+        "its gradient is left to Paddle": any(not var.stop_gradient for var in node.results()),
+    }
+    return next(
+        (reason for reason, applies in reasons.items() if applies), "the compiler's rule declined these arguments"
+    )

@@ -1,0 +1,182 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from sot_executor.backends.native.rules.registry import Context, Ints, lowers, need
+from sot_kernels import Size, Value, ops
+
+Layout: TypeAlias = Literal["NCHW", "NHWC", "NCDHW", "NDHWC"]
+Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
+
+
+def channels_first(
+    context: Context, x: Value, layout: Layout, function: Callable[[Value, Sequence[Size]], Value]
+) -> Value:
+    """Apply a function of `[batch, channels, *space]` and the result's space, in whichever layout."""
+    if not layout.endswith("C"):
+        return function(x, context.shape[2:])
+    last = len(x.shape) - 1
+    result = function(ops.transpose(x, (0, last, *range(1, last))), context.shape[1:-1])
+    return ops.transpose(result, (0, *range(2, last + 1), 1))
+
+
+def _margins(
+    context: Context, how: Padding, pads: Ints, slides: Sequence[ops.Slide], extents: Sequence[Size]
+) -> list[tuple[int, int]]:
+    if how == "EXPLICIT":
+        both = [pad for pad in pads for _ in range(2 if len(pads) == len(slides) else 1)]
+        need(len(both) == 2 * len(slides) and min(both) >= 0)
+        return list(zip(both[::2], both[1::2], strict=True))
+    totals = [0 if how == "VALID" else max(0, context.fixed(s.reach - n)) for s, n in zip(slides, extents, strict=True)]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def _slides(
+    context: Context, image: Sequence[Size], unplaced: Sequence[ops.Slide], pads: Ints, how: Padding
+) -> list[ops.Slide]:
+    if how == "SAME":  # Paddle then ignores the dilation
+        unplaced = [slide._replace(dilation=1) for slide in unplaced]
+    margins = _margins(context, how, pads, unplaced, image)
+    return [slide._replace(before=before) for slide, (before, _) in zip(unplaced, margins, strict=True)]
+
+
+@lowers("conv3d", "depthwise_conv2d")
+def conv(
+    context: Context,
+    x: Value,
+    filters: Value,
+    strides: Ints,
+    pads: Ints,
+    how: Padding,
+    groups: int,
+    dilations: Ints,
+    layout: Layout,
+    /,
+) -> Value:
+    def function(image: Value, space: Sequence[Size]) -> Value:
+        unplaced = list(map(ops.Slide, filters.shape[2:], space, strides, dilations))
+        return ops.convolve(image, filters, _slides(context, image.shape[2:], unplaced, pads, how), groups)
+
+    return channels_first(context, x, layout, function)
+
+
+@lowers("conv2d")
+def conv2d(
+    context: Context,
+    x: Value,
+    filters: Value,
+    strides: Ints,
+    pads: Ints,
+    how: Padding,
+    dilations: Ints,
+    groups: int,
+    layout: Layout,
+    /,
+) -> Value:
+    return conv(context, x, filters, strides, pads, how, groups, dilations, layout)
+
+
+@lowers("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
+def conv_transpose(
+    context: Context,
+    x: Value,
+    filters: Value,
+    strides: Ints,
+    pads: Ints,
+    output_padding: Ints,
+    output_size: Ints,
+    how: Literal["EXPLICIT", "VALID"],
+    groups: int,
+    dilations: Ints,
+    layout: Layout,
+    /,
+) -> Value:
+    def function(image: Value, space: Sequence[Size]) -> Value:
+        unplaced = list(map(ops.Slide, filters.shape[2:], image.shape[2:], strides, dilations))
+        return ops.convolve_transposed(image, filters, _slides(context, space, unplaced, pads, how), space, groups)
+
+    return channels_first(context, x, layout, function)
+
+
+@lowers("pool2d", "pool3d")
+def pool(
+    context: Context,
+    x: Value,
+    taps: Ints,
+    strides: Ints,
+    pads: Ints,
+    ceil_mode: bool,
+    exclusive: bool,
+    layout: Layout,
+    kind: Literal["max", "avg"],
+    is_global: Literal[False],
+    is_adaptive: bool,
+    how: Padding,
+    /,
+) -> Value:
+    need(x.is_float and (kind == "avg" or not is_adaptive))
+
+    def function(image: Value, space: Sequence[Size]) -> Value:
+        if is_adaptive:
+            return _adaptive_average(context, image, taps)
+        slides = _slides(context, image.shape[2:], list(map(ops.Slide, taps, space, strides)), pads, how)
+        return _maximum(context, image, slides) if kind == "max" else _average(context, image, slides, exclusive)
+
+    return channels_first(context, x, layout, function)
+
+
+def _pooled(context: Context, combine: str, image: Value, slides: Sequence[ops.Slide], fill: float) -> Value:
+    overhangs = (slide.reach - slide.before - extent for slide, extent in zip(slides, image.shape[2:], strict=True))
+    # An overhang that depends on a remainder is less than a window.
+    afters = [max(0, n) if isinstance(n, int) else slide.taps - 1 for slide, n in zip(slides, overhangs, strict=True)]
+    padded = ops.pad(image, [(slide.before, after) for slide, after in zip(slides, afters, strict=True)], fill)
+    patches = ops.windows(padded, (slide._replace(before=0) for slide in slides))
+    rank = len(image.shape)
+    return ops.reshape(ops.reduce(combine, patches, range(rank, len(patches.shape))), patches.shape[:rank])
+
+
+def _maximum(context: Context, image: Value, slides: Sequence[ops.Slide]) -> Value:
+    lowest = float(np.finfo("float32").min)  # where Paddle starts, for float64 too
+    result = _pooled(context, "max", image, slides, lowest)
+    # Paddle forgets a NaN, and all before it, at the next tap of the window.
+    context.checks.append(ops.everywhere(result >= lowest))
+    return result
+
+
+def _average(context: Context, image: Value, slides: Sequence[ops.Slide], exclusive: bool) -> Value:
+    sums = _pooled(context, "add", image, slides, 0)
+    divisor = ops.const(1, image.dtype)
+    for axis, (slide, extent) in enumerate(zip(slides, image.shape[2:], strict=True), 2):
+        margin = 0 if exclusive else slide.before
+        start = ops.positions(sums, axis) * slide.stride - slide.before
+        counted = ops.apply("min", start + slide.taps, extent + margin) - ops.apply("max", start, 0 - margin)
+        divisor *= ops.cast(counted, image.dtype)
+    return sums / divisor
+
+
+def _adaptive_average(context: Context, image: Value, counts: Ints) -> Value:
+    if all(count == 1 for count in counts):
+        return ops.mean(image, range(2, len(image.shape)))
+    extents = [context.fixed(extent) for extent in image.shape[2:]]
+    if all(extent % count == 0 for extent, count in zip(extents, counts, strict=True)):
+        slides = [ops.Slide(n // count, count, n // count) for n, count in zip(extents, counts, strict=True)]
+        return _average(context, image, slides, exclusive=True)
+    for axis, (extent, count) in enumerate(zip(extents, counts, strict=True), 2):
+        image = _uneven_average(image, axis, extent, count)
+    return image
+
+
+def _uneven_average(x: Value, axis: int, extent: int, count: int) -> Value:
+    """Bin `i` runs from `floor(i * extent / count)` up to `ceil((i + 1) * extent / count)`."""
+    trailing = (1,) * (len(x.shape) - axis - 1)
+    bins = ops.reshape(ops.iota(count), (count, 1))
+    start, stop = bins * extent / count, ((bins + 1) * extent + (count - 1)) / count
+    places = start + ops.iota(-(-extent // count) + 1)
+    terms = ops.where(ops.reshape(places < stop, places.shape + trailing), ops.take(x, places, axis), 0)
+    means = ops.total(terms, [axis + 1]) / ops.reshape(ops.cast(stop - start, x.dtype), (count, 1, *trailing))
+    return ops.reshape(means, (*x.shape[:axis], count, *x.shape[axis + 1 :]))

@@ -1,0 +1,34 @@
+"""Loops over one block of a product, whose extents the code around them computes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from sot_kernels.codegen.emitter import Int, Reg
+from sot_kernels.codegen.nest import Frame
+from sot_kernels.codegen.transposition import emit_loop_or_transposition
+from sot_kernels.ir.sizes import Size, dim
+from sot_kernels.passes.loops import Access, Buffer, Instr, Loop
+
+_ROWS, _COLUMNS = dim("rows"), dim("columns")
+
+
+def emit_epilogue(frame: Frame, loop: Loop, block: Reg, pitch: Size, rows: Int, columns: Int) -> None:
+    """The rest of a loop's body, on a block of its last two axes for which the "dot" is known."""
+    assert loop.dot is not None
+    products = block_access(loop.dot.dtype, pitch)
+    inner = loop.with_axes([-2, -1])
+    body = tuple(Instr("load", i.dtype, (), (products,)) if i.op == "dot" else i for i in inner.body)
+    origins = {new: frame.origins[old] for old, new in zip(loop.accesses, inner.accesses, strict=True)}
+    emit_block(replace(frame, origins={**origins, products: block}), replace(inner, body=body), rows, columns)
+
+
+def emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
+    extents: dict[Size, Int] = {_ROWS: rows, _COLUMNS: columns}
+    shape = tuple(extent if isinstance(extent, int) else name for name, extent in extents.items())
+    sized = replace(frame, size=lambda size: extents[size] if size in extents else frame.size(size))
+    emit_loop_or_transposition(sized, replace(loop, shape=shape))
+
+
+def block_access(dtype: str, pitch: Size) -> Access:
+    return Access(Buffer("temporary", dtype, 0), 0, (pitch, 1))

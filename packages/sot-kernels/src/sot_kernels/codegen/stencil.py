@@ -1,0 +1,77 @@
+"""Convolutions in which each filter reads one channel: a row that is loaded serves every window that covers it."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from sot_kernels.codegen.emitter import Int, Reg, Variable
+from sot_kernels.codegen.epilogue import emit_epilogue
+from sot_kernels.codegen.nest import Frame
+from sot_kernels.codegen.patches import Image
+from sot_kernels.ir.primitives import Slide
+from sot_kernels.ir.sizes import Size
+from sot_kernels.passes.convolutions import STENCIL_ROWS, stencil_block
+from sot_kernels.passes.loops import Loop
+
+
+def emit_stencil(frame: Frame, loop: Loop, workspace: Reg) -> None:
+    _Stencil(frame, loop, workspace).emit(frame)
+
+
+class _Stencil:
+    def __init__(self, frame: Frame, loop: Loop, workspace: Reg) -> None:
+        assert loop.dot is not None
+        self.fn, self.loop, self.workspace, self.dot = frame.fn, loop, workspace, loop.dot
+        self.image = Image(frame, loop.dot.dtype, loop.dot.attr)
+        self.down, self.across = (Slide(1, 1), *self.image.patches.slides)[-2:]
+        self.planes, self.pitch = stencil_block(self.image.patches)
+        self.height, self.lanes = _even_height(self.down.length), self.image.lanes
+        while isinstance(self.across.length, int) and self.lanes >= 2 * max(self.across.length, 4):
+            self.lanes //= 2
+
+    def emit(self, frame: Frame) -> None:
+        fn, loop = self.fn, self.loop
+        count, width = frame.size(loop.shape[-2]), frame.size(self.across.length)
+        with ExitStack() as loops:
+            for axis, size in enumerate(loop.shape[:-2]):
+                frame = frame.moved(axis, loops.enter_context(fn.loop(frame.size(size))))
+            first = loops.enter_context(fn.loop(count, step=self.planes))
+            frame, planes = frame.moved(-2, first), fn.minimum(count - first, self.planes)
+            strips = (width + (self.lanes - 1)) // self.lanes
+            # From the right, so that what a vector spills into the next row is overwritten afterwards.
+            with fn.loop(frame.size(self.down.length), step=self.height) as top, fn.loop(strips) as strip:
+                self._emit_tiles(frame, planes, top, (strips - 1 - strip) * self.lanes)
+            emit_epilogue(frame, loop, self.workspace, self.pitch, planes, frame.size(loop.shape[-1]))
+
+    def _emit_tiles(self, frame: Frame, planes: Int, top: Int, left: Int) -> None:
+        """The same few rows of one vector of windows, in each plane."""
+        fn, image, kind, down = self.fn, self.image, self.image.kind, self.down
+        assert isinstance(down.taps, int)
+        readers: dict[int, list[tuple[int, int]]] = {}
+        for row in range(self.height):
+            for tap in range(down.taps):
+                readers.setdefault(row * down.stride + tap * down.dilation, []).append((row, tap))
+        is_plane = len(image.patches.slides) == 2
+        upper = image.place(0, top, 0) if is_plane else 0
+        widths = {line: image.width_at([upper + line] if is_plane else []) for line in readers}
+        pitch, taps, step = map(frame.size, (image.patches.strides[0], self.across.taps, self.dot.attr.left_stride))
+        with fn.loop(planes) as plane:
+            weights, source = (frame.advance(x, frame.origins[x], -2, plane) for x in self.dot.accesses)
+            source = source.at(upper * pitch, kind)
+            sums = [Variable(fn.reg(0, kind).splat(self.lanes)) for _ in range(self.height)]
+            with fn.loop(taps) as column:
+                start = weights.at(column * step, kind)
+                factors = [start.at(tap * taps * step, kind).load(kind).splat(self.lanes) for tap in range(down.taps)]
+                first = image.place(-1, left, column)
+                for line in sorted(readers):
+                    pixels = image.read(source.at(line * pitch, kind), widths[line], first, self.lanes)
+                    for row, tap in readers[line]:
+                        sums[row].set(factors[tap].intrinsic("fmuladd", pixels, sums[row].get()))
+            width = frame.size(self.across.length)
+            target = self.workspace.at(plane * frame.size(self.pitch) + top * width + left, kind)
+            for row, total in enumerate(sums):
+                target.at(row * width, kind).store(total.get())
+
+
+def _even_height(rows: Size) -> int:
+    return -(-rows // -(-rows // STENCIL_ROWS)) if isinstance(rows, int) else STENCIL_ROWS

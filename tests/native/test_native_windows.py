@@ -1,0 +1,115 @@
+"""Convolution, pooling and resampling give what eager Paddle gives, whatever their geometry."""
+
+import math
+import random
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import sot
+
+LAYOUTS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
+
+
+def seeded(count):
+    def decorate(test):
+        quiet = [HealthCheck.function_scoped_fixture]
+        once = settings(max_examples=count, derandomize=True, deadline=None, database=None, suppress_health_check=quiet)
+        return once(given(seed=st.integers(0, 2**32))(test))
+
+    return decorate
+
+
+class Scene:
+    """A random image, in which a few pixels may be NaN or infinite."""
+
+    def __init__(self, seed, channels=(1, 2, 6), ranks=(1, 2, 2, 2, 3), special=(math.nan, math.inf, -math.inf)):
+        self.rng = rng = random.Random(seed)
+        self.numbers = np.random.default_rng(seed)
+        self.rank, self.dtype = rng.choice(ranks), rng.choice(["float32", "float32", "float64"])
+        self.channels, self.layout = rng.choice(channels), LAYOUTS[self.rank][rng.random() < 0.25]
+        self.space = self.each(7, 9, 20 if self.rank < 3 else 8)
+        axes = [*self.space, self.channels] if self.layout.endswith("C") else [self.channels, *self.space]
+        self.image = self.normal(rng.choice([1, 2]), *axes)
+        for value in special if rng.random() < 0.3 else ():
+            self.image.flat[rng.randrange(self.image.size)] = value
+
+    def each(self, *choices):
+        return self.rng.choices(choices, k=self.rank)
+
+    def normal(self, *shape):
+        return self.numbers.standard_normal(shape).astype(self.dtype)
+
+    def padding(self):
+        return self.rng.choice([0, 1, self.each(0, 1), self.each(0, 1) + self.each(0, 1), "SAME", "VALID"])
+
+    def check(self, compiled, function, *others, eps=None):
+        sot.reset()  # every example shares one code object
+        subject = compiled(function)
+        arrays = (self.image, *others)
+        atol = 100 * (eps or np.finfo(self.dtype).eps)
+        runs = subject.check(lambda: [paddle.to_tensor(array) for array in arrays], atol=atol)
+        assert subject.replayed == []
+        return runs
+
+
+@seeded(14)
+def test_convolutions(compiled, seed):
+    scene = Scene(seed)
+    groups = scene.rng.choice([n for n in (1, 2, scene.channels) if scene.channels % n == 0])
+    count = groups * scene.rng.choice([1, 2, 7])
+    filters = scene.normal(count, scene.channels // groups, *scene.each(1, 2, 3))
+    options = scene.each(1, 1, 2, 3), scene.padding(), scene.each(1, 1, 2), groups, scene.layout
+    conv = getattr(F, f"conv{scene.rank}d")
+    assert scene.check(compiled, lambda x, w, b: F.elu(conv(x, w, b, *options)), filters, scene.normal(count))
+
+
+@seeded(8)
+def test_transposed_convolutions(compiled, seed):
+    scene = Scene(seed)
+    groups = scene.rng.choice([n for n in (1, 2, scene.channels) if scene.channels % n == 0])
+    filters = scene.normal(scene.channels, scene.rng.choice([1, 3]), *scene.each(1, 2, 3, 4))
+    strides = scene.each(1, 2) if scene.rank == 3 else scene.each(1, 2, 2, 3)
+    options = {
+        "stride": strides,
+        "padding": scene.each(0, 1),
+        "output_padding": [scene.rng.randrange(stride) for stride in strides],
+        "dilation": scene.each(1, 1, 2),
+        "groups": groups,
+        "data_format": scene.layout,
+    }
+    conv = getattr(F, f"conv{scene.rank}d_transpose")
+    assert scene.check(compiled, lambda x, w: conv(x, w, **options), filters)
+
+
+@seeded(14)
+def test_pooling(compiled, seed):
+    scene = Scene(seed, ranks=(2, 2, 3))
+    rank, layout, counts = scene.rank, scene.layout, scene.each(1, 2, 3, 7)
+    geometry = {"kernel_size": scene.each(3, 4), "stride": scene.each(1, 2, 3), "padding": scene.padding()}
+    geometry |= {"ceil_mode": geometry["padding"] != "VALID" and scene.rng.random() < 0.4, "data_format": layout}
+    geometry |= {"exclusive": False} if (is_inclusive := scene.rng.random() < 0.3) else {}
+    kind = "avg" if is_inclusive else scene.rng.choice(["avg", "max", "max"])
+    pool, adaptive = getattr(F, f"{kind}_pool{rank}d"), getattr(F, f"adaptive_avg_pool{rank}d")
+    runs = scene.check(compiled, lambda x: (pool(x, **geometry), adaptive(x, counts, layout)))
+    assert runs or not np.isfinite(scene.image).all()
+
+
+def test_one_program_serves_every_batch_and_image_size(compiled):
+    def function(x, first, depthwise, last):
+        x = F.max_pool2d(F.relu(F.conv2d(x, first, stride=2, padding=1)), 3, 2, 1)
+        x = x + F.conv2d(x, depthwise, padding=2, groups=4)
+        return x, F.adaptive_avg_pool2d(F.conv2d(x, last, padding=1), 1)
+
+    numbers, subject = np.random.default_rng(0), compiled(function)
+    weights = [numbers.standard_normal(shape, "float32") / 4 for shape in [(4, 3, 3, 3), (4, 1, 5, 5), (5, 4, 3, 3)]]
+    graphs = []
+    for batch, height, width in [(2, 20, 21), (3, 33, 40), (5, 18, 71), (2, 47, 26)]:
+        arrays = [numbers.standard_normal((batch, 3, height, width), "float32"), *weights]
+        assert subject.check(lambda arrays=arrays: [paddle.to_tensor(array) for array in arrays], atol=1e-4)
+        graphs.append(subject.graphs)
+    assert graphs[1] == graphs[-1]
+    assert subject.replayed == []
