@@ -96,8 +96,8 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     """`dividend / divisor`, if the divisor is a single term that divides every term."""
-    if dividend == divisor != 0:
-        return 1
+    if divisor != 0 and dividend in (0, divisor):
+        return int(dividend != 0)
     (factors, scale), *rest = terms_of(divisor)
     if rest or scale == 0:
         return None
@@ -112,6 +112,13 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
             return None
         quotient.append((tuple(remaining), coefficient // scale))
     return _collect(quotient)
+
+
+def split_multiples(size: Size, divisor: int) -> tuple[Size, Size]:
+    """`whole` and `rest` with `size == whole * divisor + rest`, where `rest` has the terms that do not divide."""
+    terms = terms_of(size)
+    whole = _collect((monomial, c // divisor) for monomial, c in terms if c % divisor == 0)
+    return whole, _collect((monomial, c) for monomial, c in terms if c % divisor)
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:

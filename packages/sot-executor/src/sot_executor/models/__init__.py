@@ -4,6 +4,7 @@ from sot_executor.models import (  # noqa: F401
     arrays,
     attributes,
     class_statements,
+    composites,
     conversions,
     dicts,
     iteration,
@@ -15,5 +16,7 @@ from sot_executor.models import (  # noqa: F401
     scalars,
     sequences,
     sets,
+    tensor_layouts,
     tensors,
+    wrappers,
 )

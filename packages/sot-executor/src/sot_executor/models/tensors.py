@@ -13,14 +13,19 @@ from paddle.base import core
 from paddle.base.dygraph import math_op_patch
 
 from sot_executor import reasons
+from sot_executor.graph import Var
+from sot_executor.models import arrays
+from sot_executor.models.scalars import pure
 from sot_executor.models.sequences import known_items, new_size
-from sot_executor.ops import contents, shapes
+from sot_executor.ops import contents
 from sot_executor.ops.operands import stops_gradient, tensor_ref
 from sot_executor.ops.recording import record
+from sot_executor.ops.shapes.common import NoRuleError, broadcast_shapes
 from sot_executor.ops.table import RULES
 from sot_executor.polyfills import tensors
 from sot_executor.trace import fields
-from sot_executor.trace.folding import fold
+from sot_executor.trace.atoms import is_literal
+from sot_executor.trace.folding import fold, freeze
 from sot_executor.trace.sequences import new_list
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
@@ -41,7 +46,7 @@ def _op(name: str, target: Callable[..., Any]) -> Model:
 for _module in (paddle._C_ops, core.eager.ops):
     _functions = [member for member in vars(_module).values() if type(member) is BuiltinFunctionType]
     models.add_missing(_functions, lambda function: _op(function.__name__, function))
-for _name in RULES:
+for _name in RULES.keys() - {"Tensor._tensor_use_gpudnn"}:
     _method = _MEMBERS.get(_name.removeprefix("Tensor.")) if _name.startswith("Tensor.") else None
     if callable(_method) and type(_method) is not FunctionType:
         models.add([_method], _op(_name, _method))
@@ -55,23 +60,46 @@ def from_array(t: Trace, /, **kwargs: Value) -> Value:
     return record(t, "Tensor", Tensor, (), kwargs)
 
 
+@models(_MEMBERS["_tensor_use_gpudnn"])
+def choose_library(t: Trace, tensor: Value, flag: Value, /) -> Value:
+    """Paddle's pooling asks for an alias that avoids cuDNN. On the CPU, the tensor itself serves."""
+    if tensor_ref(t, tensor).var.device == "cpu":
+        return tensor
+    return record(t, "Tensor._tensor_use_gpudnn", _MEMBERS["_tensor_use_gpudnn"], (tensor, flag))
+
+
 def _read_data(t: Trace, name: str, tensor: Value, args: tuple[Value, ...]) -> Value:
     var = tensor.parts.var if tensor.is_fresh else None
-    known = t.tape.contents.get(var) if var and not args and name in _READ_AS_NUMBERS else None
-    if var is None or known is None:
+    if var is None or var not in t.tape.contents or name not in (*_READ_AS_NUMBERS, "numpy"):
         raise reasons.TENSOR_BRANCH() if name == "__bool__" else reasons.TENSOR_VALUE(name=f"Tensor.{name}")
-    if var.dtype == "int64" and known.sizes is not None:
-        if name in ("item", "__int__", "__index__") and not isinstance(known.sizes, list):
-            return t.symbols.value_of(known.sizes)
-        if name == "tolist" and isinstance(known.sizes, list):
-            return new_list(t, map(t.symbols.value_of, known.sizes))
-    data = t.run(_MEMBERS[name], (tensor,))
-    if name == "__bool__" and var.dtype == "bool" and known.symbols and not t.tape.wrote_input:
+    sizes = contents.exact_sizes(t, var) if var.dtype.startswith("int") and name != "__bool__" else None
+    if sizes is not None and (found := _read_sizes(t, name, var, list(map(t.symbols.value_of, sizes)), args)):
+        return found
+    if name == "numpy":
+        raise reasons.TENSOR_VALUE(name="Tensor.numpy")
+    for arg in args:
+        freeze(t, arg)
+    try:
+        data = _MEMBERS[name](tensor.obj, *(arg.obj for arg in args))
+    except Exception:
+        raise opaque(_MEMBERS[name]) from None
+    if name == "__bool__" and var.dtype == "bool" and t.tape.contents[var].symbols and not t.tape.wrote_input:
         # Such tests are sanity checks, which seldom change with the sizes: bet on it, and check in the graph.
         record(t, "expect", contents.expect, (tensor, const(data)))
     else:
         contents.make_static(t, var)
     return _as_value(t, data)
+
+
+def _read_sizes(t: Trace, name: str, var: Var, sizes: list[Value], args: tuple[Value, ...]) -> Value | None:
+    """Reading a tensor of sizes leaves them symbolic."""
+    if name == "numpy":
+        return arrays.compute(t, np.array, new_list(t, sizes) if var.shape else sizes[0], const(var.dtype))
+    if name == "tolist":
+        return new_list(t, sizes) if var.shape else sizes[0]
+    if name in ("item", "__int__", "__index__") and len(sizes) == 1 and all(freeze(t, arg) == 0 for arg in args[:1]):
+        return sizes[0] if len(args) < 2 else None
+    return None
 
 
 def _reads_data(name: str) -> Model:
@@ -115,20 +143,26 @@ def is_initialized(t: Trace, tensor: Value, /) -> Value:
 @readers(_MEMBERS["shape"])
 def shape(t: Trace, tensor: Value) -> Value:
     var = tensor_ref(t, tensor).var
-    if var.dtype == "void":
-        raise reasons.OP_ARGUMENT(kind="tensor that is not initialised")
     return new_size(t, [t.symbols.value_of(size) for size in var.shape])
 
 
-def _of_an_input(name: str) -> Model:
-    """For what no op tells the graph, but which guards can read from an input that nothing has changed."""
+def _attribute(name: str) -> Model:
+    """For what no op tells the graph. Guards read it from an input, and in a new tensor it follows from them."""
 
     def reader(t: Trace, tensor: Value) -> Value:
-        if tensor.is_fresh or t.tape.wrote_input or (name == "grad" and "grad" in fields.fields_of(tensor)):
-            raise reasons.OPAQUE_OBJECT(what=f"Tensor.{name} here")
-        return fields.get(t, tensor, name)
+        if tensor.is_fresh:
+            tensor_ref(t, tensor)
+            found = _MEMBERS[name].__get__(tensor.obj)
+            if is_literal(found):
+                return const(found)
+        elif name != "is_leaf" or not t.tape.wrote_input:
+            return fields.get(t, tensor, name)
+        raise reasons.OPAQUE_OBJECT(what=f"Tensor.{name} here")
 
     return reader
+
+
+readers.add([_MEMBERS["data"]], lambda t, tensor: record(t, "Tensor.data", _MEMBERS["data"].__get__, (tensor,)))
 
 
 @readers(_MEMBERS["name"])
@@ -139,7 +173,7 @@ def name_of(t: Trace, tensor: Value) -> Value:
 
 
 for _name in ("persistable", "is_leaf", "grad"):
-    readers.add([_MEMBERS[_name]], _of_an_input(_name))
+    readers.add([_MEMBERS[_name]], _attribute(_name))
 
 
 @writers(_MEMBERS["stop_gradient"])
@@ -155,11 +189,12 @@ def broadcast_shape(t: Trace, left: Value, right: Value, /) -> Value:
     both = [known_items(t, left), known_items(t, right)]
     if all(sizes is not None and all(t.type_of(size) is int for size in sizes) for sizes in both):
         first, second = (tuple(map(t.symbols.size_of, sizes or ())) for sizes in both)
-        with contextlib.suppress(shapes.NoRuleError):
+        with contextlib.suppress(NoRuleError):
             if not any(t.symbols.less(size, 0) for size in first + second):
-                return new_list(t, map(t.symbols.value_of, shapes.broadcast_shapes(t.symbols, first, second)))
+                return new_list(t, map(t.symbols.value_of, broadcast_shapes(t.symbols, first, second)))
     return fold(t, core.broadcast_shape, (left, right))
 
 
+models.add([core.size_of_dtype], pure(core.size_of_dtype))
 if hasattr(math_op_patch, "TensorSize"):
     substitutes.add([math_op_patch.TensorSize.__new__], tensors.element_count)

@@ -10,25 +10,29 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from sot_executor import cpython, reasons
-from sot_executor.graph import Poly, Size, Var
+from sot_executor.graph import Opaque, Poly, Size, Var
+from sot_executor.ops.autograd import Context
 from sot_executor.trace import fields
-from sot_executor.trace.atoms import is_atom_type
-from sot_executor.trace.folding import SLICE_PARTS
+from sot_executor.trace.atoms import NUMPY_SCALARS, is_atom_type
+from sot_executor.trace.folding import SLICE_PARTS, fold
 from sot_executor.trace.sequences import items
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import TensorRef, Value
 from sot_guards import Attr, Dimension, Is, TensorIs, TensorProbe
 
+VOID = "void"  # the dtype of a result that the graph can pass on, but knows nothing about
 _LEAST_SYMBOLIC_SIZE = {"no": 0, "0": 1, "01": 2}
 _has_storage = vars(paddle.Tensor)["_is_initialized"]
+_has_allocation = vars(paddle.Tensor)["_is_dense_tensor_hold_allocation"]
 _GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "place", "stop_gradient")}
 
 
 def describe(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...], str]:
     """The dtype, shape and device of a tensor that a graph can hold."""
-    shape, place = tuple(_GETTERS["shape"](tensor)), _GETTERS["place"](tensor)
-    if not paddle.Tensor.is_dense(tensor) or not (_has_storage(tensor) or 0 in shape):
+    shape = tuple(_GETTERS["shape"](tensor))
+    if not paddle.Tensor.is_dense(tensor) or not (_has_storage(tensor) or (0 in shape and _has_allocation(tensor))):
         raise reasons.OP_ARGUMENT(kind="tensor that is sparse, distributed or not initialised")
+    place = _GETTERS["place"](tensor)
     return _dtype_name(_GETTERS["dtype"](tensor)), shape, "cpu" if place.is_cpu_place() else str(place)
 
 
@@ -56,7 +60,9 @@ def tensor_ref(t: Trace, tensor: Value) -> TensorRef:
         var = _new_input(t, tensor)
         tensor.parts = TensorRef(var, borrowed=True)
         t.tape.inputs[var] = tensor
-    ref: TensorRef = tensor.parts
+    ref = tensor.parts
+    if not isinstance(ref, TensorRef) or ref.var.dtype == VOID:
+        raise reasons.OP_ARGUMENT(kind="tensor that is not initialised, or is kept only for `backward`")
     return ref
 
 
@@ -88,29 +94,47 @@ def _new_input(t: Trace, tensor: Value) -> Var:
     return t.tape.var(dtype, sizes, stops_gradient(obj), device)
 
 
-def operand(t: Trace, value: Value, tensors: dict[Var, Value]) -> Any:
+def operand(t: Trace, op: str, value: Value, tensors: dict[Var, Value]) -> Any:
     """`value` as an argument of a node. The tensors in it are added to `tensors`."""
     cls = t.type_of(value)
     if cls is int:
         return t.symbols.size_of(value)
-    if cls is float and t.symbols.varies(value):
-        return t.symbols.symbol(value.source, value.obj)
     if is_atom_type(cls):
+        return _varying_number(t, op, value) if cls is not str and t.symbols.varies(value) else t.pin(value)
+    if isinstance(value.obj, type) and not cpython.is_heap_type(value.obj):
         return t.pin(value)
-    if isinstance(value.obj, type):
-        # As an input, a user's class is not kept alive.
-        return t.tape.opaque(value) if cpython.is_heap_type(t.pin(value)) and not value.is_fresh else t.pin(value)
     if is_tensor(value.obj):
+        if op == "rnn" and not value.is_fresh and not t.pin(t.query(_has_storage, value)):
+            return t.tape.opaque(value)  # the state of its dropout, which only a GPU fills in
         var = tensor_ref(t, value).var
         tensors[var] = value
         return var
     if cls is list or cls is tuple or cls is paddle.Size:
-        return (tuple if cls is tuple else list)(operand(t, item, tensors) for item in items(t, value))
+        return (tuple if cls is tuple else list)(operand(t, op, item, tensors) for item in items(t, value))
     if cls is slice:
-        return slice(*(operand(t, fields.get(t, value, name), tensors) for name in SLICE_PARTS))
+        return slice(*(operand(t, op, fields.get(t, value, name), tensors) for name in SLICE_PARTS))
     if cls is np.ndarray:
-        t.pin(fields.get(t, value, "dtype"))
-        return t.tape.opaque(value, [t.symbols.size_of(size) for size in items(t, fields.get(t, value, "shape"))])
+        return array_operand(t, value)
+    if cls is Context:
+        return t.tape.opaque(value)
     if (plain := fields.plain(t, value)) is not value:
-        return operand(t, plain, tensors)
+        return operand(t, op, plain, tensors)
     raise reasons.OP_ARGUMENT(kind=cpython.name_of(cls))
+
+
+def array_operand(t: Trace, array: Value) -> Opaque:
+    if t.pin(fields.get(t, array, "dtype")).hasobject:
+        raise reasons.OP_ARGUMENT(kind="NumPy array of objects")
+    return t.tape.opaque(array, [t.symbols.size_of(size) for size in items(t, fields.get(t, array, "shape"))])
+
+
+def _varying_number(t: Trace, op: str, value: Value) -> Any:
+    cls = type(value.obj)
+    if cls in NUMPY_SCALARS:
+        # Operators choose a dtype by the class of their operand. Other ops take only its value.
+        if cls is not np.float64 and op.startswith("Tensor.__"):
+            return t.tape.opaque(t.query(cls, value))
+        if not isinstance(value.obj, (np.integer, np.floating)):
+            return t.pin(value)
+        return operand(t, op, fold(t, int if isinstance(value.obj, np.integer) else float, (value,)), {})
+    return t.symbols.symbol(value.source, value.obj)

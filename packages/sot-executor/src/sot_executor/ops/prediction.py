@@ -2,68 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from sot_executor.errors import asks_for_break
-from sot_executor.graph import Node, Opaque, Poly, Size, Symbol, Var
+from sot_executor.graph import Node, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves
 from sot_executor.graph.sizes import hint
-from sot_executor.ops import contents, shapes
-from sot_executor.ops.shapes import Shape
+from sot_executor.ops import contents
+from sot_executor.ops.shapes.common import Shape, shapes_in
 from sot_executor.ops.table import Rule
 from sot_executor.trace.trace import Trace
 
-_KEYWORD_ALIASES = {"dim": "axis", "input": "x", "other": "y"}
+_KEYWORD_ALIASES = {"dim": "axis", "input": "x", "other": "y", "mat2": "y", "dim1": "axis1", "dim2": "axis2"}
 _IGNORED_KEYWORDS = ("name", "out")
 
 
 def predict_shapes(
     t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: list[Shape]
 ) -> list[Shape]:
-    """What the rule says, if that fits what was observed. Otherwise the op's sizes are made static."""
+    """What the rule says of the first few results, if that fits. Otherwise the op's sizes are made static."""
     symbols = t.symbols
     if not symbols.sources:
         return observed
 
-    def as_numbers(leaf: Any) -> Any:
-        if isinstance(leaf, Var) and leaf in size_tensors:
-            return contents.as_sizes(t, leaf)
-        return symbols.simplify(leaf) if isinstance(leaf, Poly) else leaf
+    def as_numbers(arg: Any, nested: bool = False) -> Any:
+        if isinstance(arg, Var) and arg in size_tensors:
+            return contents.as_sizes(t, arg, nested)
+        if type(arg) in (list, tuple):
+            return type(arg)(as_numbers(item, True) for item in arg)
+        return map_leaves(lambda leaf: as_numbers(leaf, True), arg) if type(arg) is slice else arg
 
-    args = map_leaves(as_numbers, node.args)
-    named = {
-        _KEYWORD_ALIASES.get(name, name): map_leaves(as_numbers, arg)
-        for name, arg in node.kwargs.items()
-        if name not in _IGNORED_KEYWORDS
-    }
-    arguments = list(leaves((args, tuple(named.values()))))
-    if not rule.sizes:
-        for leaf in arguments:
-            if isinstance(leaf, Poly):
-                symbols.static(leaf)
-    sizes = _sizes_in(arguments)
-    if (
-        rule.shape
-        and not any(isinstance(symbols.simplify(size), Poly) for size in sizes)
-        and rule.shape is not shapes.arange
-    ):
+    def settled(leaf: Any) -> Any:
+        if not isinstance(leaf, Poly):
+            return leaf
+        return symbols.simplify(leaf) if rule.sizes else symbols.static(leaf)
+
+    names = [name for name in node.kwargs if name not in _IGNORED_KEYWORDS]
+    args, values = map_leaves(settled, [[*map(as_numbers, node.args)], [as_numbers(node.kwargs[n]) for n in names]])
+    arguments = list(leaves((args, values)))
+    extents = [size for shape in shapes_in(arguments) for size in shape if isinstance(symbols.simplify(size), Poly)]
+    numbers = [leaf for leaf in arguments if isinstance(leaf, (Poly, Symbol))]
+    if not extents and not numbers:
         return observed
+    for size in extents:
+        symbols.equal(size, 0)  # Paddle's ops treat empty tensors apart
+    named = {_KEYWORD_ALIASES.get(name, name): value for name, value in zip(names, values, strict=True)}
     predicted = _ask(t, rule, args, named)
-    if predicted is not None:
-        rest = observed[len(predicted) :] if rule.shape is shapes.channel_norm else []
-        predicted = [*predicted[: len(observed)], *rest]
-        if [tuple(map(hint, shape)) for shape in predicted] == observed:
-            return predicted
-    for size in sizes:
-        symbols.static(size)
-    for leaf in arguments:
-        if isinstance(leaf, Symbol):
-            symbols.fix_float(leaf)
+    if predicted is not None and all(
+        tuple(map(hint, shape)) == real for shape, real in zip(predicted, observed, strict=False)
+    ):
+        return predicted[: len(observed)]
+    for varying in (*extents, *numbers):
+        symbols.fix_float(varying) if isinstance(varying, Symbol) else symbols.static(varying)
     return observed
 
 
-def _ask(t: Trace, rule: Rule, args: tuple[Any, ...], named: dict[str, Any]) -> list[Shape] | None:
+def _ask(t: Trace, rule: Rule, args: list[Any], named: dict[str, Any]) -> list[Shape] | None:
     if rule.shape is None:
         return None
     try:
@@ -72,9 +67,5 @@ def _ask(t: Trace, rule: Rule, args: tuple[Any, ...], named: dict[str, Any]) -> 
         if asks_for_break(error):
             raise
         return None
-    return found if isinstance(found, list) else [found]
-
-
-def _sizes_in(arguments: Iterable[Any]) -> list[Size]:
-    shaped = [leaf.shape if isinstance(leaf, (Var, Opaque)) else (leaf,) for leaf in arguments]
-    return [size for shape in shaped for size in shape if isinstance(size, Poly)]
+    shapes = found if isinstance(found, list) else [found]
+    return shapes if all(type(size) in (int, Poly) for shape in shapes for size in shape) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +10,14 @@ import paddle
 
 from sot_executor import reasons
 from sot_executor.errors import asks_for_break
-from sot_executor.graph import Node, Opaque, Poly, Var
+from sot_executor.graph import Node, Poly, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import hint
-from sot_executor.ops import contents, modes
-from sot_executor.ops.operands import describe, is_tensor, operand, stops_gradient
+from sot_executor.ops import contents, hazards, modes
+from sot_executor.ops.operands import VOID, describe, is_tensor, operand, stops_gradient
 from sot_executor.ops.prediction import predict_shapes
-from sot_executor.ops.shapes import Shape
-from sot_executor.ops.table import DIVISIONS, GET_ITEM, RULES, SET_ITEM
+from sot_executor.ops.shapes.common import Shape
+from sot_executor.ops.table import RULES
 from sot_executor.trace import fields
 from sot_executor.trace.atoms import is_literal
 from sot_executor.trace.sequences import new_list, new_tuple
@@ -24,15 +25,14 @@ from sot_executor.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.trace.value import TensorRef, Value, const
 from sot_executor.vm.locations import user_location
 
-_TENSOR_KEYWORDS = frozenset({"x", "y", "input", "other", "index", "indices", "condition", "mat2"})
 _SCALAR_RANGE = 1 << 31
 
 
 def record(
     t: Trace, op: str, target: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
 ) -> Value:
-    if op not in RULES or ("out" in kwargs and not t.is_(kwargs["out"], None)):
-        raise reasons.UNKNOWN_OP(op=f"{op} with `out`" if op in RULES else op)
+    if op not in RULES:
+        raise reasons.UNKNOWN_OP(op=op)
     return _Recording(t, op, target, args, kwargs).run()
 
 
@@ -45,17 +45,18 @@ class _Recording:
         self.t, self.rule = t, RULES[op]
         self.args, self.kwargs = args, kwargs
         self.tensors: dict[Var, Value] = {}
-        operands = tuple(operand(t, arg, self.tensors) for arg in args)
-        named = {name: operand(t, arg, self.tensors) for name, arg in kwargs.items()}
+        operands = tuple(operand(t, op, arg, self.tensors) for arg in args)
+        named = {name: operand(t, op, arg, self.tensors) for name, arg in kwargs.items()}
         self.node = Node(op, target, operands, named, random=self.rule.random, location=user_location(t.frames))
+        self.sizes = hazards.size_tensors(t.tape, self.node, self.rule)
 
     def run(self) -> Value:
         t, node = self.t, self.node
-        self._require_static_shape()
         modes.guard_for_op(t)
-        node.writes = self._written()
+        node.writes = hazards.written(node, self.rule)
         self._guard_against_refusal()
-        node.fallible = self._can_fail()
+        fails_on_data = hazards.fails_on_data(t.tape, node, self.rule)
+        node.fallible = fails_on_data or hazards.fails_on_numbers(node, self.rule)
         if node.fallible and t.tape.wrote_input:
             raise reasons.FALLIBLE_AFTER_WRITE(op=node.op)
         try:
@@ -70,36 +71,10 @@ class _Recording:
         if not node.writes and result is not None and is_literal(result):
             return const(result)  # an operator has declined its operand
         value = self._observe(result)
+        if fails_on_data and t.tape.wrote_input:
+            self._rehearse()
         t.tape.nodes.append(node)
         return value
-
-    # Before the op runs
-
-    def _require_static_shape(self) -> None:
-        node, masked = self.node, False
-        if node.op in (GET_ITEM, SET_ITEM):
-            index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-            sizes = [item for item in index if isinstance(item, slice)]
-            masked = node.op == GET_ITEM and any(map(self._is_mask, index))
-        else:
-            named = [arg for name, arg in node.kwargs.items() if name not in _TENSOR_KEYWORDS]
-            sizes = [*node.args[self.rule.tensors :], *named] if self.rule.takes_sizes else []
-        unknown = any(isinstance(leaf, Var) and leaf not in self.t.tape.contents for leaf in leaves(sizes))
-        if self.rule.data_dependent or masked or unknown:
-            raise reasons.DATA_DEPENDENT_SHAPE(op=node.op)
-        self.sizes = {leaf for leaf in leaves(sizes) if isinstance(leaf, Var)}
-
-    def _is_mask(self, item: Any) -> bool:
-        if isinstance(item, Opaque):
-            return bool(self.t.tape.inputs[item].obj.dtype == bool)
-        return isinstance(item, Var) and item.dtype == "bool"
-
-    def _written(self) -> tuple[Var, ...]:
-        node = self.node
-        if node.op == "batch_norm" and node.args[5] is True and node.args[10] is False:
-            return ()  # in test mode, with no trainable statistics
-        places = [node.args[at] if at < len(node.args) else tuple(node.kwargs.values()) for at in self.rule.writes]
-        return tuple(leaf for leaf in leaves(places) if isinstance(leaf, Var))
 
     def _guard_against_refusal(self) -> None:
         """Rule out the errors that come after a write, when it is too late to start again."""
@@ -112,42 +87,51 @@ class _Recording:
                 t.symbols.less(leaf, _SCALAR_RANGE)
                 t.symbols.less(-_SCALAR_RANGE, leaf)
 
-    def _can_fail(self) -> bool:
-        """Whether the op can raise on some call that passes the guards."""
-        node = self.node
-        if node.op in (GET_ITEM, SET_ITEM):
-            return any(
-                isinstance(leaf, (Var, Opaque)) and not self._is_mask(leaf) for leaf in leaves(node.args[1])
-            ) or (any(map(self._is_mask, leaves(node.args[1]))) and isinstance(node.args[-1], Var))
-        if node.op in DIVISIONS or node.op.removesuffix("_") in DIVISIONS:
-            divisor = node.args[1] if len(node.args) > 1 and "__r" not in node.op else None
-            safe = type(divisor) in (int, float) and not -1 <= divisor < 1  # type: ignore[operator]
-            return not safe and all("int" in var.dtype or var.dtype == "bool" for var in self.tensors)
-        return self.rule.fallible
-
-    # After it has run
+    def _rehearse(self) -> None:
+        """An op that fails halfway through an input would do that half twice, so its pure form goes first."""
+        node, name = self.node, self.node.op.removesuffix("_")
+        pure = getattr(paddle._C_ops, name, None)
+        if name != node.op and pure and isinstance(node.result, Var):
+            like = node.result
+            result = self.t.tape.var(like.dtype, like.shape, like.stop_gradient, like.device)
+            self.t.tape.nodes.append(
+                dataclasses.replace(node, op=name, target=pure, result=result, writes=(), renames={})
+            )
 
     def _observe(self, result: Any) -> Value:
         t, node = self.t, self.node
         produced = [leaf for leaf in leaves(result) if is_tensor(leaf)]
         predicted = predict_shapes(t, node, self.rule, self.sizes, [tuple(tensor.shape) for tensor in produced])
-        shapes = dict(zip(map(id, produced), predicted, strict=True))
-        node.renames = {var: new for var in self.tensors if (new := self._changed(var, shapes))}
-        for var, new in node.renames.items():
-            self.tensors[var].parts.var = new
-            if not self.tensors[var].is_fresh:
-                t.tape.wrote_input = True
-                t.note_edit(self.tensors[var])
-        t.tape.wrote_input |= any(self.tensors[var].parts.borrowed for var in node.writes)
+        outs = [self.tensors[var].obj for var in hazards.tensors_in(node.kwargs.get("out"))]
+        shapes = {
+            id(tensor): shape for some in (produced, outs) for tensor, shape in zip(some, predicted, strict=False)
+        }
+        self._follow_changes(shapes)
+        # `out` lends its storage to the result, and a view may be of any argument.
+        lenders = list(self.tensors) if self.rule.view else node.writes
+        borrowed = any(self.tensors[var].parts.borrowed for var in lenders)
         known = {id(value.obj): value for value in self.tensors.values()}
-        borrowed = self.rule.view and any(value.parts.borrowed for value in self.tensors.values())
-        for tensor in produced:
+        for position, tensor in enumerate(produced):
             if id(tensor) not in known:
-                ref = TensorRef(self._var_of(tensor, shapes[id(tensor)]), borrowed)
+                var = self._var_of(tensor, shapes.get(id(tensor)))
+                shares = position > 0 or node.op != "batch_norm"  # whose further results are its running statistics
+                t.tape.note_view(var, lenders if shares else ())
+                ref = TensorRef(var, borrowed and shares)
                 known[id(tensor)] = Value(tensor, ref, ref)
         value, node.result = self._wrap(result, known)
         contents.learn(t, node, self.rule)
         return value
+
+    def _follow_changes(self, shapes: Mapping[int, Shape]) -> None:
+        t, node = self.t, self.node
+        node.renames = {var: new for var in self.tensors if (new := self._changed(var, shapes))}
+        for var, new in node.renames.items():
+            self.tensors[var].parts.var = new
+            t.tape.note_view(new, [var])
+            if not self.tensors[var].is_fresh:
+                t.tape.wrote_input = True
+                t.note_edit(self.tensors[var])
+        t.tape.wrote_input |= any(self.tensors[var].parts.borrowed for var in node.writes)
 
     def _wrap(self, obj: Any, tensors: Mapping[int, Value]) -> tuple[Value, Any]:
         """A result as a value, and as the node has it."""
@@ -155,7 +139,9 @@ class _Recording:
             parts = [self._wrap(item, tensors) for item in obj]
             build = new_list if type(obj) is list else new_tuple
             return build(self.t, [value for value, _ in parts]), type(obj)(name for _, name in parts)
-        return (tensors[id(obj)], tensors[id(obj)].parts.var) if is_tensor(obj) else (const(obj), None)
+        if not is_tensor(obj):
+            return const(obj), None
+        return tensors[id(obj)], tensors[id(obj)].parts.var
 
     def _changed(self, var: Var, new_shapes: Mapping[int, Shape]) -> Var | None:
         """A new name for an argument whose metadata the op has changed."""
@@ -169,9 +155,12 @@ class _Recording:
         after = (dtype, tuple(map(simplify, sizes)), stops_gradient(obj), device)
         return None if before == after else self.t.tape.var(*after)
 
-    def _var_of(self, tensor: paddle.Tensor, shape: Shape) -> Var:
+    def _var_of(self, tensor: paddle.Tensor, shape: Shape | None) -> Var:
+        """A result is void if it has no storage, or no rule gives its shape. Those are only for `backward`."""
         try:
             dtype, _, device = describe(tensor)
-        except reasons.Stop:  # some ops leave the results that they have no use for without storage
-            dtype, device, shape = "void", "cpu", ()
+        except reasons.Stop:
+            shape = None
+        if shape is None:
+            return self.t.tape.var(VOID, (), stops_gradient(tensor), "cpu")
         return self.t.tape.var(dtype, shape, stops_gradient(tensor), device)

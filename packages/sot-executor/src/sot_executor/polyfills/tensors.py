@@ -1,14 +1,15 @@
-"""Parts of Paddle that are written in C, or that go through NumPy and so would fix symbolic sizes."""
+"""Parts of Paddle and NumPy that are written in C, or that would fix symbolic sizes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from paddle.autograd import PyLayerContext
+from paddle import Tensor
 from paddle.base.core import _has_grad, _set_has_grad
 
-from sot_executor.ops.autograd import attach_backward
+from sot_executor.ops.autograd import SETTINGS, attach_backward, new_context
 
 
 def element_count(cls: type, shape: list[int]) -> Any:
@@ -17,16 +18,54 @@ def element_count(cls: type, shape: list[int]) -> Any:
     return count
 
 
-class Context(PyLayerContext):
-    """Collects what `forward` leaves for `backward`, before the real context exists."""
+def converted(tensor: Any, dtype: Any) -> Any:
+    """`Tensor.to`, for a tensor that stays on its device."""
+    result = tensor if dtype == tensor.dtype else tensor.cast(dtype=dtype)
+    result.stop_gradient = tensor.stop_gradient
+    return result
+
+
+def count_elements(counts: Any, elements: Any) -> None:
+    for element in elements:
+        counts[element] = counts.get(element, 0) + 1
+
+
+def rows(array: Any) -> Iterator[Any]:
+    return iter([array[at] for at in range(len(array))])
+
+
+def index_expression(maker: Any, index: Any) -> Any:
+    return (index,) if maker.maketuple and not isinstance(index, tuple) else index
 
 
 def apply_py_layer(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    context, enabled = Context(), _has_grad()
+    context, enabled = new_context(), _has_grad()
+    inputs = _only_tensors([*args, *kwargs.values()])
     _set_has_grad(False)
     try:
         outputs = layer.forward(context, *args, **kwargs)
     finally:
         _set_has_grad(enabled)
     state = vars(context)
-    return attach_backward(layer, tuple(state), tuple(state.values()), outputs, (*args, *kwargs.values()))
+    state["_forward_layer"] = layer
+    settings = [(name, state.pop(name)) for name in SETTINGS if name in state]
+    return _with_objects(attach_backward(_only_tensors(outputs), inputs, context, settings), outputs)
+
+
+def _only_tensors(tree: Any) -> Any:
+    """None in the place of anything else, since a graph cannot hold it and Paddle passes it by."""
+    if type(tree) is list:
+        return [_only_tensors(item) for item in tree]
+    if isinstance(tree, (list, tuple)):
+        return tuple([_only_tensors(item) for item in tree])
+    return tree if isinstance(tree, Tensor) else None
+
+
+def _with_objects(tree: Any, original: Any) -> Any:
+    """Undo `_only_tensors`."""
+    if not isinstance(tree, (list, tuple)):
+        return original if tree is None else tree
+    members = [_with_objects(item, before) for item, before in zip(tree, original, strict=True)]
+    if isinstance(original, type(tree)) and all(item is before for item, before in zip(members, original, strict=True)):
+        return original
+    return members if isinstance(tree, list) else tuple(members)

@@ -20,13 +20,13 @@ from sot_guards import Call, Source
 
 SLICE_PARTS = ("start", "stop", "step")
 _BUILDERS = {tuple: build_tuple, list: build_list, paddle.Size: build_list}
-_PINNED = (type, type(paddle.dtype), BuiltinFunctionType, GenericAlias, UnionType)
+_PINNED = cpython.Types(type, type(paddle.dtype), BuiltinFunctionType, GenericAlias, UnionType)
 
 
 def freeze(t: Trace, value: Value, path: tuple[Value, ...] = ()) -> Any:
     """Guard all of a value that is built of constants, and return it. Anything else breaks the graph."""
     cls = type(value.obj)
-    if is_atom_type(cls) or any(cls is pinned for pinned in _PINNED):
+    if is_atom_type(cls) or cls in _PINNED:
         return t.pin(value)
     if value.known and is_literal(value.obj):
         return value.obj
@@ -61,6 +61,7 @@ def fold(
             return t.symbols.derived(source, result, depth)
         if type(result) in NUMPY_SCALARS:
             t.type_of(scalar := t.track(source, result))
+            t.symbols.let_vary(scalar, depth)
             return scalar
     for arg in (*args, *kwargs.values()):
         freeze(t, arg)
@@ -98,7 +99,7 @@ def adopt(t: Trace, value: Value) -> Value:
         value.parts = [part(index, item) for index, item in enumerate(obj)]
     elif cls in (dict, set) and all(map(is_literal, obj)):
         mappings.entries(value).values.update({k: part(k, obj[k]) if cls is dict else mappings.PRESENT for k in obj})
-    elif isinstance(obj, type):
+    elif cpython.is_instance(obj, type):
         return t.fixed(obj)
     elif cls in _PINNED or cls is slice:
         return const(obj)

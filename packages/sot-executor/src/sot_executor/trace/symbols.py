@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sot_executor.graph import Poly, Size, Symbol
-from sot_executor.graph.sizes import exact_quotient, hint, terms_of
+from sot_executor.graph.sizes import exact_quotient, hint, split_multiples, terms_of
+from sot_executor.trace.atoms import NUMPY_SCALARS
 from sot_executor.trace.value import Value, const
 from sot_guards import Call, Constant, Equals, Guard, Is, Source, TypeIs
 
@@ -23,11 +24,12 @@ _MAX_TERMS = 8
 _MAX_DEGREE = 6
 VARIES = object()  # in a history, for what has been seen with two values
 _UNBOUNDED = (-math.inf, math.inf)
+_MAY_VARY = NUMPY_SCALARS | (int, float, str)
 
 
 @dataclass(frozen=True, slots=True)
 class Varying:
-    """The `parts` of a float or string that varies. Those of an int are a `Poly`."""
+    """The `parts` of a float, string or NumPy scalar that varies. Those of an int are a `Poly`."""
 
     depth: int = 0
 
@@ -59,15 +61,19 @@ class Symbols:
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
         cls = type(value.obj)
-        if value.known or value.is_fresh or not (cls is int or cls is float or cls is str):
+        if value.known or value.is_fresh or cls not in _MAY_VARY:
             return False
         if value.parts is None:
             if not self.has_varied(value.source, value.obj) or (cls is str and self._dynamic):
                 return False
             self._assume(TypeIs(value.source, cls))
-            value.typed = True
-            value.parts = Poly.of(self.symbol(value.source, value.obj)) if cls is int else Varying()
+            self.let_vary(value)
         return True
+
+    def let_vary(self, value: Value, depth: int = 0) -> None:
+        """For a number or a string whose type has been guarded."""
+        value.typed = True
+        value.parts = Poly.of(self.symbol(value.source, value.obj)) if type(value.obj) is int else Varying(depth)
 
     def symbol(self, source: Source, now: float, least: float = -math.inf, depth: int = 0) -> Symbol:
         if source not in self._by_source:
@@ -144,6 +150,11 @@ class Symbols:
         quotient = exact_quotient(dividend, divisor) if positive else None
         if quotient is not None:
             return quotient
+        if positive and isinstance(divisor, int):
+            whole, dividend = split_multiples(dividend, divisor)
+            if isinstance(whole, Poly):
+                return whole + self.floordiv(dividend, divisor)
+            dividend += whole * divisor
         least = 0 if positive and self._range(dividend)[0] >= 0 else -math.inf
         return self.apply(operator.floordiv, dividend, divisor, least=least)
 

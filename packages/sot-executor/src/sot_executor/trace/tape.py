@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ class Contents:
     """What determines the data of a tensor that depends on no input's data."""
 
     symbols: frozenset[Symbol]
-    sizes: Size | list[Size] | None
+    sizes: list[Size] | None  # the elements, if they are a few ints
 
 
 class Tape:
@@ -26,17 +27,37 @@ class Tape:
         self.nodes: list[Node] = []
         self.inputs: dict[Var | Opaque, Value] = {}
         self.modes: dict[str, Any] = {}  # those that have been read or set, as they are now
-        self.contents: dict[Var, Contents] = {}
+        self.contents: dict[Var | Opaque, Contents] = {}
+        self.own_arrays: set[Source] = set()  # those that no array from outside went into
+        self.serials = itertools.count()  # for telling apart equal calls that the guards make
         self.wrote_input = False
         self._vars: list[Var] = []
+        self._bases: dict[Var, frozenset[Var]] = {}
 
     def var(self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str) -> Var:
         self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device))
         return self._vars[-1]
 
+    def note_view(self, var: Var, lenders: Iterable[Var]) -> None:
+        """`var` may share the storage of any of `lenders`."""
+        if bases := frozenset().union(*map(self._bases_of, lenders)):
+            self._bases[var] = bases
+
+    def is_view(self, var: Var) -> bool:
+        return var in self._bases
+
+    def may_overlap(self, name: Var | Opaque, others: Iterable[Var]) -> bool:
+        """For a tensor that the graph made. Inputs may overlap one another besides."""
+        return isinstance(name, Var) and any(self._bases_of(name) & self._bases_of(other) for other in others)
+
+    def _bases_of(self, var: Var) -> frozenset[Var]:
+        return self._bases.get(var) or frozenset([var])
+
     def opaque(self, value: Value, shape: Iterable[Size] = ()) -> Opaque:
         if value.parts is None:
             value.parts = Opaque(f"o{len(self.inputs)}", type(value.obj).__name__, tuple(shape))
+            value.parts.dtype = value.obj.dtype.name if value.parts.kind == "ndarray" else ""
+            value.parts.dtype = value.obj.dtype.name if value.parts.kind == "ndarray" else ""
             self.inputs[value.parts] = value
         name: Opaque = value.parts
         return name
