@@ -16,6 +16,7 @@ from sot_guards import (
     CellContents,
     ClassAttr,
     Constant,
+    CustomCode,
     Equals,
     InstanceDict,
     Is,
@@ -23,7 +24,9 @@ from sot_guards import (
     Item,
     Length,
     Lookup,
+    OpcodeExecutorCache,
     Same,
+    Translation,
     TypeOf,
     Weak,
 )
@@ -217,3 +220,24 @@ def test_shared_operands_cost_linear_time(accepts):
 )
 def test_printing(source, text):
     assert str(source) == text
+
+
+def test_an_item_is_read_again_after_every_kind_of_write():
+    class Holder:
+        def set(self, value):
+            self.x = value  # run often enough for the interpreter to specialise it
+
+    holder = Holder()
+    holder.set(0)
+    source = Item(InstanceDict(Argument(0)), "x")
+    cache = OpcodeExecutorCache(lambda request: Translation((), CustomCode(lambda x: x, (source,))))
+    read = cache.dispatcher(lambda holder: None)
+    writes = [
+        holder.set,
+        lambda value: vars(holder).update(x=value),
+        lambda value: holder.__dict__.clear() or holder.set(value),
+    ]
+    for write in writes:
+        for value in range(1000, 1100):
+            write(value)
+            assert (read(holder), read(holder)) == (value, value)

@@ -25,6 +25,22 @@ weak_referent(PyObject *reference)
 #endif
 }
 
+/* A number that no other dict has, and that changes with this one's items;
+   or 0, where there is none. In 3.13 the tag misses writes to attributes. */
+static inline uint64_t
+dict_version(PyObject *dict)
+{
+#if PY_VERSION_HEX >= 0x030D0000
+    (void)dict;
+    return 0;
+#else
+    _Py_COMP_DIAG_PUSH
+    _Py_COMP_DIAG_IGNORE_DEPR_DECLS
+    return ((PyDictObject *)dict)->ma_version_tag;
+    _Py_COMP_DIAG_POP
+#endif
+}
+
 /* From 3.12, entering the interpreter from C is charged to a fixed budget
    that sys.setrecursionlimit does not change. Add to it the cost of that
    many entries. */

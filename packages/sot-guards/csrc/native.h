@@ -127,6 +127,8 @@ struct Step {
     Py_ssize_t number;
     int *operands;              /* registers that earlier steps have filled */
     int count;
+    uint64_t seen_version;      /* of the dict that this step last read */
+    PyObject *seen_item;        /* borrowed from it, at that version only */
 };
 
 #define ANY_ARITY (-1)

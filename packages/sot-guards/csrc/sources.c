@@ -52,6 +52,24 @@ dict_item(PyObject *dict, PyObject *key)
     return Py_NewRef(value);
 }
 
+/* Most dicts that guards read never change, and hashing into hundreds of
+   them is a quarter of the cost of a hit. */
+static PyObject *
+remembered_item(Step *step, PyObject *dict)
+{
+    uint64_t version = dict_version(dict);
+    if (version != 0 && version == step->seen_version) {
+        return Py_NewRef(step->seen_item);
+    }
+    /* If comparing keys changes the dict, this version is never seen again. */
+    PyObject *item = dict_item(dict, step->payload);
+    if (item != NULL) {
+        step->seen_version = version;
+        step->seen_item = item;
+    }
+    return item;
+}
+
 static PyObject *
 sequence_item(PyObject *sequence, PyObject *key)
 {
@@ -111,7 +129,7 @@ read_item(const Step *step, const Frame *frame)
 {
     PyObject *base = operand(step, frame, 0);
     if (PyDict_Check(base)) {
-        return dict_item(base, step->payload);
+        return remembered_item((Step *)step, base);
     }
     return sequence_item(base, step->payload);
 }

@@ -37,20 +37,21 @@ probe_view(const TensorProbe *probe, PyObject *object, TensorView *view)
     return view->rank >= 0;
 }
 
-/* The dtype and the device, packed into a number each. */
+/* The dtype and the device, packed into a number each. The usual ones are
+   small, since small ints are the quickest to unbox. */
 
 static long long
 dtype_code(const TensorView *view)
 {
-    return (long long)view->type_code << 24 | view->type_bits << 16
-           | view->type_lanes;
+    return (long long)view->type_lanes << 16 | view->type_bits << 8
+           | view->type_code;
 }
 
 static long long
 device_code(const TensorView *view)
 {
-    return (long long)(uint16_t)view->device_type << 32
-           | (uint32_t)view->device_id;
+    return (long long)(uint32_t)view->device_id << 16
+           | (uint16_t)view->device_type;
 }
 
 /* The payload is (probe, dtype code, device code, *sizes), where a size is an
