@@ -10,16 +10,16 @@ from typing import Any, TypeVar, overload
 from paddle import nn
 
 import sot_env
-from sot_executor.backends.runner import native_backend
+from sot_executor.backends.choices import native_backend
 from sot_executor.counters import Stats, counts
-from sot_executor.layers import translate_layer
+from sot_executor.layers import Translated, translate_layer
 from sot_executor.options import Backend, Options
 from sot_executor.translator import cache, table_for
 from sot_guards import Dispatcher
 
 C = TypeVar("C", bound=Callable[..., Any])
 
-_COUNTED = ("translations", "graphs", "graph_breaks", "fallbacks", "internal_errors")
+_COUNTED = ("pir_runs", "translations", "graphs", "graph_breaks", "fallbacks", "internal_errors")
 _AS_DECORATOR: Any = object()
 
 
@@ -47,7 +47,7 @@ def symbolic_translate(
     Args:
         target: Any callable. A `Layer` gives a `Layer` that shares all its state, and is itself left as it was.
         fullgraph: Raise `GraphBreakError` instead of breaking the graph or falling back.
-        backend: "native", "replay", or a callable `(graph, example_inputs) -> callable`. The default is the setting's.
+        backend: "native", "replay", "pir", or a callable `(graph, example_inputs) -> callable`. The default is the setting's.
         dynamic: Whether sizes and numbers are symbolic. By default, each becomes so once it has been seen to vary.
     """
     options = Options.of(fullgraph, backend, dynamic)
@@ -56,17 +56,24 @@ def symbolic_translate(
 
 def _wrap(target: Any, options: Options) -> Any:
     if isinstance(target, nn.Layer):
-        return translate_layer(target, options)
+        return translate_layer(untranslated(target), options)
     if isinstance(target, (staticmethod, classmethod)):
         return type(target)(_wrap(target.__func__, options))
     if not callable(target):
         raise TypeError(
             f"symbolic_translate needs a function, a Layer or another callable, not {type(target).__name__}"
         )
-    if isinstance(target, Dispatcher) and isinstance(target.options, Options):
-        target = target.target
+    target = untranslated(target)
     copied = functools.WRAPPER_UPDATES if isinstance(target, FunctionType) else ()
     return functools.update_wrapper(cache.dispatcher(target, table_for(target), options), target, updated=copied)
+
+
+def untranslated(target: Any) -> Any:
+    """What `symbolic_translate` was given, if `target` came from it."""
+    dispatcher = target._sot_dispatcher if isinstance(target, Translated) else target
+    return (
+        dispatcher.target if isinstance(dispatcher, Dispatcher) and isinstance(dispatcher.options, Options) else target
+    )
 
 
 def stats() -> Stats:

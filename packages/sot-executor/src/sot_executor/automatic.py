@@ -14,10 +14,12 @@ from paddle import nn
 
 import sot_hook
 from sot_executor import cpython
+from sot_executor.conclusion import GAVE_UP
 from sot_executor.options import Options
 from sot_executor.translator import cache, code_of, table_for
-from sot_executor.vm import libraries
+from sot_executor.vm import libraries, markers
 from sot_executor.vm.locations import is_users
+from sot_guards import Table
 
 _OPTIONS = Options.of()
 _NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -38,7 +40,7 @@ def _choose(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any
     code = function.__code__
     if function is nn.Layer.__call__:
         forward = code_of(cpython.class_attribute(type(args[0]), "forward")) or code
-        return cache.dispatcher(function, cache.table(forward).child("called as a layer"), _OPTIONS)
+        return _dispatcher(function, args, cache.table(forward))
     if (
         code.co_flags & _NOT_A_PLAIN_CALL
         or code.co_name in _HOUSEKEEPING
@@ -48,8 +50,15 @@ def _choose(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any
         sot_hook.skip(code)
         return None
     if any(map(_holds_tensor_or_layer, itertools.chain(args, kwargs.values()))):
-        return cache.dispatcher(function, table_for(function), _OPTIONS)
+        return _dispatcher(function, args, table_for(function))
     return None
+
+
+def _dispatcher(function: FunctionType, args: tuple[Any, ...], table: Table) -> Callable[..., Any] | None:
+    """None for a frame that stays in the interpreter, where the hook can still translate what it calls."""
+    if markers.is_marked(function, args[0] if args else None):
+        return function  # as its own replacement, it runs with the hook off
+    return None if table.history.get(GAVE_UP) else cache.dispatcher(function, table, _OPTIONS)
 
 
 def _holds_tensor_or_layer(argument: Any) -> bool:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sot_executor import reasons
-from sot_executor.cpython import reraise, set_handled_exception
+from sot_executor import events, reasons
+from sot_executor.cpython import rechain, reraise, set_handled_exception
 from sot_executor.emit import Emitter
 from sot_executor.errors import GraphBreakError, InternalError
+from sot_executor.ops.shortcuts import quicker
 from sot_executor.reasons import Scope
 from sot_executor.reporting import GUARDS, Reporter
 from sot_executor.resume.frame import NULL, Frame, flatten, unflatten
@@ -18,11 +20,13 @@ from sot_executor.resume.resumer import Exit, Resumer
 from sot_executor.trace.symbols import VARIES
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value
-from sot_executor.vm import generators
+from sot_executor.vm import generators, look_alikes, raising
 from sot_executor.vm.handlers import Invoke
 from sot_executor.vm.locations import user_location
 from sot_executor.vm.machine import Ending, Raised, Returned, Stopped
 from sot_guards import Argument, CustomCode, Translation
+
+GAVE_UP = "gave up"  # in a table's history: calls like the last one run whole in the interpreter
 
 
 class _Abort(BaseException):
@@ -33,15 +37,36 @@ class Conclusion:
     def __init__(self, t: Trace, resumer: Resumer, history: dict[Any, Any]) -> None:
         self.t, self.resumer, self.history = t, resumer, history
         self.reporter = Reporter(t.settings, t.options)
-        self._abandoned = [shell.obj for shell in generators.make_real(t)]
-        if t.handled is not t.outer_handled:
-            t.effect(set_handled_exception, t.handled)
-        self.layouts, self.values = flatten(t.frames)
-        self.objects = tuple(value.obj for value in self.values)
+        self._abandoned: list[object] = []  # generators whose clean-up runs as soon as this is dropped
+        self._take_frames()
         self._in_mid_instruction = False
 
+    def _take_frames(self) -> None:
+        self.layouts, self.values = flatten(self.t.frames)
+        self.objects = tuple(value.obj for value in self.values)
+
+    def _without_look_alikes(self, ending: Ending) -> Ending:
+        """Whatever a step or the caller is about to get must be the real thing."""
+        t = self.t
+        if isinstance(ending, Returned):
+            return Returned(*look_alikes.replace(t, [ending.value]))
+        if isinstance(ending, Raised) or (step := ending.step) is None:
+            return ending
+        args = look_alikes.replace(t, step.args)
+        kwargs = dict(zip(step.kwargs, look_alikes.replace(t, step.kwargs.values()), strict=True))
+        self._take_frames()
+        return dataclasses.replace(ending, step=Invoke(step.callee, args, kwargs))
+
     def of(self, ending: Ending) -> Translation:
+        t = self.t
+        self._in_mid_instruction = isinstance(ending, Stopped) and ending.step is not None
         try:
+            ending = self._without_look_alikes(ending)
+            self._abandoned += [shell.obj for shell in generators.make_real(t)]
+            if isinstance(ending, Stopped) and ending.step and ending.error is not None:
+                rechain(ending.error, t.outer_handled.obj, raising.handled_object(t))
+            if t.handled is not t.outer_handled:
+                t.effect(set_handled_exception, t.handled)
             if isinstance(ending, Returned):
                 return self._returned(ending.value)
             return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
@@ -62,7 +87,6 @@ class Conclusion:
 
     def _stopped(self, ending: Stopped) -> Translation:
         stop, step, error = ending.stop, ending.step, ending.error
-        self._in_mid_instruction = step is not None
         if error is not None and not isinstance(error, Exception):  # an interrupt
             return Translation((), None, self._throwing(error), cacheable=False)
         where = user_location(self.t.frames)
@@ -81,9 +105,10 @@ class Conclusion:
             return Translation(self.t.guards(), None)
         way_out = Exit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
         if step is not None:
-            return self._with_step(way_out, step, ending)
+            return self._with_step(way_out, quicker(self.t, stop.reason, step), ending)
         finish = functools.partial(way_out.go_on, self.objects)
         if stop.reason.scope is Scope.CALL:
+            self.history[GAVE_UP] = stop.reason is not reasons.ZERO_SIZE
             return Translation(self.t.guards(), None, finish)
         return self._entry(
             finish, self.values, lambda e: f"return {e.script.constant(way_out.go_on, 'go_on')}({e.names(self.values)})"
@@ -129,6 +154,7 @@ class Conclusion:
             stop = reasons.INTERNAL_ERROR(error=f"{type(error).__name__}: {error}")
             self.reporter.stop(stop, user_location(self.t.frames), cause=error)
         guards = self.t.guards()
+        self.reporter.tell(events.Guarded(guards))
         if self.t.settings.log_level >= GUARDS:
             self.reporter.log(GUARDS, "guards:\n    %s", "\n    ".join(map(str, guards)))
         return Translation(guards, code, finish)

@@ -7,9 +7,12 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sot_executor.backends.runner import BUILT_IN, GraphRunner
+from sot_executor import events
+from sot_executor.backends.runner import GraphRunner
 from sot_executor.counters import counts
-from sot_executor.graph import Poly, Var, verify
+from sot_executor.graph import FunctionGraph, Poly, Var, verify
+from sot_executor.graph.standalone import write_script
+from sot_executor.ops.modes import GRAD
 from sot_executor.polyfills import opcodes
 from sot_executor.reporting import CODE, GRAPHS, Reporter
 from sot_executor.script import Script, tuple_of
@@ -82,9 +85,12 @@ class Emitter:
         backend = t.options.backend or t.settings.backend
         if size < max(t.settings.min_graph_size, 1) or number in t.settings.force_fallback_sir_ids:
             backend = "replay"
-        runner = GraphRunner(
-            graph, BUILT_IN[backend] if isinstance(backend, str) else backend, self._reporter, script.namespace
-        )
+        if size:
+            name = backend if isinstance(backend, str) else "custom"
+            self._reporter.tell(events.Captured(graph, name, _began_with_gradients(graph)))
+            if t.settings.export:
+                write_script(graph, t.settings.export)
+        runner = GraphRunner(graph, backend, self._reporter, script.namespace)
         if not isinstance(backend, str):
             runner.compile_on_copies(examples)
         inputs, results = [self._expression(source) for source in sources], tuple_of(var.name for var in outputs)
@@ -92,12 +98,17 @@ class Emitter:
             script.line(f"saved = {script.constant(runner.save, 'save')}()")
         with script.block("try"):
             script.line(f"{results} = run({', '.join(inputs)})")
-        with script.block("except Exception as error"):
+        with script.block("except BaseException as error"):
             saved = "saved" if runner.changes_state else "[]"
             script.line(f"outputs = {script.constant(runner.recover, 'recover')}(error, {saved}, {tuple_of(inputs)})")
             with script.block(f"if outputs is {script.constant(DECLINED, 'declined')}"):
                 script.line("return outputs")
             script.line(f"{results} = outputs")
+
+
+def _began_with_gradients(graph: FunctionGraph) -> bool:
+    """Only changes of the mode are recorded, so the first one tells what it was before."""
+    return next((not node.args[0] for node in graph.nodes if node.op == GRAD.op), bool(GRAD.get()))
 
 
 def _live(roots: Sequence[Origin]) -> tuple[list[Statement], list[Var]]:

@@ -18,6 +18,10 @@ class InternalError(Exception):
     """A fault of the translator or of a backend. It is raised in strict mode only."""
 
 
+class ExportError(Exception):
+    """A graph cannot be written as a program that computes the same."""
+
+
 class TranslationWarning(UserWarning):
     """Code runs eagerly, and so more slowly, for a reason that the user should know."""
 

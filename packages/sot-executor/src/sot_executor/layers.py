@@ -33,8 +33,6 @@ class Translated:
 
 
 def translate_layer(layer: Any, options: Options) -> Any:
-    if isinstance(layer, Translated):
-        layer = layer._sot_dispatcher.target
     original = type(layer)
     namespace = {
         "__slots__": ("_sot_dispatcher",),

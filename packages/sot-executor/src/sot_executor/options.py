@@ -12,7 +12,7 @@ from sot_executor.graph import FunctionGraph
 Compiled: TypeAlias = Callable[..., Sequence[Any]]
 Backend: TypeAlias = Callable[[FunctionGraph, Sequence[Any]], Compiled]
 
-BACKEND_NAMES = ("native", "replay")
+BACKEND_NAMES = ("native", "replay", "pir")
 
 _interned: weakref.WeakValueDictionary[Hashable, Options] = weakref.WeakValueDictionary()
 
@@ -31,15 +31,8 @@ class Options:
             raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
         if not (dynamic is None or isinstance(dynamic, bool)):
             raise TypeError(f"dynamic must be True, False or None, not {dynamic!r}")
-        if not (backend is None or callable(backend)):
-            check_backend_name(backend)
+        if not (backend is None or callable(backend) or backend in BACKEND_NAMES):
+            allowed = f"{', '.join(map(repr, BACKEND_NAMES))}, or a callable (graph, example_inputs) -> callable"
+            raise ValueError(f"there is no backend {backend!r}: use {allowed}")
         key = (fullgraph, backend if isinstance(backend, str) else id(backend), dynamic)
         return _interned.setdefault(key, Options(fullgraph, backend, dynamic))
-
-
-def check_backend_name(name: object) -> None:
-    if name not in BACKEND_NAMES:
-        allowed = ", ".join(map(repr, BACKEND_NAMES))
-        raise ValueError(
-            f"there is no backend {name!r}: use {allowed}, or a callable (graph, example_inputs) -> callable"
-        )

@@ -87,12 +87,19 @@ OPAQUE_CALL = _reason(
     "Move the call out of the translated function, if it need not be there.",
 )
 OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
+LEFT_TO_INTERPRETER = _reason(
+    "left-to-interpreter",
+    Scope.STEP,
+    "{name} is marked with force_dynamic or not_to_static",
+    "Remove the mark if it was there for Paddle's translator: this one may well capture the code.",
+)
 REQUESTED_BREAK = _reason("requested-break", Scope.STEP, "psdb.breakgraph() was called", blind=True)
 ABANDONED_GENERATOR = _reason(
     "abandoned-generator",
     Scope.NOTHING,
     "a generator is dropped inside `try` or `with`, and its clean-up must run now",
 )
+FINALISER = _reason("finaliser", Scope.NOTHING, "an object is dropped here, and its finaliser may have to run now")
 FALLIBLE_AFTER_WRITE = _reason(
     "fallible-after-write",
     Scope.NOTHING,

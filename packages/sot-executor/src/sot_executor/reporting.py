@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from sot_env import Settings
-from sot_executor import psdb, reasons
+from sot_executor import collection, events, psdb, reasons
 from sot_executor.counters import counts
 from sot_executor.errors import GraphBreakError, InternalError, TranslationWarning
 from sot_executor.graph import Location
@@ -33,6 +33,17 @@ class Reporter:
                 logger.addHandler(logging.StreamHandler())
             logger.info(message, *details)
 
+    @property
+    def wants_details(self) -> bool:
+        """Whether anyone will look at what is costly to find out."""
+        return bool(self.settings.log_level or self.settings.collect_info or events.listeners())
+
+    def tell(self, event: events.Event) -> None:
+        for listener in events.listeners():
+            listener(event)
+        if self.settings.collect_info:
+            collection.collect(event, self.settings)
+
     def stop(
         self, stop: Stop, where: Location | None, within: Iterable[CodeType] = (), cause: BaseException | None = None
     ) -> None:
@@ -43,6 +54,8 @@ class Reporter:
         advice = f"{message}. {reason.hint}".strip()
         if reason.scope is Scope.NOTHING:
             return
+        filename, lineno = (where.filename, where.lineno) if where else ("", 0)
+        self.tell(events.Break(reason.id, reason.scope.value, str(stop), reason.hint, filename, lineno))
         if reason is reasons.INTERNAL_ERROR:
             counts["internal_errors"] += 1
             if self.settings.strict_mode:

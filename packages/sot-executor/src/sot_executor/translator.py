@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import sys
 import time
@@ -15,16 +16,16 @@ import paddle
 import sot_env
 import sot_executor.models  # noqa: F401 - fills the registries
 import sot_hook
-from sot_executor import reasons
+from sot_executor import cpython, events, progress, reasons
 from sot_executor.conclusion import Conclusion
 from sot_executor.counters import counts
 from sot_executor.graph import Location
-from sot_executor.options import check_backend_name
 from sot_executor.reporting import EVENTS, Reporter, warn
-from sot_executor.resume.frame import unflatten
+from sot_executor.resume.frame import flatten, unflatten
 from sot_executor.resume.resumer import Continuation, Resumer
 from sot_executor.trace.trace import Trace
 from sot_executor.vm.handlers import Invoke
+from sot_executor.vm.locations import user_location
 from sot_executor.vm.machine import Machine
 from sot_guards import (
     Argument,
@@ -58,21 +59,22 @@ def translate(request: Request) -> Translation:
         return _LEAVE_ALONE
     if not paddle.in_dynamic_mode() or not _has_stack_to_spare():
         return _NOT_THIS_TIME
-    if request.options.backend is None:
-        check_backend_name(settings.backend)
     reporter, history = Reporter(settings, request.options), request.table.history
     counts["translations"] += 1
     history["translations"] = history.get("translations", 0) + 1
     if refusal := _refusal(request, settings):
         reporter.stop(refusal, _definition(request.target))
         return _LEAVE_ALONE if refusal.reason is reasons.LIMIT else Translation(_same_code(request), None)
-    if settings.log_level >= EVENTS and (failure := request.failure()):
-        reporter.log(EVENTS, "translating %s again: %s", request.table.name, failure)
+    if reporter.wants_details:
+        failure = request.failure()
+        reporter.tell(events.Started(_name_of(request), failure))
+        if failure:
+            reporter.log(EVENTS, "translating %s again: %s", _name_of(request), failure)
     start = time.monotonic()
     seconds = min(SECONDS_FOR_ONE_CODE - history.get("seconds", 0), SECONDS_IN_ALL - counts["milliseconds"] / 1000)
     t = Trace(settings, request.options, history)
     try:
-        with sot_hook.intercept(None):
+        with sot_hook.intercept(None), progress.showing(f"translating {request.table.name}"):
             return _trace(t, request, start + seconds if settings.enable_compile_time_limit else math.inf)
     finally:
         t.close()
@@ -84,11 +86,12 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
     target, call = request.target, None
     if isinstance(target, Continuation):
         resumer = target.resumer
-        t.frames += unflatten(target.layouts, [t.track(Argument(index), arg) for index, arg in enumerate(request.args)])
+        named = enumerate(zip(_live_names(target), request.args, strict=True))
+        t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
     else:
         resumer = Resumer(cache, request.table, request.options)
         split = len(request.args) - len(request.keywords)
-        names = [*_parameter_names(target, split), *request.keywords]
+        names = [*_parameter_names(target, request.args[:split]), *request.keywords]
         args = [
             t.track(Argument(index, name), arg)
             for index, (name, arg) in enumerate(zip(names, request.args, strict=True))
@@ -139,11 +142,27 @@ def table_for(target: Callable[..., Any]) -> Table:
     return cache.table(code) if code else cache.new_table(type(target).__qualname__)
 
 
-def _parameter_names(target: object, count: int) -> list[str]:
+def _parameter_names(target: object, args: tuple[object, ...]) -> list[str]:
     """For printing guards."""
-    code = code_of(target.forward if isinstance(target, paddle.nn.Layer) else target)
-    skipped = isinstance(target, (MethodType, paddle.nn.Layer))
-    return [*(code.co_varnames[skipped : code.co_argcount] if code else ()), *[""] * count][:count]
+    layer = args[0] if target is paddle.nn.Layer.__call__ and args else target
+    code = code_of(cpython.class_attribute(type(layer), "forward")) or code_of(target)
+    is_bound = issubclass(type(target), (MethodType, paddle.nn.Layer))
+    return [*(code.co_varnames[is_bound : code.co_argcount] if code else ()), *[""] * len(args)][: len(args)]
+
+
+def _live_names(continuation: Continuation) -> list[str]:
+    frames = unflatten(continuation.layouts, itertools.repeat(""))
+    for frame in frames:
+        frame.function = frame.program.code.co_name
+        frame.slots = [slot or name for slot, name in zip(frame.slots, frame.program.slot_names, strict=True)]
+    return flatten(frames)[1]
+
+
+def _name_of(request: Request) -> str:
+    if not isinstance(request.target, Continuation):
+        return request.table.name
+    where = user_location(unflatten(request.target.layouts, itertools.repeat(None)))
+    return f"{request.target.resumer.table.name} after line {where.lineno if where else '?'}"
 
 
 def _definition(target: object) -> Location | None:
@@ -161,7 +180,7 @@ def _report_full(request: Request) -> None:
     failure = request.failure()
     cause = f"This guard keeps failing: {failure}" if failure else "Its arguments' layout or the settings keep changing"
     warn(
-        f"{request.table.name} has been translated {len(request.table)} times, which is SOT_MAX_CACHE_SIZE, "
+        f"{_name_of(request)} has been translated {len(request.table)} times, which is SOT_MAX_CACHE_SIZE, "
         f"so calls that match none of those translations now run eagerly. {cause}.",
         _definition(request.target),
     )

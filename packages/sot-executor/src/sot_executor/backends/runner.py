@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import paddle
 from paddle.base import core
 
-from sot_executor import reasons
+import sot_hook
+from sot_executor import progress, reasons
+from sot_executor.backends.choices import BUILT_IN
 from sot_executor.errors import GraphBreakError, InternalError, asks_for_break
 from sot_executor.graph import FunctionGraph, Var
 from sot_executor.ops.modes import MODES
@@ -18,36 +18,18 @@ from sot_executor.options import Backend, Compiled
 from sot_executor.reporting import Reporter
 from sot_guards import DECLINED
 
-
-@functools.cache
-def native_backend() -> ModuleType | None:
-    """Loading LLVM takes time and memory, so it waits until a graph needs it. None without `sot-kernels`."""
-    try:
-        from sot_executor.backends import native
-    except ModuleNotFoundError as error:
-        if error.name not in ("sot_kernels", "llvmlite"):
-            raise
-        return None
-    return native
-
-
-def _replay(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
-    return graph.replay
-
-
-def _native(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
-    native = native_backend()
-    return native.compile_native(graph, example_inputs) if native else graph.replay
-
-
-BUILT_IN: dict[str, Backend] = {"replay": _replay, "native": _native}
+# Applied to each compiled graph: `sot check` puts its comparison here.
+wrappers: list[Callable[[GraphRunner, Compiled], Compiled]] = []
 
 
 class GraphRunner:
     """Generated code calls `namespace["run"]`, which is replaced as soon as there is something faster."""
 
-    def __init__(self, graph: FunctionGraph, backend: Backend, reporter: Reporter, namespace: dict[str, Any]) -> None:
-        self.graph, self._backend, self._reporter, self._namespace = graph, backend, reporter, namespace
+    def __init__(
+        self, graph: FunctionGraph, backend: str | Backend, reporter: Reporter, namespace: dict[str, Any]
+    ) -> None:
+        self.graph, self._reporter, self._namespace = graph, reporter, namespace
+        self._backend = BUILT_IN[backend].compile if isinstance(backend, str) else backend
         self._state = [(MODES[op].get, MODES[op].set) for op in {node.op for node in graph.nodes if node.stateful}]
         if any(node.random for node in graph.nodes):
             on_cpu = all(var.device == "cpu" for node in graph.nodes for var in node.results())
@@ -69,32 +51,43 @@ class GraphRunner:
         self._namespace["run"] = self.graph.replay
         saved = self.save()
         try:
-            compiled = self._backend(self.graph, inputs)
+            with sot_hook.intercept(None), progress.showing(f"compiling {self.graph.name}"):
+                compiled = self._backend(self.graph, inputs)
             if not callable(compiled):
                 raise TypeError(f"the backend returned {type(compiled).__name__}, not a callable")
+            for wrap in wrappers:
+                compiled = wrap(self, compiled)
             self._namespace["run"] = compiled
         except Exception as error:
             self._report(error)
         finally:
-            self._restore(saved)
+            self.restore(saved)
 
     def compile_on_copies(self, inputs: Sequence[Any]) -> None:
         """For a backend that may run the graph, which must then not write to the user's tensors."""
-        writes = any(node.writes or node.renames for node in self.graph.nodes)
-        pairs = zip(self.graph.inputs, inputs, strict=True)
-        self.compile([_copy(obj) if writes and isinstance(name, Var) else obj for name, obj in pairs])
+        self.compile(self.copies_of(inputs))
 
-    def recover(self, error: Exception, saved: list[Any], inputs: Sequence[Any]) -> Any:
+    def copies_of(self, inputs: Sequence[Any]) -> list[Any]:
+        """Inputs on which the graph can run unnoticed."""
+        if not any(node.writes or node.renames for node in self.graph.nodes):
+            return list(inputs)
+        return [
+            _copy(obj) if isinstance(name, Var) else obj for name, obj in zip(self.graph.inputs, inputs, strict=True)
+        ]
+
+    def recover(self, error: BaseException, saved: list[Any], inputs: Sequence[Any]) -> Any:
         """The graph's outputs after all; or DECLINED, so that the interpreter meets the user's error itself."""
-        if isinstance(error, (InternalError, GraphBreakError, MemoryError, Warning)):
+        self.restore(saved)
+        if not isinstance(error, Exception) or isinstance(
+            error, (InternalError, GraphBreakError, MemoryError, Warning)
+        ):
             raise error
-        self._restore(saved)
         if self._namespace["run"] is self.graph.replay:
             return DECLINED
         try:
             outputs = self.graph.replay(*inputs)
         except Exception:
-            self._restore(saved)
+            self.restore(saved)
             return DECLINED
         self._namespace["run"] = self.graph.replay
         self._report(error)
@@ -105,7 +98,7 @@ class GraphRunner:
         run: Callable[..., Sequence[Any]] = self._namespace["run"]
         return run(*inputs)
 
-    def _restore(self, saved: list[Any]) -> None:
+    def restore(self, saved: list[Any]) -> None:
         for (_, restore), state in zip(self._state, saved, strict=True):
             restore(state)
 

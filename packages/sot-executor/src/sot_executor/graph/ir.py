@@ -41,6 +41,7 @@ class Opaque:
     name: str
     kind: str
     shape: tuple[Size, ...] = ()
+    dtype: str = ""  # of an array
 
     def __str__(self) -> str:
         return self.name

@@ -1,0 +1,46 @@
+"""The built-in backends, by name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from sot_executor.backends import pir
+from sot_executor.graph import FunctionGraph, Node
+from sot_executor.options import Backend, Compiled
+
+
+class BuiltIn(NamedTuple):
+    compile: Backend
+    replayed: Callable[[FunctionGraph], dict[Node, str]]  # the nodes that it leaves to replay, each with the reason
+
+
+@functools.cache
+def native_backend() -> ModuleType | None:
+    """Loading LLVM takes time and memory, so it waits until a graph needs it. None without `sot-kernels`."""
+    try:
+        from sot_executor.backends import native
+    except ModuleNotFoundError as error:
+        if error.name not in ("sot_kernels", "llvmlite"):
+            raise
+        return None
+    return native
+
+
+def _compile_native(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
+    native = native_backend()
+    return native.compile_native(graph, example_inputs) if native else graph.replay
+
+
+def _not_native(graph: FunctionGraph) -> dict[Node, str]:
+    native = native_backend()
+    return native.replayed_nodes(graph) if native else dict.fromkeys(graph.nodes, "sot-kernels is not installed")
+
+
+BUILT_IN = {
+    "replay": BuiltIn(lambda graph, _: graph.replay, lambda graph: dict.fromkeys(graph.nodes, "the backend is replay")),
+    "native": BuiltIn(_compile_native, _not_native),
+    "pir": BuiltIn(pir.compile_pir, pir.replayed_nodes),
+}

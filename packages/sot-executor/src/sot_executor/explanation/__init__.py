@@ -1,0 +1,1 @@
+"""What happened when code was translated, for people and for tools."""

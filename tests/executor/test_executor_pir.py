@@ -1,0 +1,57 @@
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import sot
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (2 - x) / 3 + x**2 @ x.T @ x,
+        lambda x: x.reshape([x.shape[0] * 2, -1])[1:, ::2].sum(axis=0) / x.shape[0],
+        lambda x: paddle.concat([x, paddle.zeros([x.shape[0], 1])], axis=1).argmax(axis=-1) > 1,
+        lambda x: x + paddle.to_tensor(np.arange(4, dtype="float32")),
+        paddle.no_grad()(lambda x: (x * 2).add_(x)),
+    ],
+)
+def test_graphs_run_on_the_static_executor_at_every_size(same_as_eager, function):
+    stats = same_as_eager(lambda jit: [jit(function)(paddle.rand([n, 4])) for n in (2, 2, 3, 4, 5)], backend="pir")
+    assert stats.pir_runs == stats.cache_hits == 3
+
+
+def test_weights_are_read_live(same_as_eager):
+    def scenario(jit):
+        net = nn.TransformerEncoderLayer(4, 2, 8)
+        net.eval()
+        fast, x, seen = paddle.no_grad()(jit(net)), paddle.rand([2, 3, 4]), []
+        for _ in range(3):
+            seen.append(fast(x))
+            net.linear1.weight.set_value(paddle.rand([4, 8]))
+        return seen
+
+    assert same_as_eager(scenario, backend="pir").pir_runs == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda x: x.scale_(2.0) + 1, "writes to an input"),
+        (lambda x: x + paddle.rand([4]), "draws random numbers"),
+        (lambda x: (x[0], x + 1), "returns a view"),
+    ],
+)
+def test_what_a_program_cannot_do_exactly_is_replayed_and_explained(same_as_eager, function, why):
+    stats = same_as_eager(lambda jit: [jit(function)(paddle.rand([2, 4])) for _ in range(3)], backend="pir")
+    assert stats.pir_runs == 0
+    assert why in str(sot.explain(function, backend="pir")(paddle.rand([2, 4])))
+
+
+def test_an_error_in_an_unused_result_is_still_raised():
+    fast = sot.symbolic_translate(lambda x, i: (paddle.gather(x, i), x + 1)[1], backend="pir")
+    for _ in range(2):
+        fast(paddle.ones([3]), paddle.to_tensor([0]))
+    with pytest.raises((IndexError, ValueError)):
+        fast(paddle.ones([3]), paddle.to_tensor([7]))
+    assert (sot.stats().pir_runs, sot.stats().internal_errors) == (1, 0)
