@@ -3,6 +3,7 @@
 from sot_kernels import ops
 from sot_kernels.codegen.disk_cache import DiskCache
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.team import Team
 from sot_kernels.compiler import Executable, compile_program
 from sot_kernels.ir.primitives import IRError
 from sot_kernels.ir.program import CheckError, Program, evaluate, verify
@@ -18,6 +19,7 @@ __all__ = [
     "Program",
     "Size",
     "Target",
+    "Team",
     "Value",
     "compile_program",
     "dim",

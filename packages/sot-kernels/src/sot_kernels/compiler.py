@@ -13,16 +13,17 @@ from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.kernels import load_kernel
 from sot_kernels.codegen.pool import pool_functions
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.team import Team
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
-from sot_kernels.ir.sizes import Size, resolve, volume
+from sot_kernels.ir.sizes import Size, resolve
 from sot_kernels.passes.banding import form_bands
 from sot_kernels.passes.fusion import fuse
-from sot_kernels.passes.loops import Band, Loop, Step, format_steps
+from sot_kernels.passes.loops import Step, format_steps
 from sot_kernels.passes.lowering import lower
-from sot_kernels.passes.memory import plan_arena
 from sot_kernels.passes.placement import place
 from sot_kernels.passes.scheduling import schedule
+from sot_kernels.passes.sharing import share
 from sot_kernels.passes.simplify import simplify
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
@@ -33,9 +34,12 @@ def plan(program: Program) -> list[Step]:
     return form_bands(schedule(fuse(lower(place(simplify(program))))))
 
 
-def compile_program(program: Program, target: Target | None = None) -> Executable:
-    """Compile for this processor, or for a `target` whose instructions it also has."""
-    return Executable(program, target or Target.host())
+def compile_program(program: Program, target: Target | None = None, team: Team | None = None) -> Executable:
+    """Compile for this processor, or for a `target` whose instructions it also has.
+
+    Without a `team`, the program runs on the calling thread alone.
+    """
+    return Executable(program, target or Target.host(), team)
 
 
 class Executable:
@@ -51,24 +55,21 @@ class Executable:
     `sizes` follows `program.size_names`.
     """
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, team: Team | None = None) -> None:
         self.program = program
         self._target = target
         self._nonnegative = verify(program)
-        self._steps = plan(program)
-        driver = Driver(self._steps, plan_arena(self._steps), program.size_names)
+        self._steps = share(plan(program)) if team else plan(program)
+        driver = Driver(self._steps, program.size_names)
         kernels = {name: load_kernel(kernel, target) for kernel, name in driver.kernels.items()}
-        self.run: Code = link(driver.fn, target, {**pool_functions(), **kernels})
+        if team and driver.task:
+            kernels = {"task": link(driver.task, target, team.functions | kernels), **team.functions}
+        self.run: Code = link(driver.fn, target, pool_functions() | kernels)
 
     @cached_property
     def measured(self) -> list[Size]:
         """What `measure` computes. A host can skip the call if the program has no named sizes."""
-        loops = [loop for step in self._steps for loop in (step.loops if isinstance(step, Band) else [step])]
-        work = sum(
-            volume(loop.shape) * (loop.cost + (loop.dot.attr.length if loop.dot else 0))
-            for loop in loops
-            if isinstance(loop, Loop)
-        )
+        work = sum(step.work for step in self._steps)
         return [*(size for value in (*self.program.params, *self.program.outputs) for size in value.shape), work]
 
     @cached_property

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
@@ -11,12 +13,14 @@ from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.pool import ALIGNMENT
+from sot_kernels.codegen.team import Share
 from sot_kernels.ir.sizes import Dim, Size, dim
 from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
-from sot_kernels.passes.memory import Arena
+from sot_kernels.passes.memory import Arena, plan_arena
+from sot_kernels.passes.sharing import WORK_WORTH_A_TEAM, granule
 
 _LARGEST_STACK_ARENA = 4096
-_BAND_ROWS = dim("rows of this band")
+_ROWS = dim("rows of this call")
 
 
 class Status(enum.IntEnum):
@@ -48,62 +52,123 @@ def emit_measure(names: Sequence[str], nonnegative: Sequence[Dim], wanted: Seque
     return fn
 
 
-class Driver:
-    """`i32 run(ptr* buffers, i64* sizes)`, in `fn`. It calls the pool's functions, and those named in `kernels`."""
+class _Offsets:
+    """Where the slots of an arena start, in bytes."""
 
-    def __init__(self, steps: Sequence[Step], arena: Arena, names: Sequence[str]) -> None:
+    def __init__(self, arena: Arena, size: SizeReader) -> None:
+        self.end: Int = 0
+        starts: dict[int, Int] = {}
+        for slot, nbytes in sorted(enumerate(arena.slot_bytes), key=lambda item: isinstance(item[1], Dim)):
+            starts[slot] = self.end
+            self.end += (size(nbytes) + (ALIGNMENT - 1)) & -ALIGNMENT
+        self.starts = {buffer: starts[slot] for buffer, slot in arena.slots.items()}
+
+
+class Driver:
+    """`i32 run(ptr* buffers, i64* sizes)`, in `fn`. It calls the pool's functions, and those named in `kernels`.
+
+    If some steps are shared, it is `task` that calls the kernels, and each thread of a team runs that.
+    """
+
+    def __init__(self, steps: Sequence[Step], names: Sequence[str]) -> None:
         self.fn = fn = Function("i32", ["ptr", "ptr"])
         self.kernels: dict[Loop, str] = {}
-        self._size = SizeReader(fn.parameters[1], names)
-        self._slots = arena.slots
-        self._offsets: dict[int, Int] = {}
-        end: Int = 0
-        for slot, nbytes in sorted(enumerate(arena.slot_bytes), key=lambda item: isinstance(item[1], Dim)):
-            self._offsets[slot] = end
-            end += (self._size(nbytes) + (ALIGNMENT - 1)) & -ALIGNMENT
-        self._is_pooled = isinstance(end, Reg) or end > _LARGEST_STACK_ARENA
-        self._arena = fn.call("acquire", "ptr", end) if self._is_pooled else fn.stack("i8", end)
-        if self._is_pooled:
-            with fn.when(self._arena.eq(0)):
+        self.task: Function | None = None
+        size = SizeReader(fn.parameters[1], names)
+        arenas = plan_arena(steps, "temporary"), plan_arena(steps, "scratch")
+        members: Int = 1
+        if any(step.is_shared for step in steps):
+            self.task = Function("i32", ["ptr", "ptr", "ptr", "i64", "i64"])
+            is_long = fn.reg(size(sum(step.work for step in steps))) > WORK_WORTH_A_TEAM
+            members = is_long.select(fn.call("team_size", "i32").convert("zext", "i64"), 1)
+        common, private = (_Offsets(arena, size).end for arena in arenas)
+        nbytes = common + members * private
+        is_pooled = isinstance(nbytes, Reg) or nbytes > _LARGEST_STACK_ARENA
+        memory = fn.call("acquire", "ptr", nbytes) if is_pooled else fn.stack("i8", nbytes)
+        if is_pooled:
+            with fn.when(memory.eq(0)):
                 fn.ret(Status.OUT_OF_MEMORY)
 
-        for step in steps:
-            if isinstance(step, Check):
-                with fn.when(self._start(step.flag).load("i8").eq(0)):
-                    self._leave(Status.CHECK_FAILED)
-            elif isinstance(step, Band):
-                self._band(step)
-            else:
-                self._call(step)
-        self._leave(Status.DONE)
+        def leave(status: Int) -> None:
+            if is_pooled:
+                fn.call("release", "void", memory)
+            fn.ret(status)
 
-    def _leave(self, status: Status) -> None:
-        if self._is_pooled:
-            self.fn.call("release", "void", self._arena)
-        self.fn.ret(status)
+        if self.task is None:
+            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share()).emit(steps, leave)
+            return
+        leave(fn.call("together", "i32", fn.symbol("task"), members, *fn.parameters, memory))
+        buffers, sizes, memory, *share = self.task.parameters
+        _Calls(self.kernels, SizeReader(sizes, names), arenas, buffers, memory, Share(*share)).emit(
+            steps, self.task.ret
+        )
+
+
+class _Calls:
+    """What one thread does. The first does the steps that are not shared, while the others wait."""
+
+    def __init__(
+        self,
+        kernels: dict[Loop, str],
+        size: SizeReader,
+        arenas: Sequence[Arena],
+        buffers: Reg,
+        memory: Reg,
+        share: Share,
+    ) -> None:
+        self.fn, self._kernels, self._size, self._buffers, self._share = buffers.fn, kernels, size, buffers, share
+        common, private = (_Offsets(arena, size) for arena in arenas)
+        own = memory.at(common.end + share.member * private.end)
+        self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
+
+    def emit(self, steps: Sequence[Step], leave: Callable[[Int], None]) -> None:
+        stages = itertools.groupby(steps, lambda step: id(step) if step.is_shared or isinstance(step, Check) else 0)
+        for position, (is_for_all, stage) in enumerate(stages):
+            member, members = self._share.member, self._share.members
+            if position and isinstance(members, Reg):
+                with self.fn.when(members > 1):
+                    self.fn.call("barrier", "void")
+            with self.fn.when(member.eq(0)) if isinstance(member, Reg) and not is_for_all else nullcontext():
+                for step in stage:
+                    self._step(step, leave)
+        leave(Status.DONE)
+
+    def _step(self, step: Step, leave: Callable[[Int], None]) -> None:
+        if isinstance(step, Check):
+            with self.fn.when(self._start(step.flag).load("i8").eq(0)):
+                leave(Status.CHECK_FAILED)
+        elif isinstance(step, Band):
+            self._band(step)
+        elif step.is_shared and not step.dot:
+            start, stop = self._share.of(self.fn, self._size(step.shape[0]), granule(step))
+            self._call(replace(step, shape=(_ROWS, *step.shape[1:]), is_shared=False), start, stop - start)
+        else:
+            self._call(step)
 
     def _band(self, band: Band) -> None:
         length = band.loops[0].shape[0]
         is_even = isinstance(length, int) and length % band.height == 0
-        with self.fn.loop(self._size(length), step=band.height) as first:
-            rows = self.fn.minimum(self._size(length) - first, band.height)
+        start, stop = (self._share if band.is_shared else Share()).of(self.fn, self._size(length), band.height)
+        with self.fn.loop(stop, start, band.height) as first:
+            rows = self.fn.minimum(stop - first, band.height)
             for loop in band.loops:
-                part = replace(loop, shape=(band.height if is_even else _BAND_ROWS, *loop.shape[1:]))
-                self._call(part, first, rows, band.local)
+                self._call(replace(loop, shape=(band.height if is_even else _ROWS, *loop.shape[1:])), first, rows)
 
-    def _call(self, loop: Loop, first: Int = 0, rows: Int = 0, local: frozenset[Buffer] = frozenset()) -> None:
+    def _call(self, loop: Loop, first: Int = 0, rows: Int = 0) -> None:
         def argument(place: Access) -> Int:
             offset = self._size(place.offset)
-            if isinstance(first, Reg) and place.buffer not in local:
+            if isinstance(first, Reg) and not (place.buffer and place.buffer.role == "scratch"):
                 offset += first * self._size(place.strides[0])
             return self._start(place.buffer).at(offset, IN_MEMORY[place.buffer.dtype]) if place.buffer else offset
 
         call = as_call(loop)
-        name = self.kernels.setdefault(call.kernel, f"kernel{len(self.kernels)}")
-        sizes = [rows if size == _BAND_ROWS else self._size(size) for size in call.sizes]
-        self.fn.call(name, "void", *map(argument, call.places), *sizes)
+        name = self._kernels.setdefault(call.kernel, f"kernel{len(self._kernels)}")
+        sizes = [rows if size == _ROWS else self._size(size) for size in call.sizes]
+        share = (self._share.member, self._share.members) if loop.is_shared else ()
+        self.fn.call(name, "void", *map(argument, call.places), *sizes, *share)
 
     def _start(self, buffer: Buffer) -> Reg:
-        if buffer.role == "temporary":
-            return self._arena.at(self._offsets[self._slots[buffer]])
-        return self.fn.parameters[0].at(buffer.position, "ptr").load("ptr")
+        if buffer.role in self._places:
+            memory, starts = self._places[buffer.role]
+            return memory.at(starts[buffer])
+        return self._buffers.at(buffer.position, "ptr").load("ptr")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
@@ -12,11 +11,14 @@ from sot_kernels.codegen.epilogue import block_access, emit_block, emit_epilogue
 from sot_kernels.codegen.nest import Frame, lane_mask
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.team import Share
 from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.ir.sizes import volume
 from sot_kernels.passes.loops import Depth, Instr, Loop, Store
 
 _TILE_HEIGHTS = (12, 6, 4, 2, 1)  # the tallest is for one vector, where six sums could not hide the latency
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
+_PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,26 @@ class Tile:
 
 def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[Tile]:
     """Write the loop, and return the tiles that it calls."""
-    product = _Product(frame, loop, workspace)
-    with ExitStack() as batches:
-        for axis, size in enumerate(loop.shape[:-2]):
-            frame = frame.moved(axis, batches.enter_context(frame.fn.loop(frame.size(size))))
-        for start, columns in _chunks(frame.fn, frame.size(loop.shape[-1]), product.panel):
-            product.emit_panel(frame.moved(-1, start), start, columns)
+    fn, product = frame.fn, _Product(frame, loop, workspace)
+    height, width = map(frame.size, loop.shape[-2:])
+    panels = (width + (product.panel - 1)) // product.panel
+    jobs = panels * frame.size(volume(loop.shape[:-2]))
+    of_panels, of_rows = _divided(frame, jobs, height)
+    rows = of_rows.of(fn, height, _TILE_HEIGHTS[1])
+    with frame.batches(loop.shape[:-2]) as (batch, number):
+        for start, columns in _chunks(fn, width, product.panel):
+            with of_panels.claim(fn, number * panels + start // product.panel, jobs):
+                product.emit_panel(batch.moved(-1, start), start, columns, *rows)
     return product.tiles
+
+
+def _divided(frame: Frame, panels: Int, rows: Int) -> tuple[Share, Share]:
+    """Threads take whole panels, unless there are too few to go round evenly: then each packs them all."""
+    share = frame.share
+    if isinstance(share.members, int):
+        return share, share
+    by_panels = (share.members * _PANELS_EACH <= panels) | (share.members * _ROWS_EACH > rows)
+    return share.only_if(by_panels), share.only_if(~by_panels)
 
 
 class _Product:
@@ -76,14 +91,13 @@ class _Product:
         self.block = frame.fn.stack(self.kind, _BLOCK_ROWS * self.panel)
         self.tiles: set[Tile] = set()
 
-    def emit_panel(self, frame: Frame, start: Int, columns: Int) -> None:
+    def emit_panel(self, frame: Frame, start: Int, columns: Int, top: Int, bottom: Int) -> None:
         right, stride = frame.origins[self.right], frame.size(self.depth.right_stride)
         if self.workspace:
             self._pack(frame, start, columns, self.workspace)
             right, stride = self.workspace, self.panel
-        height = frame.size(self.loop.shape[-2])
-        with self.fn.loop(height, step=_BLOCK_ROWS) as first:
-            rows = self.fn.minimum(height - first, _BLOCK_ROWS)
+        with self.fn.loop(bottom, top, _BLOCK_ROWS) as first:
+            rows = self.fn.minimum(bottom - first, _BLOCK_ROWS)
             here = frame.moved(-2, first)
             for vectors, ragged in self._tile_widths(columns):
                 self._fill_block(here, rows, columns, right, stride, vectors, ragged)

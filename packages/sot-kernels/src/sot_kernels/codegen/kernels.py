@@ -11,6 +11,7 @@ from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.nest import Frame, computed
 from sot_kernels.codegen.stencil import emit_stencil
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.team import Share
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Dim, Size, dim, dims_in, map_dims
@@ -23,7 +24,10 @@ _KERNELS_KEPT = 1024
 
 @dataclass(frozen=True)
 class Call:
-    """`kernel(*places, *sizes)`, where each place is passed as its address, or as its offset if it has no buffer."""
+    """`kernel(*places, *sizes)`, where each place is passed as its address, or as its offset if it has no buffer.
+
+    A shared kernel also takes the number of the thread, and how many there are.
+    """
 
     kernel: Loop
     places: list[Access]
@@ -55,15 +59,16 @@ def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[Tile]]:
     places = list(dict.fromkeys(kernel.accesses))
     names = [dim(f"n{i}") for i in range(len(dims_in((kernel.shape, *places, kernel.dot))))]
     kinds = ["ptr" if access.buffer else "i64" for access in places] + ["ptr"] * (kernel.workspace is not None)
-    fn = Function("void", kinds + ["i64"] * len(names))
-    sizes = dict(zip(names, fn.parameters[len(kinds) :], strict=True))
+    fn = Function("void", kinds + ["i64"] * (len(names) + 2 * kernel.is_shared))
+    sizes = dict(zip(names, fn.parameters[len(kinds) :], strict=False))
 
     def size(size: Size) -> Int:
         if not isinstance(size, Dim):
             return size
         return sizes[size] if size in sizes else computed(size, {str(name): reg for name, reg in sizes.items()})
 
-    frame = Frame(fn, target, size, dict(zip(places, fn.parameters, strict=False)))
+    share = Share(*fn.parameters[len(kinds) + len(names) :])
+    frame = Frame(fn, target, size, dict(zip(places, fn.parameters, strict=False)), share)
     if is_stencil(kernel.patches):
         emit_stencil(frame, kernel, fn.parameters[len(places)])
         return fn, set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,12 +13,11 @@ import numpy as np
 from sot_kernels.codegen.arithmetic import IN_MEMORY, IN_REGISTERS, compute, identity_of
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.target import Target
+from sot_kernels.codegen.team import Share
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import Size
+from sot_kernels.ir.sizes import Shape, Size
 from sot_kernels.passes.loops import Access, Instr, Loop, Store
-from sot_kernels.passes.scheduling import scattered_accesses, vector_axis
-
-WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, and their lanes shuffled
+from sot_kernels.passes.scheduling import WIDEST_SHUFFLE, scattered_accesses, vector_axis
 
 _INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
 _LONG_BODY = 120  # a body this costly has enough parallel work of its own, and is slow to compile
@@ -31,12 +31,24 @@ class Frame:
     target: Target
     size: Callable[[Size], Int]
     origins: Mapping[Access, Reg]  # each access at the point zero: a pointer, or else the number itself
+    share: Share = Share()  # of a product. Any other loop is given only its own rows.
 
     def advance(self, access: Access, start: Reg, axis: int, steps: Int) -> Reg:
         if access.strides[axis] == 0:
             return start
         distance = steps if access.strides[axis] == 1 else steps * self.size(access.strides[axis])
         return start.at(distance, IN_MEMORY[access.buffer.dtype]) if access.buffer else start + distance
+
+    @contextmanager
+    def batches(self, sizes: Shape) -> Iterator[tuple[Frame, Int]]:
+        """Loop over the leading axes, and number their points."""
+        frame = self
+        number: Int = 0
+        with ExitStack() as loops:
+            for axis, size in enumerate(map(self.size, sizes)):
+                index = loops.enter_context(self.fn.loop(size))
+                frame, number = frame.moved(axis, index), number * size + index
+            yield frame, number
 
     def moved(self, axis: int, steps: Int) -> Frame:
         return replace(self, origins={a: self.advance(a, start, axis, steps) for a, start in self.origins.items()})

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg, Variable, joined
-from sot_kernels.codegen.nest import WIDEST_SHUFFLE, Frame, lane_mask
+from sot_kernels.codegen.nest import Frame, lane_mask
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import dense_strides
 from sot_kernels.passes.loops import Depth
+from sot_kernels.passes.scheduling import WIDEST_SHUFFLE
 
 
 class Image:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-
 from sot_kernels.codegen.emitter import Int, Reg, Variable
 from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
@@ -32,16 +30,14 @@ class _Stencil:
     def emit(self, frame: Frame) -> None:
         fn, loop = self.fn, self.loop
         count, width = frame.size(loop.shape[-2]), frame.size(self.across.length)
-        with ExitStack() as loops:
-            for axis, size in enumerate(loop.shape[:-2]):
-                frame = frame.moved(axis, loops.enter_context(fn.loop(frame.size(size))))
-            first = loops.enter_context(fn.loop(count, step=self.planes))
-            frame, planes = frame.moved(-2, first), fn.minimum(count - first, self.planes)
-            strips = (width + (self.lanes - 1)) // self.lanes
+        start, stop = frame.share.of(fn, count)
+        strips = (width + (self.lanes - 1)) // self.lanes
+        with frame.batches(loop.shape[:-2]) as (batch, _), fn.loop(stop, start, self.planes) as first:
+            block, planes = batch.moved(-2, first), fn.minimum(stop - first, self.planes)
             # From the right, so that what a vector spills into the next row is overwritten afterwards.
             with fn.loop(frame.size(self.down.length), step=self.height) as top, fn.loop(strips) as strip:
-                self._emit_tiles(frame, planes, top, (strips - 1 - strip) * self.lanes)
-            emit_epilogue(frame, loop, self.workspace, self.pitch, planes, frame.size(loop.shape[-1]))
+                self._emit_tiles(block, planes, top, (strips - 1 - strip) * self.lanes)
+            emit_epilogue(block, loop, self.workspace, self.pitch, planes, frame.size(loop.shape[-1]))
 
     def _emit_tiles(self, frame: Frame, planes: Int, top: Int, left: Int) -> None:
         """The same few rows of one vector of windows, in each plane."""

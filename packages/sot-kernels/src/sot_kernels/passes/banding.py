@@ -83,9 +83,9 @@ def _band(loops: Sequence[Loop], users: Counter[Buffer]) -> Band:
     local = {}
     for buffer in {buffer for loop in loops for buffer in loop.writes}:
         if buffer.role == "temporary" and inside[buffer] == users[buffer]:
-            local[buffer] = Buffer("temporary", buffer.dtype, height * (_row_length(loops, buffer) or 0))
+            local[buffer] = Buffer("scratch", buffer.dtype, height * (_row_length(loops, buffer) or 0))
 
     def shrink(access: Access) -> Access:
         return access._replace(buffer=local[access.buffer]) if access.buffer in local else access
 
-    return Band(tuple(loop.map_accesses(shrink) for loop in loops), height, frozenset(local.values()))
+    return Band(tuple(loop.map_accesses(shrink) for loop in loops), height)

@@ -26,8 +26,9 @@ def window_stride(patches: Patches, access: Access) -> Size | None:
 
 def as_products(loop: Loop) -> Loop:
     """Give the loop the axes batch, group, filter and window, without any of the first two that is 1."""
-    assert loop.dot is not None and loop.patches is not None
-    dot, patches, depth = loop.dot, loop.patches, loop.dot.attr
+    assert loop.dot is not None
+    dot, depth = loop.dot, loop.dot.attr
+    patches: Patches = depth.patches
 
     def regrouped(access: Access) -> Access:
         strides = iter(access.strides)

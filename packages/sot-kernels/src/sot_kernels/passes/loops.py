@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
-from sot_kernels.ir.sizes import Shape, Size
+from sot_kernels.ir.sizes import Shape, Size, volume
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    role: Literal["param", "output", "temporary"]
+    role: Literal["param", "output", "temporary", "scratch"]  # each thread has scratch of its own
     dtype: str
     length: Size
     position: int = -1  # among the program's parameters and then its outputs
@@ -93,6 +93,7 @@ class Loop:
     stores: tuple[Store, ...]
     reduced: frozenset[int] = frozenset()
     workspace: Buffer | None = None  # where a "dot" packs its right operand
+    is_shared: bool = False  # among threads
 
     @cached_property
     def accesses(self) -> list[Access]:
@@ -118,6 +119,11 @@ class Loop:
     def cost(self) -> int:
         return sum(PRIMITIVES[instr.op].cost if instr.op in PRIMITIVES else 1 for instr in self.body)
 
+    @cached_property
+    def work(self) -> Size:
+        """A rough count of scalar instructions."""
+        return volume(self.shape) * (self.cost + (self.dot.attr.length if self.dot else 0))
+
     def map_accesses(self, change: Callable[[Access], Access]) -> Loop:
         body = tuple(i._replace(accesses=tuple(map(change, i.accesses))) if i.accesses else i for i in self.body)
         return replace(self, body=body, stores=tuple(s._replace(access=change(s.access)) for s in self.stores))
@@ -134,6 +140,8 @@ class Check:
     """Stop, unless the bool in `flag` is true."""
 
     flag: Buffer
+    work: ClassVar[Size] = 0
+    is_shared: ClassVar[bool] = False
 
     @property
     def reads(self) -> set[Buffer]:
@@ -146,11 +154,18 @@ class Check:
 
 @dataclass(frozen=True)
 class Band:
-    """Loops that share their first axis, and take turns on `height` rows of it while those are in the cache."""
+    """Loops that share their first axis, and take turns on `height` rows of it while those are in the cache.
+
+    Their scratch holds only the current rows.
+    """
 
     loops: tuple[Loop, ...]
     height: int
-    local: frozenset[Buffer]  # hold only the current rows
+    is_shared: bool = False
+
+    @property
+    def work(self) -> Size:
+        return sum(loop.work for loop in self.loops)
 
     @property
     def reads(self) -> set[Buffer]:

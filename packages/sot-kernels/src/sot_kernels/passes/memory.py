@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from sot_kernels.ir.sizes import Dim, Size
 from sot_kernels.passes.loops import Buffer, Step
@@ -16,12 +17,12 @@ class Arena:
     slots: dict[Buffer, int]
 
 
-def plan_arena(steps: Sequence[Step]) -> Arena:
+def plan_arena(steps: Sequence[Step], role: Literal["temporary", "scratch"] = "temporary") -> Arena:
     lives: dict[Buffer, tuple[int, int]] = {}
     for time, step in enumerate(steps):
         # Sets have no stable order, and the plan should be the same in every process.
         for buffer in sorted(step.reads | step.writes, key=lambda buffer: buffer.serial):
-            if buffer.role == "temporary":
+            if buffer.role == role:
                 lives[buffer] = (lives.get(buffer, (time,))[0], time)
     births, deaths = defaultdict(list), defaultdict(list)
     for buffer, (first, last) in lives.items():

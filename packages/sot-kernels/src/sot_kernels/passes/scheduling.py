@@ -14,6 +14,9 @@ from sot_kernels.passes.convolutions import as_products, is_stencil, stencil_blo
 from sot_kernels.passes.loops import Access, Buffer, Check, Instr, Loop, Store
 
 WIDEST_PANEL = 64  # columns of a product that are computed together, on any target
+WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, and their lanes shuffled
+
+_FEW_TAPS = 5
 _ROWS_WORTH_PACKING = 24
 _NARROW = 4
 _SMALL_TRANSPOSITION = 4096  # elements
@@ -41,8 +44,11 @@ def transposed_axis(loop: Loop) -> int | None:
 def vector_axis(loop: Loop) -> int:
     """The last axis or the last kept one, whichever has fewer elements to fetch one at a time."""
     last = len(loop.shape) - 1
-    candidates = {last, max(last - len(loop.reduced), 0)}
-    return min(candidates, key=lambda axis: (scattered_accesses(loop, axis), -axis))
+    kept = max(last - len(loop.reduced), 0)
+    is_near = all(access.strides[kept] in range(WIDEST_SHUFFLE + 1) for access in loop.accesses)
+    if is_near and not may_exceed(loop.shape[last], _FEW_TAPS) and may_exceed(loop.shape[kept], _FEW_TAPS):
+        return kept  # as in pooling, where the last axis would leave most lanes idle
+    return min({last, kept}, key=lambda axis: (scattered_accesses(loop, axis), -axis))
 
 
 def scattered_accesses(loop: Loop, axis: int) -> int:
@@ -111,9 +117,9 @@ def _with_workspace(loop: Loop) -> Loop:
     dot, right = loop.dot, loop.dot.accesses[1]
     if loop.patches and is_stencil(loop.patches):
         planes, pitch = stencil_block(loop.patches)
-        return replace(loop, workspace=Buffer("temporary", dot.dtype, planes * pitch))
+        return replace(loop, workspace=Buffer("scratch", dot.dtype, planes * pitch))
     # Rows far apart compete for the same cache sets, which matters only if they are read many times.
     is_spread = may_exceed(dot.attr.right_stride, WIDEST_PANEL) and may_exceed(loop.shape[-2], _ROWS_WORTH_PACKING)
     if right.strides[-1] != 1 or is_spread:
-        return replace(loop, workspace=Buffer("temporary", dot.dtype, dot.attr.length * WIDEST_PANEL))
+        return replace(loop, workspace=Buffer("scratch", dot.dtype, dot.attr.length * WIDEST_PANEL))
     return loop
