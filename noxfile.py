@@ -95,9 +95,10 @@ def dist(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS[0], default=False)
 def bench(session: nox.Session) -> None:
-    """Check and time the workloads. Arguments go to benchmarks/bench.py."""
+    """Write the tables and the chart of docs/performance.md. Arguments go to benchmarks/performance.py."""
+    install_tools(session, "bench")
     install_project(session)
-    session.run("python", "benchmarks/bench.py", *(session.posargs or ["--tuned", "--contenders", "eager,sot"]))
+    session.run("python", "benchmarks/performance.py", *session.posargs)
 
 
 @nox.session(python=PYTHONS[0], default=False)

@@ -1,0 +1,44 @@
+"""Measure sot, and write the tables and the chart of docs/performance.md. Needs Linux and a quiet machine.
+
+Each section rewrites its own table as soon as it is measured. The exit status is non-zero if sot failed a workload.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from report.laboratory import Laboratory
+from report.page import Page
+from report.sections import ON_REQUEST, SECTIONS, machine
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choices = f"from {', '.join(SECTIONS)}; by default all but {', '.join(ON_REQUEST)}"
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=choices)
+    parser.add_argument("--page", type=Path, default=PAGE, help="a copy of the page, to write to instead")
+    parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has PyTorch and NumPy")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"unknown section {min(unknown)!r}; choose {choices}")
+
+    page = Page(args.page)
+    with Laboratory.open(args.page.parent, args.torch_python) as lab:
+        page.replace("machine", machine())
+        for name in args.sections or [name for name in SECTIONS if name not in ON_REQUEST]:
+            start = time.perf_counter()
+            text = SECTIONS[name](lab)
+            page.replace(name, text)
+            print(f"\n{name}, in {time.perf_counter() - start:.0f} s\n\n{text}\n", flush=True)
+    if lab.was_busy:
+        print("warning: the machine was busy, so these timings are unreliable")
+    return int(lab.sot_failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

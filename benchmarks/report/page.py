@@ -1,0 +1,55 @@
+"""Markdown tables, and the marked parts of a page that hold them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# A failed measurement is NaN, so that whatever is computed from it has failed too.
+FAILED = math.nan
+
+
+@dataclass(frozen=True)
+class Page:
+    path: Path
+
+    def replace(self, name: str, text: str) -> None:
+        """Put `text` between the markers of this name."""
+        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+        before, _, rest = self.path.read_text(encoding="utf-8").partition(begin)
+        _, found, after = rest.partition(end)
+        if not found:
+            raise ValueError(f"{self.path} lacks {begin} and {end}")
+        self.path.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", encoding="utf-8")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | float]]) -> str:
+    """The first column names the row, and the others are aligned as numbers."""
+    lines = [headings, ["---", *["---:"] * (len(headings) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(c if isinstance(c, str) else figure(c) for c in line)} |" for line in lines)
+
+
+def figure(value: float, unit: str = "") -> str:
+    """Three significant digits, or all those before the point."""
+    if math.isnan(value):
+        return "failed"
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{max(0, 2 - exponent)}f}{unit}"
+
+
+def times(ratio: float) -> str:
+    return figure(ratio, "x")
+
+
+def at_least(ratio: float, target: float | None) -> str:
+    return "" if target is None else _verdict(f"≥ {target:g}x", ratio >= target)
+
+
+def at_most(ratio: float, target: float) -> str:
+    return _verdict(f"≤ {target:g}x", ratio <= target)
+
+
+def _verdict(target: str, is_met: bool) -> str:
+    return f"{target}, {'met' if is_met else '**missed**'}"
