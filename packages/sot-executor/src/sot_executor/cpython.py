@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from types import TracebackType
 from typing import Any, NoReturn
 
 from sot_guards import MISSING
@@ -16,7 +17,13 @@ mro_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 namespace_of: Callable[[type], Any] = vars(type)["__dict__"].__get__
 flags_of: Callable[[type], int] = vars(type)["__flags__"].__get__
 name_of: Callable[[type], str] = vars(type)["__name__"].__get__
+weak_offset_of: Callable[[type], int] = vars(type)["__weakrefoffset__"].__get__
 dict_offset_of: Callable[[type], int] = vars(type)["__dictoffset__"].__get__
+
+# Likewise, whatever an exception's class overrides.
+traceback_of: Callable[[BaseException], TracebackType | None] = vars(BaseException)["__traceback__"].__get__
+context_of: Callable[[BaseException], BaseException | None] = vars(BaseException)["__context__"].__get__
+set_context: Callable[[BaseException, BaseException | None], None] = vars(BaseException)["__context__"].__set__
 
 set_handled_exception: Callable[[BaseException | None], None] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyErr_SetHandledException", ctypes.pythonapi)
@@ -24,6 +31,33 @@ set_handled_exception: Callable[[BaseException | None], None] = ctypes.PYFUNCTYP
 
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 _SLOT_NUMBERS = {"__getattribute__": 58, "__setattr__": 69, "__delattr__": 69}
+_NAME_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)  # `tp_name` follows the header and the size
+
+
+class Types:
+    """A set of classes. Asking a real set or a tuple could run a metaclass's `__hash__` or `__eq__`."""
+
+    def __init__(self, *classes: Any) -> None:
+        self._by_identity = {id(cls): cls for cls in classes}
+
+    def __contains__(self, cls: object) -> bool:
+        return id(cls) in self._by_identity
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._by_identity.values())
+
+    def __or__(self, other: Iterable[Any]) -> Types:
+        return Types(*self, *other)
+
+
+def is_instance(obj: object, classes: type | tuple[type, ...]) -> bool:
+    """For built-in `classes`. When the answer is no, `isinstance` goes on to ask the object for its `__class__`."""
+    return issubclass(type(obj), classes)
+
+
+def c_name_of(cls: type) -> str:
+    """The name by which CPython's messages know a class."""
+    return (ctypes.c_char_p.from_address(id(cls) + _NAME_OFFSET).value or b"").decode()
 
 
 def shares_slot(cls: type, other: type, name: str) -> bool:
@@ -33,7 +67,7 @@ def shares_slot(cls: type, other: type, name: str) -> bool:
 
 def class_attribute(cls: type, name: str) -> Any:
     """What the class or its bases hold under `name`, with no descriptor run; or MISSING."""
-    for base in mro_of(cls):
+    for base in mro_of(cls) or cls.__mro__:  # a few C types are not ready until an attribute is asked for
         if name in (namespace := namespace_of(base)):
             return namespace[name]
     return MISSING
@@ -53,11 +87,11 @@ def is_heap_type(cls: type) -> bool:
 
 def reraise(error: BaseException) -> NoReturn:
     """Let an exception go on its way. A `raise` alone would replace its context."""
-    context = error.__context__
+    context = context_of(error)
     try:
         raise error
     finally:
-        BaseException.__setattr__(error, "__context__", context)
+        set_context(error, context)
         del error, context  # or this frame and the traceback would keep each other alive
 
 
@@ -66,10 +100,21 @@ def chain(error: BaseException, handled: BaseException | None) -> None:
     if handled is None or handled is error:
         return
     link, seen = handled, {id(handled)}
-    while (context := link.__context__) is not None and id(context) not in seen:
+    while (context := context_of(link)) is not None and id(context) not in seen:
         if context is error:
-            BaseException.__setattr__(link, "__context__", None)
+            set_context(link, None)
             break
         link = context
         seen.add(id(link))
-    BaseException.__setattr__(error, "__context__", handled)
+    set_context(error, handled)
+
+
+def rechain(error: BaseException, before: BaseException | None, after: BaseException | None) -> None:
+    """`error` was raised while `before` was being handled. Make it look as if that had been `after`."""
+    seen = {id(before), id(after)}
+    while id(error) not in seen:
+        seen.add(id(error))
+        if (context := context_of(error)) is None or context is before:
+            set_context(error, after)
+        else:
+            error = context

@@ -17,6 +17,7 @@ Spelling: TypeAlias = Callable[[dis.Instruction], list[Micro]]
 SINCE_312 = sys.version_info >= (3, 12)
 SINCE_313 = sys.version_info >= (3, 13)
 NULL_ABOVE_CALLABLE = SINCE_313
+JUMP_IF_NONE = ("POP_JUMP_IF_NONE" if SINCE_312 else "POP_JUMP_FORWARD_IF_NONE", *["CACHE"] * SINCE_313)
 
 # They do nothing, or only prepare the next instruction, so the interpreter must enter before them.
 PREFIXES = frozenset({"NOP", "RESUME", "EXTENDED_ARG", "PRECALL", "KW_NAMES"})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Callable
-from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
 from typing import Any, TypeAlias
 
 from paddle.base import core
@@ -19,7 +19,6 @@ from sot_executor.trace.atoms import LIMITS
 from sot_executor.trace.folding import fold
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Thrown, Value, const
-from sot_executor.vm import variables
 from sot_executor.vm.calls import apply, call, call_method
 from sot_executor.vm.registry import Result, methods, models, readers
 from sot_guards import MISSING
@@ -73,6 +72,8 @@ def _from_method(t: Trace, method: Value, name: str) -> Result | None:
 
 def _from_super(t: Trace, proxy: Value, name: str) -> Result | None:
     after, receiver, start = (fields.get(t, proxy, part) for part in ("__thisclass__", "__self__", "__self_class__"))
+    if t.is_(start, None):
+        raise reasons.OPAQUE_OBJECT(what="this form of `super`")
     if name in t.class_writes or start.is_fresh:
         found = classes.lookup_among(t, _bases_after(t.pin(start), t.pin(after)), name)
     else:
@@ -112,7 +113,7 @@ def _getter_behind(method: object) -> Getter | None:
 @models(getattr)
 def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = None, /) -> Result:
     text, cls = _name(t, name), t.type_of(obj)
-    if type(cls) is type and cls in LIMITS and default is None:
+    if cls in LIMITS and default is None:
         return fold(t, getattr, (obj, name))
     method = classes.lookup(t, cls, "__getattribute__")
     assert method is not None
@@ -122,7 +123,7 @@ def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = Non
         try:
             found = getter(t, obj, text)
         except Thrown as thrown:
-            if not isinstance(thrown.error.obj, AttributeError):
+            if not cpython.is_instance(thrown.error.obj, AttributeError):
                 raise
         if isinstance(found, Value):
             return found
@@ -130,8 +131,10 @@ def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = Non
     hook = classes.lookup(t, cls, "__getattr__")
     if default is not None:
         return default if found is None and hook is None else apply(t, protocols.getattr_or, obj, name, default)
+    if hook is not None and found is None and t.type_of(hook) is FunctionType:
+        return apply(t, protocols.call_hook, hook, obj, name, obj, name)
     if hook is not None:
-        return call_method(t, hook, obj, [name]) if found is None else apply(t, protocols.getattr_with_hook, obj, name)
+        return apply(t, protocols.getattr_with_hook, obj, name)
     if found is None:
         t.fail(getattr, obj, name)
     return found if isinstance(found, Frame) else call_method(t, method, obj, [name])
@@ -161,7 +164,7 @@ def _store_on_instance(t: Trace, obj: Value, name: Value, value: Value | None = 
     inherited = classes.lookup(t, t.type_of(obj), _name(t, name))
     if inherited is not None and descriptors.is_data(t, inherited):
         return descriptors.assign(t, inherited, obj, value)
-    if isinstance(obj.obj, type):
+    if cpython.is_instance(obj.obj, type):
         raise reasons.OPAQUE_OBJECT(what="`object.__setattr__` on a class")
     namespace = fields.instance_dict(t, obj)
     if value is None:
@@ -192,10 +195,11 @@ def _store(t: Trace, special: str, obj: Value, *operands: Value) -> Result:
     _name(t, operands[0])
     method = classes.lookup(t, t.type_of(obj), special)
     assert method is not None
-    if type(method.obj) is WrapperDescriptorType and cpython.shares_slot(method.obj.__objclass__, object, special):
+    in_c = type(method.obj) is WrapperDescriptorType and method.obj.__name__ == special
+    if in_c and cpython.shares_slot(method.obj.__objclass__, object, special):
         t.pin(method)
         return _store_on_instance(t, obj, *operands)
-    return descriptors.returning_none(t, method, obj, *operands)
+    return descriptors.call_for_effect(t, method, obj, *operands)
 
 
 @models(setattr)
@@ -227,9 +231,9 @@ def defines(t: Trace, obj: Value, name: Value) -> Value:
 def new_super(t: Trace, after: Value | None = None, receiver: Value | None = None, /) -> Value:
     if after is None:
         after, receiver = _implicit_super_arguments(t)
-    if receiver is None or not isinstance(t.pin(after), type):
+    if receiver is None or not cpython.is_instance(t.pin(after), type):
         raise reasons.OPAQUE_OBJECT(what="this form of `super`")
-    is_class = isinstance(receiver.obj, type) and classes.is_subclass(t, t.pin(receiver), after.obj)
+    is_class = cpython.is_instance(receiver.obj, type) and classes.is_subclass(t, t.pin(receiver), after.obj)
     start = receiver if is_class else t.class_of(receiver)
     if not classes.is_subclass(t, start.obj, after.obj):
         raise reasons.OPAQUE_OBJECT(what="`super` of an object of another class")
@@ -243,8 +247,11 @@ def _implicit_super_arguments(t: Trace) -> tuple[Value, Value]:
     program = frame.program
     if not program.code.co_argcount or "__class__" not in program.code.co_freevars or frame.slots[0] is NULL:
         raise reasons.FRAME_INSPECTION(name="super()")
-    receiver = variables.read_cell(t, frame, 0) if 0 in program.cell_slots else frame.slots[0]
-    return variables.read_cell(t, frame, program.slot_names.index("__class__")), receiver
+    receiver = fields.read_cell(t, frame.slots[0]) if 0 in program.cell_slots else frame.slots[0]
+    after = fields.read_cell(t, frame.slots[program.slot_names.index("__class__")])
+    if after is None or receiver is None:
+        raise reasons.FRAME_INSPECTION(name="super()")
+    return after, receiver
 
 
 @readers(vars(type)["__dict__"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from types import FunctionType
 
-from sot_executor import reasons
+from sot_executor import cpython, reasons
 from sot_executor.bytecode.program import Op
 from sot_executor.polyfills import opcodes
 from sot_executor.resume.frame import Frame
@@ -20,7 +20,7 @@ from sot_executor.vm.registry import models
 
 # A class body has a namespace in place of slots, so it cannot be resumed: it is run whole, or not at all.
 _HARMLESS = frozenset({Op.CONST, Op.LOAD_SLOT, Op.COPY, Op.MAKE_FUNCTION})
-_PLAIN_MEMBERS = (FunctionType, str, int, float, bool, tuple, type(None))
+_PLAIN_MEMBERS = cpython.Types(FunctionType, str, int, float, bool, tuple, type(None))
 _WRAPPED_BY_TYPE = frozenset({"__new__", "__init_subclass__", "__class_getitem__", "__slots__"})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, WrapperDescriptorType
 from typing import Any
 
-from sot_executor import reasons
+from sot_executor import cpython, reasons
 from sot_executor.models.operators import truth
 from sot_executor.polyfills import protocols
 from sot_executor.trace import classes, fields
@@ -19,19 +19,19 @@ from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, call, opaque
 from sot_executor.vm.registry import Model, Result, methods, models
 
-# The special method, the type of its result, and CPython's complaint about any other.
-_CONVERSIONS: dict[Any, tuple[str, type, str]] = {
-    int: ("__int__", int, "__int__ returned non-int (type {})"),
-    float: ("__float__", float, "__float__ returned non-float (type {})"),
-    operator.index: ("__index__", int, "__index__ returned non-int (type {})"),
-    str: ("__str__", str, "__str__ returned non-string (type {})"),
-    repr: ("__repr__", str, "__repr__ returned non-string (type {})"),
-    format: ("__format__", str, "__format__ must return a str, not {}"),
+# The special method, and the type of its result.
+_CONVERSIONS: dict[Any, tuple[str, type]] = {
+    int: ("__int__", int),
+    float: ("__float__", float),
+    operator.index: ("__index__", int),
+    str: ("__str__", str),
+    repr: ("__repr__", str),
+    format: ("__format__", str),
 }
 
 
 def _conversion(function: Callable[..., Any]) -> Model:
-    name, result_type, complaint = _CONVERSIONS[function]
+    name, result_type = _CONVERSIONS[function]
 
     def model(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
         if not args or kwargs or (len(args) > 1 and function is not format):
@@ -42,6 +42,10 @@ def _conversion(function: Callable[..., Any]) -> Model:
             return value
         if is_atom_type(cls):
             return fold(t, function, args)
+        if function is operator.index and cpython.is_subtype(cls, int):
+            return fields.plain(t, value)
+        if more and (len(more) > 1 or t.type_of(more[0]) is not str):
+            raise opaque(function)
         more = more or ([const("")] if function is format else [])
         method = classes.lookup(t, cls, name)
         if method is None:
@@ -50,7 +54,7 @@ def _conversion(function: Callable[..., Any]) -> Model:
             return call(t, method, [value, *more])
         if type(method.obj) is not FunctionType:
             return fold(t, function, args)
-        return apply(t, protocols.checked, value, const(name), t.fixed(result_type), const(complaint), *more)
+        return apply(t, protocols.checked, t.fixed(function), value, const(name), t.fixed(result_type), *more)
 
     return model
 

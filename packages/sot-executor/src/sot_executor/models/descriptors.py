@@ -45,7 +45,8 @@ _TRANSPARENT = (
     type,
     *C_METHODS,
 )
-_TUPLE_FIELD = type(Bound.method)
+_GIVE_NONE = frozenset({"__set__", "__delete__", "__setattr__", "__delattr__", "__setitem__", "__delitem__"})
+_TUPLE_FIELD: Any = type(Bound.method)
 
 _binders = Registry()
 
@@ -70,13 +71,14 @@ def assign(t: Trace, descriptor: Value, instance: Value, value: Value | None) ->
     method = classes.lookup(t, t.type_of(descriptor), "__delete__" if value is None else "__set__")
     if method is None:
         raise reasons.OPAQUE_OBJECT(what="a descriptor with only one of `__set__` and `__delete__`")
-    return returning_none(t, method, descriptor, *operands)
+    return call_for_effect(t, method, descriptor, *operands)
 
 
-def returning_none(t: Trace, function: Value, *args: Value) -> Result:
-    if type(function.obj) is WrapperDescriptorType:
-        return call(t, function, args)
-    return apply(t, protocols.discard, function, *args)
+def call_for_effect(t: Trace, method: Value, receiver: Value, *args: Value) -> Result:
+    """Call a special method whose result CPython ignores."""
+    if t.type_of(method) is WrapperDescriptorType and method.obj.__name__ in _GIVE_NONE:
+        return call(t, method, [receiver, *args])
+    return apply(t, protocols.discard, t.fixed(protocols.call_descriptor), method, receiver, *args)
 
 
 def method(t: Trace, function: Value, receiver: Value) -> Value:
@@ -97,6 +99,8 @@ def _bind_pybind_method(t: Trace, wrapper: Value, instance: Value | None, owner:
 def _bind_c_method(t: Trace, descriptor: Value, instance: Value | None, owner: Value) -> Value:
     if instance is None:
         return descriptor
+    if instance.obj is None:  # which `__get__` would take for no instance at all
+        raise reasons.OPAQUE_OBJECT(what="a method of None")
     return t.make(t.pin(descriptor).__get__, instance, owner, parts=Bound(descriptor, instance))
 
 
@@ -125,7 +129,12 @@ def _bind_property(t: Trace, wrapper: Value, instance: Value | None, owner: Valu
 
 @_binders(_TUPLE_FIELD)
 def _bind_tuple_field(t: Trace, getter: Value, instance: Value | None, owner: Value) -> Value:
-    return getter if instance is None else items(t, instance)[t.pin(t.query(_field_index, getter))]
+    if instance is None:
+        return getter
+    index = t.pin(t.query(_field_index, getter))
+    if not cpython.is_subtype(t.type_of(instance), tuple) or index >= len(items(t, instance)):
+        t.fail(_TUPLE_FIELD.__get__, getter, instance)
+    return items(t, instance)[index]  # type: ignore[no-any-return]
 
 
 def _field_index(getter: Any) -> int:
@@ -163,7 +172,8 @@ _name_of = operator.attrgetter("__name__")
 
 
 def _require_transparent(descriptor: Any) -> None:
-    if type(descriptor) is GetSetDescriptorType and not issubclass(descriptor.__objclass__, _TRANSPARENT):
+    stored = issubclass(descriptor.__objclass__, _TRANSPARENT) and descriptor.__name__ != "__isabstractmethod__"
+    if type(descriptor) is GetSetDescriptorType and not stored:
         raise reasons.OPAQUE_OBJECT(what=descriptor.__qualname__)
 
 
@@ -173,11 +183,14 @@ def _set_field(t: Trace, descriptor: Value, instance: Value, value: Value | None
         return writer(t, instance, value)  # type: ignore[no-any-return]
     name = _field_name(t, descriptor, instance)
     _require_transparent(descriptor.obj)
-    if name in ("__dict__", "args") or isinstance(instance.obj, type) or is_atom_type(type(instance.obj)):
+    if name in ("__dict__", "args") or cpython.is_instance(instance.obj, type) or is_atom_type(type(instance.obj)):
         raise reasons.OPAQUE_OBJECT(what=f"an assignment to {descriptor.obj.__qualname__}")
+    in_c = cpython.is_immutable(descriptor.obj.__objclass__)
+    if value is None and in_c:
+        raise reasons.OPAQUE_OBJECT(what=f"the deletion of {descriptor.obj.__qualname__}")  # it may only be reset
     if value is None:
         fields.read(t, instance, name)
-    elif cpython.is_immutable(descriptor.obj.__objclass__):
+    elif in_c:
         t.type_of(value)  # the setter may check it
     if name == "__cause__":
         fields.with_fields(instance, __suppress_context__=const(True))
@@ -197,7 +210,7 @@ def _through_property(t: Trace, accessor: str, wrapper: Value, *operands: Value)
         t.fail(
             vars(property)[{"fget": "__get__", "fset": "__set__", "fdel": "__delete__"}[accessor]], wrapper, *operands
         )
-    return call(t, function, operands) if accessor == "fget" else returning_none(t, function, *operands)
+    return call(t, function, operands) if accessor == "fget" else apply(t, protocols.discard, function, *operands)
 
 
 @models(vars(property)["__set__"])
@@ -237,3 +250,8 @@ for _cls in (
 @readers(vars(object)["__class__"])
 def _read_class(t: Trace, instance: Value) -> Value:
     return t.class_of(instance)
+
+
+@readers(vars(CellType)["cell_contents"])
+def _read_cell(t: Trace, cell: Value) -> Value:
+    return fields.read_cell(t, cell) or t.fail(getattr, cell, const("cell_contents"))

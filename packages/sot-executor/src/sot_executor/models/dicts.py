@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
-from sot_executor import reasons
-from sot_executor.polyfills import containers, opcodes, primitives, protocols
+from sot_executor import cpython, reasons
+from sot_executor.polyfills import containers, opcodes, primitives
 from sot_executor.trace import classes, mappings
 from sot_executor.trace.folding import freeze
 from sot_executor.trace.sequences import items, new_tuple
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, enter
-from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_executor.vm.registry import Model, Result, consumers, methods, models
 from sot_guards import Length
 
 KEYS, VALUES, ITEMS = (type(getattr({}, kind)()) for kind in ("keys", "values", "items"))
@@ -77,7 +77,7 @@ def get(t: Trace, mapping: Value, key: Value, default: Value | None = None, /) -
 
 @models(*methods("__contains__", dict, set, frozenset))
 def contains(t: Trace, container: Value, key: Value, /) -> Value:
-    if isinstance(key.obj, set):
+    if cpython.is_instance(key.obj, set):
         raise reasons.OPAQUE_OBJECT(what="a set as a key")
     return const(mappings.get(t, container, key) is not None)
 
@@ -126,7 +126,11 @@ models.add_missing(methods("clear", dict, OrderedDict, set), _clear)
 models.add_missing(methods("keys values items", dict, OrderedDict), _view)
 models.add(methods("__len__", KEYS, VALUES, ITEMS), lambda t, view, /: length(t, view_of(view).mapping))
 models.add(methods("__contains__", KEYS), lambda t, view, key, /: contains(t, view_of(view).mapping, key))
-substitutes.add(methods("__contains__", ITEMS), protocols.search)
+
+
+@models(*methods("__contains__", ITEMS))
+def has_pair(t: Trace, view: Value, pair: Value, /) -> Result:
+    return apply(t, containers.has_pair, view_of(view).mapping, pair)
 
 
 @models(OrderedDict.move_to_end)
@@ -138,7 +142,7 @@ def move_to_end(t: Trace, mapping: Value, /, key: Value, last: Value | None = No
 
 def _view_algebra(method: Any) -> Model:
     def model(t: Trace, view: Value, other: Value, /) -> Result:
-        if t.type_of(other) not in (KEYS, set, frozenset):
+        if t.type_of(other) not in cpython.Types(KEYS, set, frozenset):
             raise reasons.OPAQUE_OBJECT(what="this operation on a view of a dict")
         return apply(t, containers.view_as_set, const(method.__name__), view, other)
 
@@ -146,6 +150,35 @@ def _view_algebra(method: Any) -> Model:
 
 
 models.add_missing(methods("__eq__ __ne__ __le__ __ge__ __lt__ __gt__ __sub__ __rsub__", KEYS), _view_algebra)
+
+
+def by_key(polyfill: Any) -> Model:
+    """A polyfill hashes its key more often than CPython does, so it is not given one whose hash is the user's code."""
+
+    def model(t: Trace, container: Value, key: Value, /, *more: Value) -> Result:
+        if cpython.is_instance(key.obj, set):
+            raise reasons.OPAQUE_OBJECT(what="a set as a key")
+        mappings.token(t, key)
+        return apply(t, polyfill, container, key, *more)
+
+    return model
+
+
+def by_rehashing(polyfill: Any) -> Model:
+    """CPython reuses the hashes that a dict or a set has stored. A polyfill computes them again."""
+
+    def model(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
+        for arg in args:
+            mappings.require_plain_keys(arg)
+        return enter(t, t.fixed(polyfill), args, kwargs)
+
+    return model
+
+
+models.add([dict.setdefault], by_key(containers.dict_setdefault))
+models.add([dict.pop], by_key(containers.dict_pop))
+models.add([OrderedDict.setdefault], by_key(containers.ordered_setdefault))
+models.add([OrderedDict.pop], by_key(containers.ordered_pop))
 
 for _names, _owners, _polyfill in [
     ("__init__ update", (dict,), containers.dict_update),
@@ -157,14 +190,12 @@ for _names, _owners, _polyfill in [
     ("__or__", (dict,), containers.dict_or),
     ("__ior__", (dict,), containers.dict_ior),
     ("fromkeys", (dict, OrderedDict), containers.dict_from_keys),
-    ("setdefault", (dict,), containers.dict_setdefault),
-    ("setdefault", (OrderedDict,), containers.ordered_setdefault),
-    ("pop", (dict,), containers.dict_pop),
-    ("pop", (OrderedDict,), containers.ordered_pop),
     ("popitem", (dict,), containers.dict_popitem),
     ("popitem", (OrderedDict,), containers.ordered_popitem),
     ("__eq__", (dict,), containers.dict_eq),
     ("__ne__", (dict,), containers.dict_ne),
 ]:
-    substitutes.add(methods(_names, *_owners), _polyfill)
-substitutes.add([dict], containers.new_dict)
+    models.add(methods(_names, *_owners), by_rehashing(_polyfill))
+    consumers.add(methods(_names, *_owners), True)
+models.add([dict], by_rehashing(containers.new_dict))
+consumers.add([dict], True)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import gc
 import inspect
 import itertools
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from types import GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any, TypeAlias
 
 import paddle
 
 from sot_executor import cpython, reasons
+from sot_executor.bytecode.program import Op
 from sot_executor.models.dicts import ITEMS, KEYS, VALUES, View, view_of
-from sot_executor.polyfills import combinators, functions, iterators, protocols
+from sot_executor.polyfills import combinators, functions, iterators, opcodes, protocols
 from sot_executor.polyfills.opcodes import DONE
 from sot_executor.resume.frame import NULL
 from sot_executor.trace import classes, fields, mappings
@@ -25,7 +28,8 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Thrown, Value, const
 from sot_executor.vm import generators, raising
 from sot_executor.vm.calls import apply, call, call_method, opaque
-from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_executor.vm.libraries import module_of
+from sot_executor.vm.registry import Model, Result, consumers, methods, models, substitutes
 from sot_guards import MISSING, Call, Constant, Is, IsNot, Item
 
 Cursor: TypeAlias = Callable[[Any], Value]
@@ -44,11 +48,8 @@ _SAMPLES: list[Any] = [
     {}.items(),
     OrderedDict(),
     deque(),
-    set(),
 ]
-_ITERATORS: set[type] = {type(begin(sample)) for sample in _SAMPLES[:-1] for begin in (iter, reversed)} | {
-    type(iter(set()))
-}
+_ITERATORS = cpython.Types(type(iter(set())), *(type(begin(each)) for each in _SAMPLES for begin in (iter, reversed)))
 _LOOKAHEAD = 16
 
 
@@ -57,7 +58,7 @@ def get_iterator(t: Trace, iterable: Value, /) -> Result:
     cls = t.type_of(iterable)
     method = classes.lookup(t, cls, "__iter__")
     if method is None and classes.lookup(t, cls, "__getitem__"):
-        if not isinstance(iterable.obj, paddle.Tensor):
+        if not cpython.is_subtype(cls, paddle.Tensor):
             return apply(t, iterators.ByIndex, iterable)
         if not iterable.obj.shape:
             raise opaque(iter)
@@ -78,11 +79,23 @@ def get_reversed(t: Trace, sequence: Value, /) -> Result:
     cls = t.type_of(sequence)
     if method := classes.lookup(t, cls, "__reversed__"):
         return t.fail(reversed, sequence) if t.is_(method, None) else call_method(t, method, sequence, ())
-    if not (classes.lookup(t, cls, "__getitem__") and classes.lookup(t, cls, "__len__")):
+    length = classes.lookup(t, cls, "__len__")
+    if not (classes.lookup(t, cls, "__getitem__") and length):
         t.fail(reversed, sequence)
+    if type(length.obj) is FunctionType and not (_is_paddles(length.obj) or _is_looped_over_at_once(t)):
+        raise opaque(reversed)  # a look-alike could become real only by calling `__len__` again
     if cls is tuple:
         return t.make(reversed, sequence, parts=_in_step(reversed(items(t, sequence))))
     return apply(t, iterators.Backwards, sequence)
+
+
+def _is_paddles(function: FunctionType) -> bool:
+    return module_of(function).startswith("paddle.")
+
+
+def _is_looped_over_at_once(t: Trace) -> bool:
+    following = [frame.program.instrs[frame.pc : frame.pc + 2] for frame in t.frames[-1:]]
+    return [instr.op is Op.APPLY and instr.arg.function for pair in following for instr in pair] == [iter, next]
 
 
 def _in_step(twin: Iterator[Value]) -> Cursor:
@@ -139,6 +152,7 @@ class _Lookahead:
         self.container = t.query(_container_of, iterator)
         if self.container.obj is not None and type(iterator.obj) is reversed and t.type_of(self.container) is not tuple:
             raise reasons.OPAQUE_OBJECT(what="an iterator that was made before the call")
+        mappings.require_plain_keys(self.container)
         if self.container.fields is None:
             self.container.fields = {}  # it counts as read, so a change through another name is noticed
 
@@ -151,7 +165,7 @@ class _Lookahead:
 
 
 def _container_of(iterator: Any) -> Any:
-    return next((part for part in gc.get_referents(iterator) if not isinstance(part, type)), None)
+    return next((part for part in gc.get_referents(iterator) if not cpython.is_instance(part, type)), None)
 
 
 def _upcoming(iterator: Any, skip: int) -> tuple[Any, ...]:
@@ -164,6 +178,8 @@ def _upcoming(iterator: Any, skip: int) -> tuple[Any, ...]:
 
 def _advance(t: Trace, iterator: Value, default: Value | None = None, /) -> Value:
     if iterator.parts is None:
+        if iterator.is_fresh:
+            raise opaque(next)
         iterator.parts = _Lookahead(t, iterator)
     cursor = iterator.parts
     if isinstance(cursor, _Lookahead) and (t.is_edited(cursor.container) or not _is_sound(iterator.obj)):
@@ -195,15 +211,19 @@ def get_next(t: Trace, iterator: Value, default: Value | None = None, /) -> Resu
     cls = t.type_of(iterator)
     if cls is GeneratorType:
         return _resume(t, iterator, const(None), default)
-    if type(cls) is type and cls in _ITERATORS:
+    if cls in _ITERATORS:
         return _advance(t, iterator, default)
     method = classes.lookup(t, cls, "__next__") or t.fail(next, iterator)
     if cpython.is_immutable(cls):
         raise opaque(method.obj)
-    if default is None:
-        return call_method(t, method, iterator, ())
     if not cpython.is_subtype(cls, iterators.Advancing):
-        return apply(t, protocols.next_or, iterator, default)
+        return (
+            call_method(t, method, iterator, ()) if default is None else apply(t, protocols.next_or, iterator, default)
+        )
+    if fields.read(t, iterator, "successor"):
+        raise opaque(next)
+    if default is None:
+        return apply(t, iterators.advance_or_stop, iterator)
     return apply(t, cls.advance, iterator) if default.obj is DONE else apply(t, iterators.advance_or, iterator, default)
 
 
@@ -249,17 +269,23 @@ def throw(
         raise opaque(GeneratorType.throw)
     if not issubclass(t.type_of(error), BaseException) or state.is_delegating:
         raise opaque(GeneratorType.throw)
-    if state.frame is not None and state.frame.pc:
-        t.frames.append(generators.wake(t, shell))
-    else:
-        generators.finish(t, shell)
-    raise Thrown(error)
+    if state.frame is None:
+        raise Thrown(error, context=const(None))
+    if not state.frame.pc:
+        raise opaque(GeneratorType.throw)
+    t.frames.append(generators.wake(t, shell))
+    raise Thrown(error, context=state.handled)
 
 
 @models(GeneratorType.close)
 def close(t: Trace, shell: Value, /) -> Result:
-    if _state_of(shell).is_delegating:
+    state = _state_of(shell)
+    _require_idle(t, state)
+    if state.is_delegating:
         raise opaque(GeneratorType.close)
+    if state.frame is None or not state.frame.pc:
+        generators.finish(t, shell)
+        return const(None)
     return apply(t, protocols.close_generator, shell)
 
 
@@ -268,14 +294,28 @@ def _look_alike(builtin: Any, cls: Any) -> Model:
 
     def model(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
         try:
-            signature.bind(None, *args, **kwargs)
+            bound = signature.bind(None, *args, **kwargs).arguments
         except TypeError:
             raise opaque(builtin) from None
+        for name, allowed in _NUMBERS.get(builtin, {}).items():
+            given = bound.get(name, ())
+            if not all(t.type_of(value) in allowed for value in (given if type(given) is tuple else [given])):
+                raise opaque(builtin)
         return call(t, t.fixed(cls), args, kwargs)
 
     return model
 
 
+_INT, _REAL, _BOUND = cpython.Types(int), cpython.Types(int, float), cpython.Types(int, type(None))
+# The parameters that the real constructors convert or check, and the types that need neither.
+_NUMBERS: dict[Any, dict[str, cpython.Types]] = {
+    itertools.count: {"start": _REAL, "step": _REAL},
+    itertools.repeat: {"times": _INT},
+    itertools.islice: {"first": _BOUND, "rest": _BOUND},
+    itertools.product: {"repeat": _INT},
+    itertools.combinations: {"r": _INT},
+    itertools.permutations: {"r": _BOUND},
+}
 _LOOK_ALIKES = {
     enumerate: iterators.Enumerate,
     zip: iterators.Zip,
@@ -285,7 +325,15 @@ _LOOK_ALIKES = {
 }
 for _builtin, _cls in _LOOK_ALIKES.items():
     models.add([_builtin], _look_alike(_builtin, _cls))
-substitutes.add([vars(itertools.chain)["from_iterable"]], combinators.chain_from_iterable)
+
+
+@models(vars(itertools.chain)["from_iterable"])
+def chain_from_iterable(t: Trace, cls: Value, iterables: Value, /) -> Result:
+    if not t.is_(cls, itertools.chain):
+        raise opaque(cls.obj)
+    return apply(t, combinators.chain_from_iterable, iterables)
+
+
 for _builtin, _polyfill in {
     all: functions.all_,
     any: functions.any_,
@@ -296,3 +344,14 @@ for _builtin, _polyfill in {
     functools.reduce: functions.reduce,
 }.items():
     substitutes.add([_builtin], _polyfill)
+
+consumers.add(
+    [
+        *(iter, next, isinstance, operator.is_, operator.is_not, operator.truth, operator.contains, operator.iadd),
+        *(list, tuple, set, frozenset, deque, tuple.__new__, list.extend, str.join, set.update, opcodes.unpack),
+        *methods("__call__ __instancecheck__", type, abc.ABCMeta),
+        *methods("union intersection difference symmetric_difference issubset issuperset isdisjoint", set, frozenset),
+        *(protocols.call_descriptor, vars(itertools.chain)["from_iterable"], *_LOOK_ALIKES),
+    ],
+    True,
+)

@@ -22,12 +22,15 @@ from sot_executor.trace.folding import SLICE_PARTS, fold, freeze
 from sot_executor.trace.sequences import items, new_tuple
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
+from sot_executor.vm import lifetimes
 from sot_executor.vm.calls import apply, call, opaque
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_guards import Argument
 
 _EXCEPTIONS = [cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, BaseException)]
 # These take their arguments apart, and keep the pieces in fields of their own.
 _PARSING_EXCEPTIONS = (OSError, SyntaxError, ImportError, UnicodeError, SystemExit, BaseExceptionGroup)
+_PROXIES = cpython.Types(*weakref.ProxyTypes)
 _INSTANCE_CHECKS = {isinstance: "__instancecheck__", issubclass: "__subclasscheck__"}
 
 
@@ -45,11 +48,11 @@ def instantiate(t: Trace, cls: Value, /, *args: Value, **kwargs: Value) -> Resul
         raise opaque(cls.obj)
     if classes.lookup(t, cls.obj, "__del__"):
         raise reasons.OPAQUE_OBJECT(what=f"when the finaliser of a {cpython.name_of(cls.obj)} runs")
-    return call(t, t.fixed(protocols.instantiate), [cls, *args], kwargs)
+    return call(t, t.fixed(protocols.instantiate), [cls, constructor if in_c else const(None), *args], kwargs)
 
 
 def allocate(t: Trace, constructor: Any, cls: Value, *args: Value, parts: Any = None) -> Value:
-    if not isinstance(t.pin(cls), type) or classes.lookup(t, cls.obj, "__del__"):
+    if not cpython.is_instance(t.pin(cls), type) or classes.lookup(t, cls.obj, "__del__"):
         raise opaque(constructor)
     return t.make(constructor, cls, *args, parts=parts)
 
@@ -100,14 +103,14 @@ for _base in (int, float, str):
 
 
 def _keep_arguments(t: Trace, error: Value, args: tuple[Value, ...]) -> Value:
-    if isinstance(error.obj, StopIteration):
+    if cpython.is_instance(error.obj, StopIteration):
         fields.with_fields(error, value=args[0] if args else const(None))
     return fields.with_fields(error, args=new_tuple(t, args))
 
 
 def _new_exception(constructor: Any) -> Model:
     def model(t: Trace, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
-        if isinstance(t.pin(cls), type) and issubclass(cls.obj, _PARSING_EXCEPTIONS):
+        if cpython.is_instance(t.pin(cls), type) and issubclass(cls.obj, _PARSING_EXCEPTIONS):
             for arg in args:
                 freeze(t, arg)
             return allocate(t, constructor, cls, *args)
@@ -118,7 +121,7 @@ def _new_exception(constructor: Any) -> Model:
 
 def _init_exception(initialiser: Any) -> Model:
     def model(t: Trace, error: Value, /, *args: Value) -> Value:
-        parses = isinstance(error.obj, _PARSING_EXCEPTIONS)
+        parses = cpython.is_instance(error.obj, _PARSING_EXCEPTIONS)
         if not error.is_fresh:
             raise opaque(initialiser)
         for arg in args if parses else ():
@@ -161,7 +164,7 @@ def new_method(t: Trace, function: Value, receiver: Value, /) -> Value:
 @models(functools.partial)
 def new_partial(t: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     keywords = [(const(name), value) for name, value in kwargs.items()]
-    if isinstance(function.obj, functools.partial):
+    if cpython.is_instance(function.obj, functools.partial):
         if t.type_of(function) is not functools.partial or t.pin(t.query(_has_attributes, function)):
             raise opaque(functools.partial)
         args = (*items(t, fields.get(t, function, "args")), *args)
@@ -220,7 +223,10 @@ def new_weak_reference(t: Trace, referent: Value, /) -> Value:
 @models(vars(weakref.ref)["__call__"])
 def dereference(t: Trace, reference: Value, /) -> Value:
     if not reference.is_fresh:
-        return t.query(weakref.ref.__call__, reference)
+        referent = t.query(weakref.ref.__call__, reference)
+        if isinstance(referent.origin, Argument) and not lifetimes.is_held(t, referent):
+            raise reasons.OPAQUE_OBJECT(what="whether an object that has been dropped is still alive")
+        return referent
     return reference.parts() or const(None)
 
 
@@ -228,11 +234,13 @@ def dereference(t: Trace, reference: Value, /) -> Value:
 def reduce_object(t: Trace, obj: Value, protocol: Value, /) -> Result:
     cls = type(obj.obj)
     plain = (
-        t.pin(protocol) >= 2
+        t.type_of(protocol) is int
+        and t.pin(protocol) >= 2
         and all(classes.inherits(t, cls, name, object) for name in ("__reduce__", "__getstate__", "__new__"))
         and not any(classes.lookup(t, cls, name) for name in ("__getnewargs__", "__getnewargs_ex__", "__slots__"))
     )
-    if not plain or not cpython.dict_offset_of(cls):
+    slots = classes.lookup(t, cls, "__slotnames__")  # where `copyreg` remembers them
+    if not plain or not cpython.dict_offset_of(cls) or (slots and freeze(t, slots)):
         raise opaque(object.__reduce_ex__)
     return apply(t, protocols.reduce_plain_object, obj, t.fixed(copyreg.__newobj__))  # type: ignore[attr-defined]
 
@@ -251,6 +259,11 @@ def has_type(t: Trace, value: Value, cls: Value) -> Value:
 def type_name(t: Trace, value: Value) -> Value:
     t.pin(fields.get(t, t.class_of(value), "__name__"))
     return const(primitives.type_name(value.obj))
+
+
+@models(primitives.convert_result)
+def convert_result(t: Trace, /, *args: Value) -> Value:
+    raise reasons.OPAQUE_OBJECT(what="a special method that returns another type than it should")
 
 
 @models(primitives.refuse)
@@ -275,7 +288,9 @@ def _check(t: Trace, function: Any, subject: Value, wanted: Value) -> Result:
         t.pin(wanted)
         return const(True)
     name = _INSTANCE_CHECKS[function]
-    method = classes.lookup(t, kind, name) or t.fail(function, subject, wanted)
+    method = classes.lookup(t, kind, name)
+    if method is None:
+        raise opaque(function)  # anything that has `__bases__` passes for a class
     return (
         call(t, method, [wanted, subject])
         if models.get(method.obj)
@@ -292,7 +307,7 @@ def _reports_its_type(t: Trace, value: Value) -> bool:
     cls = t.type_of(value)
     getter = classes.lookup(t, cls, "__getattribute__")
     assert getter is not None
-    in_c = t.type_of(getter) is type(object.__getattribute__) and cls not in weakref.ProxyTypes
+    in_c = t.type_of(getter) is type(object.__getattribute__) and cls not in _PROXIES
     return in_c and classes.inherits(t, cls, "__class__", object)
 
 

@@ -20,7 +20,7 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, call, call_method
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
-from sot_guards import Distinct
+from sot_guards import MISSING, Distinct
 
 Attempt: TypeAlias = tuple[Value, Value, Value]  # a method, its receiver, and the other operand
 
@@ -51,16 +51,27 @@ _COMPARISONS = {
 _SEQUENCE_METHODS = frozenset(
     map(id, methods("__add__ __iadd__ __mul__ __rmul__ __imul__", list, tuple, str, bytes, deque))
 )
+_NO_REPETITION = const(MISSING)
 
 
 def _attempt(t: Trace, receiver: Value, name: str, operand: Value) -> list[Attempt]:
     method = classes.lookup(t, type(receiver.obj), name)
-    return [] if method is None else [(method, receiver, operand)]
+    if method is None:
+        return []
+    kind = t.type_of(method)
+    if (kind is property or not cpython.is_immutable(kind)) and classes.lookup(t, kind, "__get__"):
+        raise reasons.OPAQUE_OBJECT(what=f"a {name} that is a descriptor")  # CPython ignores some of their errors
+    return [(method, receiver, operand)]
+
+
+def _can_repeat(t: Trace, attempt: Attempt) -> bool:
+    method, _, times = attempt
+    return id(method.obj) not in _SEQUENCE_METHODS or classes.lookup(t, type(times.obj), "__index__") is not None
 
 
 def _try_in_turn(t: Trace, attempts: list[Attempt], left: Value, right: Value, symbol: str) -> Result:
     for position, (method, receiver, operand) in enumerate(attempts):
-        result = call_method(t, method, receiver, [operand])
+        result = None if method is _NO_REPETITION else call_method(t, method, receiver, [operand])
         if not isinstance(result, Value):
             attempts = attempts[position:]  # Python code runs, and may decline in its turn
             break
@@ -92,6 +103,8 @@ def _arithmetic(name: str, plain: Callable[..., Any], symbol: str, in_place: boo
         if in_place:
             attempts = _attempt(t, left, f"__i{name}__", right) + attempts
         attempts.sort(key=lambda attempt: id(attempt[0].obj) in _SEQUENCE_METHODS)
+        if name == "mul":
+            attempts = [each if _can_repeat(t, each) else (_NO_REPETITION, *each[1:]) for each in attempts]
         return _try_in_turn(t, attempts, left, right, symbol)
 
     return model
@@ -134,8 +147,13 @@ def _unary(function: Callable[..., Any], name: str) -> Model:
         cls = t.type_of(operand)
         if cls is int and function is operator.neg:
             return compute(t, operator.sub, const(0), operand)
+        if cls is bool and function is operator.invert:
+            raise reasons.OPAQUE_OBJECT(what="`~` on a bool, which warns")
         if is_atom_type(cls):
             return fold(t, function, (operand, *more))
+        if more and (function is not round or len(more) > 1):
+            t.fail(function, operand, *more)
+        more = tuple(digits for digits in more if not t.is_(digits, None))
         method = classes.lookup(t, cls, name) or t.fail(function, operand)
         return call_method(t, method, operand, more)
 
@@ -202,13 +220,16 @@ def truth(t: Trace, value: Value, /) -> Result:
         return const(True)
     if cls is int:
         return compute(t, operator.ne, value, const(0))
+    if value.obj is NotImplemented:
+        raise reasons.OPAQUE_OBJECT(what="the truth of NotImplemented, which warns")
     if is_atom_type(cls):
         return fold(t, bool, (value,))
     if method := classes.lookup(t, cls, "__bool__"):
         if type(method.obj) is WrapperDescriptorType or models.get(method.obj):
             return call(t, method, [value])
-        complaint = const("__bool__ should return bool, returned {}")
-        return apply(t, protocols.checked, value, const("__bool__"), t.fixed(bool), complaint)
+        if t.is_(method, None):
+            t.fail(bool, value)
+        return apply(t, protocols.checked, t.fixed(bool), value, const("__bool__"), t.fixed(bool))
     if classes.lookup(t, cls, "__len__") is None:
         return const(True)
     count = length(t, value)
@@ -233,8 +254,10 @@ def contains(t: Trace, container: Value, item: Value, /) -> Result:
     method = classes.lookup(t, t.type_of(container), "__contains__")
     if method is None:
         return apply(t, protocols.search, container, item)
+    if t.is_(method, None):
+        t.fail(operator.contains, container, item)
     if models.get(method.obj) or substitutes.get(method.obj):
-        return call(t, method, [container, item])
+        return call_method(t, method, container, [item])
     return apply(t, protocols.ask, container, const("__contains__"), item)
 
 
@@ -242,7 +265,7 @@ def contains(t: Trace, container: Value, item: Value, /) -> Result:
 def get_item(t: Trace, container: Value, key: Value, /) -> Result:
     if method := classes.lookup(t, t.type_of(container), "__getitem__"):
         return call_method(t, method, container, [key])
-    if not isinstance(container.obj, type):
+    if not cpython.is_instance(container.obj, type):
         t.fail(operator.getitem, container, key)
     generic = classes.lookup(t, t.pin(container), "__class_getitem__")
     bound = generic and descriptors.bind(t, generic, None, container)
@@ -254,7 +277,7 @@ def get_item(t: Trace, container: Value, key: Value, /) -> Result:
 def _item_change(function: Callable[..., None], name: str) -> Model:
     def model(t: Trace, container: Value, key: Value, /, *value: Value) -> Result:
         method = classes.lookup(t, t.type_of(container), name) or t.fail(function, container, key, *value)
-        return descriptors.returning_none(t, method, container, key, *value)
+        return descriptors.call_for_effect(t, method, container, key, *value)
 
     return model
 

@@ -11,10 +11,13 @@ from importlib.util import resolve_name
 from types import FunctionType
 from typing import Any
 
-from sot_executor import psdb, reasons
+from sot_executor import cpython, psdb, reasons
 from sot_executor.bytecode.program import Program
+from sot_executor.models.attributes import get_attribute
+from sot_executor.models.snapshots import snapshot
 from sot_executor.options import Options
 from sot_executor.polyfills import functions, opcodes
+from sot_executor.resume.frame import NULL
 from sot_executor.resume.real_frames import beneath, site
 from sot_executor.trace import fields, mappings
 from sot_executor.trace.folding import freeze
@@ -48,6 +51,15 @@ def import_name(t: Trace, level: Value, names: Value, namespace: Value, module: 
     return found if names.obj else _loaded(t, name.partition(".")[0])
 
 
+@models(opcodes.import_from)
+def import_from(t: Trace, module: Value, name: Value) -> Value:
+    absent = const(NULL)
+    found = get_attribute(t, module, name, absent)
+    if found is absent or not isinstance(found, Value):
+        raise opaque(_IMPORT)
+    return found
+
+
 def _loaded(t: Trace, name: str) -> Value:
     module = mappings.get_named(t, t.fixed(sys.modules), name)
     if module is None or t.is_(module, None) or getattr(getattr(module.obj, "__spec__", None), "_initializing", False):
@@ -56,15 +68,14 @@ def _loaded(t: Trace, name: str) -> Value:
 
 
 models.add([globals], lambda t, /: variables.namespace(t, t.frames[-1]))
-models.add([locals], lambda t, /: variables.snapshot(t, t.frames[-1]))
 models.add([sys.exception], raising.handled)
 
 
 @models(vars)
 def attributes_of(t: Trace, obj: Value | None = None, /) -> Result:
     if obj is None:
-        return variables.snapshot(t, t.frames[-1])
-    if not isinstance(obj.obj, type) and fields.instance_dict(t, obj) is None:
+        return snapshot(t)
+    if not cpython.is_instance(obj.obj, type) and fields.instance_dict(t, obj) is None:
         raise opaque(vars)
     return apply(t, getattr, obj, const("__dict__"))
 
@@ -84,7 +95,8 @@ def _inspects_frame(function: Any) -> Model:
     return model
 
 
-models.add_missing([eval, exec, dir, breakpoint, sys._getframe, inspect.currentframe, psdb.breakpoint], _inspects_frame)
+models.add_missing([eval, exec, dir, sys._getframe, inspect.currentframe], _inspects_frame)
+models.add_missing([breakpoint, psdb.breakpoint, sys.settrace, sys.setprofile], _inspects_frame)
 
 
 @models(warnings.warn)

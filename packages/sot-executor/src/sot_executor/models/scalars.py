@@ -105,7 +105,7 @@ _NEVER_DECLINE = {(cls, f"__{name}__") for cls in (str, bytes) for name in ("add
 
 def _defers(t: Trace, owner: Any, other: Value) -> bool:
     if owner in BUILTIN_ATOMS:
-        return not isinstance(other.obj, (complex, bytes, bytearray))
+        return not cpython.is_instance(other.obj, (complex, bytes, bytearray))
     protocol = classes.lookup(t, type(other.obj), "__array_ufunc__")
     return owner not in PADDLE_ATOMS and protocol is not None and t.is_(protocol, None)
 

@@ -15,7 +15,7 @@ from sot_executor.polyfills import containers, functions, opcodes, primitives
 from sot_executor.trace import classes, fields
 from sot_executor.trace.atoms import is_atom_type
 from sot_executor.trace.folding import freeze
-from sot_executor.trace.sequences import Unread, is_unread, items, length, new_list, new_tuple, storage_of
+from sot_executor.trace.sequences import MAX_ITEMS, Unread, is_unread, items, length, new_list, new_tuple, storage_of
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, enter, opaque
@@ -36,6 +36,8 @@ def known_items(t: Trace, iterable: Value) -> list[Value] | None:
     """All the items at once, if iterating would give just what is stored."""
     cls = t.type_of(iterable)
     storage = storage_of(cls)
+    if not cpython.is_immutable(cls) and classes.lookup(t, cls, "__length_hint__"):
+        raise reasons.OPAQUE_OBJECT(what="when `__length_hint__` is called")
     return list(items(t, iterable)) if storage and classes.inherits(t, cls, "__iter__", storage) else None
 
 
@@ -127,6 +129,13 @@ def _get_item(method: Any) -> Model:
 models.add_missing(methods("__getitem__", *_SEQUENCES), _get_item)
 
 
+def _built(t: Trace, result: Any, members: list[Value], *operands: Value) -> Value:
+    """A tuple that an operator leaves as it was is not copied."""
+    if result is NotImplemented:
+        return const(result)
+    return next((operand for operand in operands if operand.obj is result), None) or _BUILDERS[type(result)](t, members)
+
+
 def _concatenation(method: Any) -> Model:
     def model(t: Trace, sequence: Value, other: Value, /) -> Value:
         if storage_of(t.type_of(other)) is None:
@@ -137,7 +146,7 @@ def _concatenation(method: Any) -> Model:
             for member in members:
                 t.type_of(member)  # they decide the type of the result
         result = t.run(method, (sequence, other))
-        return const(result) if result is NotImplemented else _BUILDERS[type(result)](t, members)
+        return _built(t, result, members, sequence, other)
 
     return model
 
@@ -145,8 +154,10 @@ def _concatenation(method: Any) -> Model:
 def _repetition(method: Any) -> Model:
     def model(t: Trace, sequence: Value, times: Value, /) -> Value:
         twin, times = items(t, sequence), _position(t, times)
+        if type(times.obj) is int and len(twin) * times.obj > MAX_ITEMS:
+            raise opaque(method)
         result = t.run(method, (sequence, times))
-        return const(result) if result is NotImplemented else _BUILDERS[type(result)](t, twin * times.obj)
+        return _built(t, result, twin * times.obj, sequence)
 
     return model
 

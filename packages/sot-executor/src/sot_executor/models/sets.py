@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from sot_executor.models.dicts import remover
+from sot_executor import cpython
+from sot_executor.models.dicts import by_key, remover
 from sot_executor.polyfills import containers, opcodes
 from sot_executor.trace import mappings
 from sot_executor.trace.atoms import is_literal
@@ -14,9 +15,9 @@ from sot_executor.trace.sequences import new_tuple
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import apply, opaque
-from sot_executor.vm.registry import Model, Result, methods, models, substitutes
+from sot_executor.vm.registry import Model, Result, methods, models
 
-_EAGER = (set, frozenset, dict, list, tuple, str, range)
+_EAGER = cpython.Types(set, frozenset, dict, list, tuple, str, range)
 _OPERATORS = (
     "__and__ __or__ __sub__ __xor__ __rand__ __ror__ __rsub__ __rxor__ __eq__ __ne__ __le__ __lt__ __ge__ __gt__"
 )
@@ -25,7 +26,7 @@ _IN_PLACE = "__iand__ __ior__ __isub__ __ixor__ intersection_update difference_u
 
 
 def _is_constant(t: Trace, collection: Value) -> bool:
-    return any(t.type_of(collection) is cls for cls in _EAGER) and (
+    return t.type_of(collection) in _EAGER and (
         type(collection.obj) in (str, range) or all(map(is_literal, collection.obj))
     )
 
@@ -44,6 +45,7 @@ def build_set(t: Trace, /, *members: Value) -> Value:
 def to_set(t: Trace, iterable: Value | None = None, /) -> Result:
     if iterable is None:
         return build_set(t)
+    mappings.require_plain_keys(iterable)
     return fold(t, set, (iterable,)) if _is_constant(t, iterable) else apply(t, containers.new_set, iterable)
 
 
@@ -66,8 +68,12 @@ def _change_by_constants(t: Trace, method: Any, members: Value, others: tuple[Va
 
 @models(set.update)
 def update(t: Trace, members: Value, /, *others: Value) -> Result:
-    if members.is_fresh and all(map(is_literal, set.__iter__(members.obj))) and all(_is_constant(t, o) for o in others):
+    # Given a set or a dict, CPython makes room for all of it first, which can change the order.
+    whole = members.is_fresh or any(issubclass(t.type_of(other), (set, frozenset, dict)) for other in others)
+    if whole and all(map(is_literal, set.__iter__(members.obj))) and all(_is_constant(t, other) for other in others):
         return _change_by_constants(t, set.update, members, others)
+    for other in others:
+        mappings.require_plain_keys(other)
     return apply(t, containers.set_update, members, *others)
 
 
@@ -91,7 +97,7 @@ def _operator(method: Any) -> Model:
 def _algebra(function: Callable[..., Any]) -> Model:
     def model(t: Trace, /, *args: Value) -> Result:
         split = 0 if function is frozenset else 1
-        if all(any(t.type_of(arg) is cls for cls in _EAGER) for arg in args[split:]):
+        if all(t.type_of(arg) in _EAGER for arg in args[split:]):
             return fold(t, function, args)
         return apply(
             t, containers.with_listed, t.fixed(function), new_tuple(t, args[:split]), new_tuple(t, args[split:])
@@ -104,4 +110,4 @@ models.add_missing(methods(_OPERATORS, set, frozenset), _operator)
 models.add_missing([frozenset, *methods(_ALGEBRA, set, frozenset)], _algebra)
 models.add_missing(methods(_IN_PLACE, set), _in_place)
 models.add([set.remove], remover(set.remove))
-substitutes.add([set.discard], containers.set_discard)
+models.add([set.discard], by_key(containers.set_discard))

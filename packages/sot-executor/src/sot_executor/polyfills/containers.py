@@ -7,24 +7,41 @@ Those of `OrderedDict` do not, so theirs use the operators.
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import eq, index, ne, setitem
 from sys import maxsize
 from typing import Any
 
 from sot_executor.polyfills.opcodes import is_iterable
-from sot_executor.polyfills.primitives import has_type, matches, refuse, special, stored_items, stored_pairs
+from sot_executor.polyfills.primitives import defines, has_type, matches, refuse, special, stored_items, stored_pairs
 from sot_guards import MISSING
 
 # Sequences
 
 
+def _live_items(sequence: Any) -> Iterator[Any]:
+    """Comparing an item may change the sequence, and CPython's own loops see that."""
+    if has_type(sequence, list):
+        return list.__iter__(sequence)
+    return tuple.__iter__(sequence) if has_type(sequence, tuple) else deque.__iter__(sequence)
+
+
 def _find(sequence: Any, wanted: object, start: int = 0, stop: int = maxsize) -> int:
-    items = stored_items(sequence)
-    for position in range(len(items))[start:stop]:
-        if matches(items[position], wanted):
+    position = 0
+    for item in _live_items(sequence):
+        if position >= stop:
+            break
+        if position >= start and matches(item, wanted):
             return position
+        position += 1  # noqa: SIM113 - cheaper to interpret than `enumerate`
     return -1
+
+
+def _bound(sequence: Any, position: Any) -> int:
+    if not defines(position, "__index__"):
+        refuse(tuple.index, (), None, position)
+    number = index(position)
+    return number + len(stored_items(sequence)) if number < 0 else number
 
 
 def sequence_contains(sequence: Any, wanted: object, /) -> bool:
@@ -32,11 +49,11 @@ def sequence_contains(sequence: Any, wanted: object, /) -> bool:
 
 
 def sequence_count(sequence: Any, wanted: object, /) -> int:
-    return len([item for item in stored_items(sequence) if matches(item, wanted)])
+    return len([item for item in _live_items(sequence) if matches(item, wanted)])
 
 
 def sequence_index(sequence: Any, wanted: object, start: int = 0, stop: int = maxsize, /) -> int:
-    position = _find(sequence, wanted, index(start), index(stop))
+    position = _find(sequence, wanted, _bound(sequence, start), _bound(sequence, stop))
     if position < 0 and has_type(sequence, tuple):
         raise ValueError("tuple.index(x): x not in tuple")
     if position < 0:
@@ -50,6 +67,9 @@ def compare_sequences(compare: Callable[[Any, Any], Any], left: Any, right: Any,
         return compare is ne
     for position in range(min(len(lefts), len(rights))):
         if not matches(lefts[position], rights[position]):
+            lefts, rights = stored_items(left), stored_items(right)  # the comparison may have changed them
+            if position >= min(len(lefts), len(rights)):
+                break
             return compare is ne if compare is eq or compare is ne else compare(lefts[position], rights[position])
     return compare(len(lefts), len(rights))
 
@@ -84,11 +104,22 @@ def list_remove(items: list[Any], wanted: object, /) -> None:
     position = _find(items, wanted)
     if position < 0:
         raise ValueError("list.remove(x): x not in list")
-    list.__delitem__(items, position)
+    list.__delitem__(items, slice(position, position + 1))
 
 
 def list_sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
-    list.__setitem__(items, slice(None), sorted(stored_items(items), key=key, reverse=reverse))
+    if key is None:
+        list.__setitem__(items, slice(None), sorted(stored_items(items), reverse=reverse))
+        return
+    members = list.copy(items)
+    list.clear(items)  # as `key` would find it
+    try:
+        members = sorted(members, key=key, reverse=reverse)
+    finally:
+        changed = list.__len__(items)
+        list.__setitem__(items, slice(None), members)
+    if changed:
+        raise ValueError("list modified during sort")
 
 
 def tuple_new(cls: type, iterable: Iterable[Any]) -> Any:
@@ -96,7 +127,9 @@ def tuple_new(cls: type, iterable: Iterable[Any]) -> Any:
 
 
 def new_deque(iterable: Iterable[Any] = (), maxlen: int | None = None) -> deque[Any]:
-    return deque(list(iterable), maxlen)
+    queue: deque[Any] = deque(maxlen=maxlen)
+    deque_extend(queue, iterable)
+    return queue
 
 
 def deque_extend(queue: deque[Any], iterable: Iterable[Any], /) -> None:
@@ -155,7 +188,7 @@ def ordered_copy(source: Any, /) -> Any:
 
 
 def dict_or(left: Any, right: Any, /) -> Any:
-    return {**left, **right} if has_type(right, dict) else NotImplemented
+    return dict_ior(new_dict(left), right) if has_type(right, dict) else NotImplemented
 
 
 def dict_ior(target: Any, source: Any, /) -> Any:
@@ -225,6 +258,13 @@ def dict_eq(left: Any, right: Any, /) -> Any:
         if other is MISSING or not matches(value, other):
             return False
     return True
+
+
+def has_pair(mapping: Any, pair: Any) -> bool:
+    if not has_type(pair, tuple) or len(pair := stored_items(pair)) != 2:
+        return False
+    value = dict.get(mapping, pair[0], MISSING)
+    return value is not MISSING and matches(value, pair[1])
 
 
 def dict_ne(left: Any, right: Any, /) -> Any:

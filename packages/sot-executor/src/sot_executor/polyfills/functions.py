@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from operator import gt, lt
 from typing import Any
 
-from sot_executor.polyfills.opcodes import DONE
+from sot_executor.polyfills.opcodes import DONE, is_iterable
 from sot_executor.polyfills.primitives import has_type, order, refuse, total
 
 
@@ -40,11 +40,11 @@ def sum_(iterable: Iterable[Any], /, start: Any = 0) -> Any:
     if has_type(start, str) or has_type(start, bytes) or has_type(start, bytearray):
         refuse(sum, (), start)
     pending = [start]
-    for item in items:
+    while (item := next(items, DONE)) is not DONE:
         if (
             _is_number(item)
             and _is_number(pending[0])
-            and (len(pending) > 1 or float in (type(item), type(pending[0])))
+            and (len(pending) > 1 or type(item) is float or type(pending[0]) is float)
         ):
             pending.append(item)
         else:
@@ -92,6 +92,8 @@ def sorted_(iterable: Iterable[Any], /, *, key: Any = None, reverse: bool = Fals
 
 
 def reduce(function: Callable[[Any, Any], Any], iterable: Iterable[Any], result: Any = DONE, /) -> Any:
+    if not is_iterable(iterable):
+        raise TypeError("reduce() arg 2 must support iteration")
     for item in iterable:
         result = item if result is DONE else function(result, item)
     if result is DONE:
@@ -100,6 +102,8 @@ def reduce(function: Callable[[Any, Any], Any], iterable: Iterable[Any], result:
 
 
 def join(separator: str, iterable: Iterable[str]) -> str:
+    if not is_iterable(iterable):
+        refuse(str.join, separator, iterable)
     return separator.join(list(iterable))
 
 

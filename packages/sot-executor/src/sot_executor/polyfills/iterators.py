@@ -1,4 +1,7 @@
-"""Lazy iterators as plain objects, so that a graph break in mid-loop needs nothing special."""
+"""Lazy iterators as plain objects, so that a graph break in mid-loop needs nothing special.
+
+Each is a look-alike of a built-in iterator, and can turn into one that goes on from the same point.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +9,80 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import index
 from typing import Any
 
+from sot_executor.cpython import c_name_of, is_heap_type
 from sot_executor.polyfills.opcodes import DONE
 
 
 class Advancing:
     """`advance` gives the next item or DONE, which spares a `for` loop the cost of an exception."""
 
-    __slots__ = ()
+    __slots__ = ("successor",)
+    successor: Iterator[Any]  # the real iterator, once there is one
 
     def advance(self) -> Any:
+        raise NotImplementedError
+
+    def real(self) -> Iterator[Any]:
+        """Never translated. It must not run any of the user's code."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        item = self.advance()
-        if item is DONE:
-            raise StopIteration
-        return item
+        return next(self.successor) if hasattr(self, "successor") else advance_or_stop(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return become_real(self).__reduce_ex__(protocol)
+
+
+def become_real(look_alike: Advancing) -> Iterator[Any]:
+    if not hasattr(look_alike, "successor"):
+        look_alike.successor = look_alike.real()
+    return look_alike.successor
+
+
+def advance_or_stop(iterator: Advancing) -> Any:
+    item = iterator.advance()
+    if item is DONE:
+        raise StopIteration
+    return item
+
+
+def advance_or(iterator: Advancing, default: object) -> Any:
+    item = iterator.advance()
+    return default if item is DONE else item
+
+
+class _Begun:
+    """Gives an iterator to a constructor, which would otherwise call the iterator's `__iter__` a second time."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterator
+
+
+def begun(iterator: Iterator[Any]) -> Iterable[Any]:
+    return _Begun(iterator) if is_heap_type(type(iterator)) else iterator
+
+
+def begin_each(iterables: tuple[Iterable[Any], ...]) -> list[Any]:
+    iterators: list[Any] = []
+    for iterable in iterables:
+        iterators += [iter(iterable)]  # `append` would turn a look-alike into the real thing
+    return iterators
 
 
 def poses_as(builtin: type) -> Callable[[type], type]:
-    """One may outlive the translated call, so it answers to the name and the class of what it stands for."""
+    """It answers to the name and the class of what it stands for, in messages and to `isinstance`."""
 
     def disguise(cls: type) -> type:
         namespace = {**vars(cls), "__module__": builtin.__module__, "__class__": property(lambda _: builtin)}
         for slot in cls.__slots__:  # type: ignore[attr-defined]
             del namespace[slot]
-        return type(builtin.__name__, cls.__bases__, {**namespace, "__next__": Advancing.__next__})
+        return type(c_name_of(builtin), cls.__bases__, {**namespace, "__next__": Advancing.__next__})
 
     return disguise
 
@@ -55,13 +103,16 @@ class Enumerate(Advancing):
         self._count = count + 1
         return count, item
 
+    def real(self) -> Iterator[Any]:
+        return enumerate(begun(self._items), self._count)
+
 
 @poses_as(zip)
 class Zip(Advancing):
     __slots__ = ("_iterators", "_strict")
 
     def __init__(self, *iterables: Iterable[Any], strict: bool = False) -> None:
-        self._iterators = [iter(iterable) for iterable in iterables]
+        self._iterators = begin_each(iterables)
         self._strict = bool(strict)
 
     def advance(self) -> Any:
@@ -74,6 +125,9 @@ class Zip(Advancing):
                 return DONE
             row.append(item)
         return tuple(row) if row else DONE
+
+    def real(self) -> Iterator[Any]:
+        return zip(*map(begun, self._iterators), strict=self._strict)
 
 
 def _check_all_ended(iterators: list[Iterator[Any]], ended: int) -> None:
@@ -98,26 +152,37 @@ class Map(Advancing):
         except StopIteration:
             return DONE
 
+    def real(self) -> Iterator[Any]:
+        return map(self._function, *map(begun, self._rows._iterators))
+
 
 @poses_as(filter)
 class Filter(Advancing):
     __slots__ = ("_accepts", "_items")
 
     def __init__(self, accepts: Callable[[Any], Any] | None, iterable: Iterable[Any], /) -> None:
-        self._accepts = bool if accepts is None else accepts
+        self._accepts = accepts
         self._items = iter(iterable)
 
     def advance(self) -> Any:
         try:
-            for item in self._items:
-                if self._accepts(item):
+            while (item := next(self._items, DONE)) is not DONE:
+                if item if self._accepts is None else self._accepts(item):
                     return item
         except StopIteration:
             pass
         return DONE
 
+    def real(self) -> Iterator[Any]:
+        return filter(self._accepts, begun(self._items))
 
-@poses_as(type(iter(type("Indexable", (), {"__getitem__": lambda _, position: position})())))
+
+class _Empty:
+    def __getitem__(self, position: int) -> Any:
+        raise IndexError
+
+
+@poses_as(type(iter(_Empty())))
 class ByIndex(Advancing):
     """Over an object that has `__getitem__` but no `__iter__`. `rows`, if given, tells where it ends."""
 
@@ -139,6 +204,13 @@ class ByIndex(Advancing):
         self._sequence = DONE
         return DONE
 
+    def real(self) -> Iterator[Any]:
+        if self._sequence is DONE:
+            return _exhausted(iter(_Empty()))
+        iterator: Any = iter(self._sequence)
+        iterator.__setstate__(self._position)
+        return iterator  # type: ignore[no-any-return]
+
 
 @poses_as(reversed)
 class Backwards(Advancing):
@@ -156,7 +228,14 @@ class Backwards(Advancing):
         self._position = position - 1
         return item
 
+    def real(self) -> Iterator[Any]:
+        if self._position < 0:
+            return _exhausted(reversed(""))
+        iterator: Any = reversed(self._sequence)
+        iterator.__setstate__(self._position)
+        return iterator  # type: ignore[no-any-return]
 
-def advance_or(iterator: Advancing, default: object) -> Any:
-    item = iterator.advance()
-    return default if item is DONE else item
+
+def _exhausted(empty: Iterator[Any]) -> Iterator[Any]:
+    next(empty, None)
+    return empty

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from sys import modules
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -12,6 +12,10 @@ from sot_guards import MISSING
 
 DONE = type("Done", (), {"__repr__": lambda _: "DONE"})()
 """What a `for` loop gets from an iterator that has ended."""
+
+# Through BaseException's own descriptors, whatever a subclass overrides.
+_set_cause = vars(BaseException)["__cause__"].__set__
+_traceback_of = vars(BaseException)["__traceback__"].__get__
 
 
 def build_tuple(*items: Any) -> tuple[Any, ...]:
@@ -134,16 +138,15 @@ def import_name(level: int, names: Any, namespace: dict[str, Any], module: str) 
 
 
 def import_from(module: Any, name: str) -> Any:
-    found = getattr(module, name, MISSING)
-    return _import_submodule(module, name) if found is MISSING else found
+    """By a real statement, for the sake of its many errors."""
+    scope = {"__builtins__": {"__import__": lambda *_: module}}
+    exec(_import_statement(name), scope)
+    return scope["found"]
 
 
-def _import_submodule(module: Any, name: str) -> Any:
-    package, location = module.__name__, getattr(module, "__file__", None)
-    if f"{package}.{name}" in modules:
-        return modules[f"{package}.{name}"]
-    message = f"cannot import name {name!r} from {package!r} ({location or 'unknown location'})"
-    raise ImportError(message, name=package, path=location)
+@lru_cache(maxsize=256)
+def _import_statement(name: str) -> CodeType:
+    return compile(f"from module import {name} as found", "<sot import>", "exec")
 
 
 def send(receiver: Any, value: object) -> tuple[bool, Any]:
@@ -182,7 +185,7 @@ def with_cause(error: Any, cause: Any) -> Any:
     error = as_exception(error)
     if cause is not None:
         cause = _instantiate(cause, "exception causes must derive from BaseException")
-    BaseException.__setattr__(error, "__cause__", cause)
+    _set_cause(error, cause)
     return error
 
 
@@ -206,4 +209,4 @@ def enter(manager: object) -> tuple[Any, Any]:
 
 
 def exit_with_error(end: Callable[..., Any], error: BaseException) -> Any:
-    return end(type(error), error, error.__traceback__)
+    return end(type(error), error, _traceback_of(error))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from sot_executor.polyfills.primitives import has_type, type_name
+from sot_executor.polyfills.primitives import has_type, refuse, type_name
 from sot_guards import MISSING
 
 SEQUENCE = 1 << 5
 MAPPING = 1 << 6
 _MATCHES_SELF = 1 << 22
+_flags_of = vars(type)["__flags__"].__get__  # whatever the metaclass overrides
 
 
 def has_flag(subject: object, flag: int) -> bool:
-    return bool(type(subject).__flags__ & flag)
+    return bool(_flags_of(type(subject)) & flag)
 
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -29,15 +30,21 @@ def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return tuple(values)
 
 
+def _match_any(cls: Any) -> None:
+    match None:
+        case cls():
+            pass
+
+
 def match_class(subject: object, cls: Any, keywords: tuple[str, ...], count: int) -> tuple[Any, ...] | None:
     if not has_type(cls, type):
-        raise TypeError("called match pattern must be a class")
+        refuse(_match_any, cls)
     if not isinstance(subject, cls):
         return None
     values, names = [], getattr(cls, "__match_args__", MISSING) if count else ()
     if names is MISSING:
         names = ()
-        if cls.__flags__ & _MATCHES_SELF:
+        if _flags_of(cls) & _MATCHES_SELF:
             values.append(subject)
     elif type(names) is not tuple:
         raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple (got {type_name(names)})")

@@ -31,9 +31,12 @@ def has_type(obj: object, cls: type) -> bool:
 
 def type_name(obj: object) -> str:
     """The name that CPython's own messages give to the type of `obj`."""
-    cls = type(obj)
-    in_c = cpython.is_immutable(cls) and cls.__module__ != "builtins"
-    return f"{cls.__module__}.{cpython.name_of(cls)}" if in_c else cpython.name_of(cls)
+    return cpython.c_name_of(type(obj))
+
+
+def convert_result(convert: Callable[..., Any], obj: object, name: str, result: object) -> Any:
+    """What `convert` makes of `obj`, whose method `name` has given `result`: CPython's own error, warning or value."""
+    return convert(type(type_name(obj), (), {name: lambda *_: result})())
 
 
 def refuse(function: Callable[..., object], *args: object) -> NoReturn:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from operator import index
+from sys import maxsize, version_info
 from typing import Any
 
-from sot_executor.polyfills.primitives import defines, has_type, matches, refuse, special, type_name
+from sot_executor.polyfills.primitives import convert_result, defines, has_type, matches, special, type_name
 from sot_guards import MISSING
+
+_CLOSE_RETURNS = version_info >= (3, 13)
 
 
 def call_descriptor(descriptor: Any, receiver: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +28,17 @@ def getattr_with_hook(obj: object, name: str) -> Any:
         return special(obj, "__getattribute__")(name)
     except AttributeError:
         pass
-    return special(obj, "__getattr__")(name)
+    return call_hook(special(obj, "__getattr__"), obj, name, name)
+
+
+def call_hook(hook: Any, obj: object, name: str, /, *args: object) -> Any:
+    """Call a `__getattr__`. Its error is told what was asked for, from which tracebacks make suggestions."""
+    try:
+        return hook(*args)
+    except AttributeError as error:
+        if error.name is None and error.obj is None:
+            error.name, error.obj = name, obj
+        raise
 
 
 def getattr_or(obj: object, name: str, default: object) -> Any:
@@ -39,8 +52,9 @@ def has_attribute(obj: object, name: str) -> bool:
     return getattr(obj, name, MISSING) is not MISSING
 
 
-def instantiate(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    obj = cls.__new__(cls, *args, **kwargs)
+def instantiate(cls: Any, allocate: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`allocate` is a `__new__` that is written in C. Only one in Python is fetched as an attribute."""
+    obj = (cls.__new__ if allocate is None else allocate)(cls, *args, **kwargs)
     if has_type(obj, cls):
         result = special(obj, "__init__")(*args, **kwargs)
         if result is not None:
@@ -70,6 +84,8 @@ def ask(obj: object, name: str, subject: object) -> bool:
 
 def first_implemented(attempts: tuple[Any, ...], left: object, right: object, symbol: str) -> Any:
     for method, receiver, operand in attempts:
+        if method is MISSING:  # a sequence, which only an int can repeat
+            raise TypeError(f"can't multiply sequence by non-int of type '{type_name(operand)}'")
         result = call_descriptor(method, receiver, operand)
         if result is not NotImplemented:
             return result
@@ -78,6 +94,8 @@ def first_implemented(attempts: tuple[Any, ...], left: object, right: object, sy
     names = f"'{type_name(left)}' and '{type_name(right)}'"
     if symbol in ("<", "<=", ">", ">="):
         raise TypeError(f"'{symbol}' not supported between instances of {names}")
+    if left is print and symbol == ">>":
+        names += '. Did you mean "print(<message>, file=<output_stream>)"?'
     raise TypeError(f"unsupported operand type(s) for {symbol}: {names}")
 
 
@@ -86,19 +104,15 @@ def not_equal(obj: object, other: object) -> Any:
     return result if result is NotImplemented else not result
 
 
-def checked(obj: object, name: str, cls: type, complaint: str, *args: object) -> Any:
-    """Call a special method whose result must be a `cls`."""
+def checked(convert: Any, obj: object, name: str, cls: type, *args: object) -> Any:
+    """`convert(obj, *args)`, by a special method that should give a `cls`."""
     result = special(obj, name)(*args)
-    if not has_type(result, cls):
-        raise TypeError(complaint.format(type_name(result)))
-    return result
+    return result if type(result) is cls else convert_result(convert, obj, name, result)
 
 
 def length(obj: object) -> int:
     count = index(special(obj, "__len__")())
-    if count < 0:
-        raise ValueError("__len__() should return >= 0")
-    return count
+    return count if 0 <= count <= maxsize else convert_result(len, obj, "__len__", count)
 
 
 def has_items(obj: Any) -> bool:
@@ -110,16 +124,16 @@ def negation(obj: object) -> bool:
 
 
 def search(container: Any, wanted: object) -> bool:
-    if not (defines(container, "__iter__") or defines(container, "__getitem__")):
-        refuse(_contains, container, wanted)
-    for item in container:
+    try:
+        items = iter(container)
+    except TypeError:
+        items = None
+    if items is None:
+        raise TypeError(f"argument of type '{type_name(container)}' is not iterable")
+    while (item := next(items, MISSING)) is not MISSING:
         if matches(item, wanted):
             return True
     return False
-
-
-def _contains(container: Any, item: object) -> bool:
-    return item in container
 
 
 def checked_iter(obj: object) -> Iterator[Any]:
@@ -136,11 +150,17 @@ def next_or(iterator: Iterator[Any], default: object) -> Any:
         return default
 
 
-def close_generator(generator: Any) -> None:
+def close_generator(generator: Any) -> Any:
     try:
-        generator.throw(GeneratorExit())
-    except (GeneratorExit, StopIteration):
-        return
+        raise GeneratorExit  # which gives it the caller's context
+    except GeneratorExit as raised:
+        request = raised
+    try:
+        generator.throw(request)
+    except GeneratorExit:
+        return None
+    except StopIteration as stop:
+        return stop.value if _CLOSE_RETURNS else None
     raise RuntimeError("generator ignored GeneratorExit")
 
 

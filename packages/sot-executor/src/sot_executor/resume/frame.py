@@ -18,7 +18,7 @@ class Running(NamedTuple, Generic[T]):
     """What the frame of a generator needs besides, while it runs."""
 
     shell: T  # the generator object that the program sees
-    box: T  # the list through which the shell gets its real body
+    box: T  # the cell through which the shell is told where to go on
     handled: T  # the exception that the generator is handling, or None
     default: T  # what its caller gets when it ends; NULL to raise StopIteration
 

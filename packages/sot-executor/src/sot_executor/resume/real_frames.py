@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any, TypeAlias
 
-from sot_executor.bytecode.assembler import resume_code, stand_in_code
+from sot_executor.bytecode.assembler import generator_code, generator_plan, resume_code, stand_in_code, still_code
 from sot_executor.bytecode.program import Program
+from sot_executor.cpython import is_instance, traceback_of
+from sot_executor.polyfills.iterators import Advancing, become_real
 from sot_executor.resume.frame import NULL, Frame, Layout, presence, unflatten
 
 Action: TypeAlias = Callable[[], Any]
 
 
-def rest_of(frame: Frame[Any], handled: BaseException | None = NULL) -> Action:
-    """Runs the frame from its `pc`. A generator is given `handled`, and the action only creates it."""
+def rest_of(frame: Frame[Any]) -> Action:
+    """Runs the frame from its `pc`: to its end, or if it is a generator's, to its next yield."""
+    _remove_look_alikes(frame)
+    if frame.running:
+        shell, box, handled, default = frame.running
+        box.cell_contents = generator_plan(frame, handled)
+        return functools.partial(next, shell) if default is NULL else functools.partial(next, shell, default)
     code = _assembled(resume_code, frame.program, frame.pc, presence(frame.slots), presence(frame.stack))
-    return _instantiate(code, frame.function, (handled, *frame.slots, *frame.stack))
+    return _instantiate(code, frame.function, _carriers(*frame.slots, *frame.stack))
 
 
 def beneath(frames: Sequence[Frame[Any]], action: Action) -> Action:
@@ -26,15 +32,16 @@ def beneath(frames: Sequence[Frame[Any]], action: Action) -> Action:
     for frame in reversed(frames):
         if not frame.program.hidden:
             code = _assembled(stand_in_code, frame.program, max(frame.pc - 1, 0), presence(frame.slots))
-            action = _instantiate(code, frame.function, (*frame.slots, action, ()))
+            action = _instantiate(code, frame.function, _carriers(*frame.slots, action, ()))
     return action
 
 
 def add_traceback(error: BaseException, frame: Frame[Any]) -> None:
     """Note that `error` reached `frame`, as the interpreter would have."""
     if not frame.program.hidden:
-        real = beneath([frame], sys._getframe)()
-        BaseException.with_traceback(error, TracebackType(error.__traceback__, real, real.f_lasti, real.f_lineno))
+        code = _assembled(still_code, frame.program, max(frame.pc - 1, 0), presence(frame.slots))
+        real = _instantiate(code, frame.function, _carriers(*frame.slots))().gi_frame
+        BaseException.with_traceback(error, TracebackType(traceback_of(error), real, real.f_lasti, real.f_lineno))
 
 
 def site(function: FunctionType, program: Program, pc: int) -> Frame[Any]:
@@ -43,30 +50,32 @@ def site(function: FunctionType, program: Program, pc: int) -> Frame[Any]:
     return Frame(program, function, [*[NULL] * (len(program.slot_names) - len(closure)), *closure], [], pc)
 
 
-def new_shell(function: FunctionType, box: list[Generator[Any, Any, Any]]) -> Generator[Any, Any, Any]:
+def new_shell(function: FunctionType, program: Program, box: CellType) -> Generator[Any, Any, Any]:
     """The object that stands for a generator whose frame the executor holds.
 
-    If it outlives the translation, the real rest of the generator is put in `box`.
+    It has all of the generator's code, and has not started. If it outlives the translation, `box` tells it where to.
     """
-
-    def shell() -> Generator[Any, Any, Any]:
-        return (yield from box.pop())
-
-    generator = shell()
-    generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__  # type: ignore[attr-defined]
-    return generator
+    shell = _instantiate(_assembled(generator_code, program), function, [box])()
+    shell.__name__, shell.__qualname__ = function.__name__, function.__qualname__
+    return shell  # type: ignore[no-any-return]
 
 
-def fill_shell(shell: Generator[Any, Any, Any], box: list[Any], layout: Layout, handled: Any, *values: Any) -> None:
-    """Give a shell its real body, stopped where the executor left it."""
+def fill_shell(shell: Generator[Any, Any, Any], box: CellType, layout: Layout, handled: Any, *values: Any) -> None:
+    """Bring a shell to where the executor left its frame."""
     [frame] = unflatten([layout], values)
+    _remove_look_alikes(frame)
     started = frame.pc > 0
     if started:
         frame.pc -= 1  # back to the yield, which is made once more, to nobody
         frame.stack.append(None)
-    box.append(rest_of(frame, handled)())
+    box.cell_contents = generator_plan(frame, handled)
     if started:
         next(shell)
+
+
+def _remove_look_alikes(frame: Frame[Any]) -> None:
+    for values in () if frame.program.hidden else (frame.slots, frame.stack):
+        values[:] = [become_real(value) if is_instance(value, Advancing) else value for value in values]
 
 
 def _assembled(assemble: Callable[..., CodeType], program: Program, *shape: object) -> CodeType:
@@ -76,8 +85,11 @@ def _assembled(assemble: Callable[..., CodeType], program: Program, *shape: obje
     return program.assembled[key]
 
 
-def _instantiate(code: CodeType, original: FunctionType, values: Iterable[object]) -> Action:
-    carriers = [CellType(value) for value in values if value is not NULL]
+def _carriers(*values: object) -> list[CellType]:
+    return [CellType(value) for value in values if value is not NULL]
+
+
+def _instantiate(code: CodeType, original: FunctionType, carriers: Iterable[CellType]) -> Action:
     function = FunctionType(code, original.__globals__, None, None, (*(original.__closure__ or ()), *carriers))
     # A partial adds no frame of its own.
     return functools.partial(function, None) if code.co_argcount else function

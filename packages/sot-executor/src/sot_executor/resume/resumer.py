@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from sot_executor.bytecode.program import Literal, Op
-from sot_executor.cpython import reraise
+from sot_executor.cpython import reraise, set_handled_exception, traceback_of
 from sot_executor.polyfills.opcodes import leaving_generator
 from sot_executor.resume.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.resume.real_frames import Action, add_traceback, beneath, rest_of
-from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall
+from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation
+
+# Whatever a translation was given lives until it returns. Steps are taken from here, after it has.
+_untranslated = OpcodeExecutorCache(lambda _: Translation((), None))
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,25 +37,29 @@ class Resumer:
         """
         while action or len(frames) > keep:
             call = beneath(frames, action or _next_action(frames))
-            action = None
-            try:
-                result = call()
-            except BaseException as error:
-                _drop_entries(error, 1 + sum(not frame.program.hidden for frame in frames))
-                _unwind(frames, error)
-                continue
-            finally:
-                del call
-            if not frames:
-                return result
-            frames[-1].stack.append(result)
+            result, failed = _attempt(call, [frame for frame in frames if frame.running])
+            action = call = None  # type: ignore[assignment]
+            if failed:
+                _drop_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames))
+                _unwind(frames, result.pop())
+            elif frames:
+                frames[-1].stack.append(result.pop())
+            else:
+                return result.pop()
         layouts, values = flatten(frames)
         return TailCall(self.dispatcher(layouts), tuple(values))
+
+    def run_later(self, frames: list[Frame[Any]], keep: int, action: Action | None = None) -> TailCall:
+        """As `run`, once the caller has let go of all that the frames do not hold."""
+        return TailCall(_RUN, (self, frames, keep, action))
 
     def throw(self, frames: list[Frame[Any]], keep: int, error: BaseException) -> Callable[[], Any]:
         """Raise `error` in the innermost frame. The rest is left to the result, to call outside any handler."""
         _unwind(frames, error)
         return functools.partial(self.run, frames, keep)
+
+
+_RUN = _untranslated.dispatcher(Resumer.run, _untranslated.new_table("steps"), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +70,7 @@ class Continuation:
     layouts: tuple[Layout, ...]
 
     def __call__(self, *values: object) -> Any:
-        return self.resumer.run(unflatten(self.layouts, values), len(self.layouts) - 1)
+        return self.resumer.run_later(unflatten(self.layouts, values), len(self.layouts) - 1)
 
 
 class Exit:
@@ -83,11 +91,11 @@ class Exit:
     def go_on(self, values: tuple[Any, ...]) -> Any:
         if self.keep == len(self.layouts):
             return TailCall(self._here, values)
-        return self.resumer.run(unflatten(self.layouts, values), self.keep)
+        return self.resumer.run_later(unflatten(self.layouts, values), self.keep)
 
     def step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         action = functools.partial(function, *args, **kwargs)
-        return self.resumer.run(unflatten(self.layouts, values), self.keep, action)
+        return self.resumer.run_later(unflatten(self.layouts, values), self.keep, action)
 
     def blind_step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A step that never looks at its callers, and so needs no stand-ins unless it fails."""
@@ -99,8 +107,32 @@ class Exit:
         return rest()
 
 
+def _attempt(call: Action, generators: list[Frame[Any]]) -> tuple[list[Any], bool]:
+    """The result or the error, in a list so that it can be handed on and not kept; and whether it is an error."""
+    if generators:
+        [outcome] = _inside(call, *generators)
+        return outcome
+    try:
+        return [call()], False
+    except BaseException as error:
+        return [error], True
+
+
+def _inside(call: Action, generator: Frame[Any], *inner: Frame[Any]) -> Iterator[tuple[list[Any], bool]]:
+    """A generator has its own place for the exception being handled. This one lends its place to `generator`."""
+    assert generator.running is not None
+    inherited = sys.exception()
+    set_handled_exception(generator.running.handled)
+    outcome = _attempt(call, list(inner))
+    handled = sys.exception()
+    if handled is inherited and handled is not generator.running.handled:
+        handled = None
+    generator.running = generator.running._replace(handled=handled)
+    yield outcome
+
+
 def _drop_entries(error: BaseException, count: int) -> None:
-    traceback = error.__traceback__
+    traceback = traceback_of(error)
     for _ in range(count):
         traceback = traceback and traceback.tb_next
     BaseException.with_traceback(error, traceback)
@@ -152,9 +184,4 @@ def _next_action(frames: list[Frame[Any]]) -> Action:
                 stack.pop()
             case _:
                 raise AssertionError(f"{instr.op.name} cannot follow a call within one instruction")
-    frames.pop()
-    if frame.running is None:
-        return rest_of(frame)
-    shell, box, handled, default = frame.running
-    box.append(rest_of(frame, handled)())
-    return functools.partial(next, shell) if default is NULL else functools.partial(next, shell, default)
+    return rest_of(frames.pop())

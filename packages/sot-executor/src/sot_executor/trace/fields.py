@@ -14,6 +14,7 @@ from sot_guards import MISSING, Attr, CellContents, InstanceDict, Is, IsNot, Sou
 
 _CONTENTS = "cell_contents"
 _PLAIN, _TRUE = "<plain>", "<true>"
+_C_FIELDS = cpython.Types(GetSetDescriptorType, MemberDescriptorType)
 _LOCAL_GETATTRIBUTE = vars(threading.local)["__getattribute__"]
 _TO_PLAIN = {int: int.__int__, float: float.__float__, str: str.__str__}
 
@@ -67,7 +68,7 @@ def _find_dict(t: Trace, value: Value) -> Value | None:
         found = t.query(_LOCAL_GETATTRIBUTE, value, const("__dict__"))
     elif not cpython.dict_offset_of(cls):
         return None
-    elif type(cpython.class_attribute(cls, "__dict__")) not in (GetSetDescriptorType, MemberDescriptorType):
+    elif cpython.is_subtype(cls, type) or type(cpython.class_attribute(cls, "__dict__")) not in _C_FIELDS:
         raise reasons.OPAQUE_OBJECT(what=f"the `__dict__` of a {cpython.name_of(cls)}")
     elif value.is_fresh:
         return t.member(

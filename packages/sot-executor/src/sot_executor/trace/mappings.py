@@ -6,6 +6,7 @@ import enum
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import paddle
@@ -78,12 +79,30 @@ def token(t: Trace, key: Value) -> Hashable:
         if compares_as_base and classes.inherits(t, cls, "__hash__", base, enum.Enum):
             return token(t, plain(t, key))
     hashed_by_identity = classes.inherits(t, cls, "__hash__", *_HASHED_BY_IDENTITY)
-    if hashed_by_identity and (isinstance(key.obj, paddle.Tensor) or classes.inherits(t, cls, "__eq__", object)):
+    if hashed_by_identity and (
+        cpython.is_instance(key.obj, paddle.Tensor) or classes.inherits(t, cls, "__eq__", object)
+    ):
         t.rely_on_identity(key)
         return Identity(id(key.obj))
     if (hasher := classes.lookup(t, cls, "__hash__")) and t.is_(hasher, None):
         t.fail(hash, key)
     raise reasons.OPAQUE_OBJECT(what=f"a {cpython.name_of(cls)} as a key")
+
+
+def require_plain_keys(container: Value) -> None:
+    """Break the graph if going through a dict or a set could run a `__hash__` of the user's."""
+    storage = storage_of(type(container.obj))
+    if storage and any(map(_is_hashed_by_user, (dict if storage is OrderedDict else storage).__iter__(container.obj))):
+        raise reasons.OPAQUE_OBJECT(what="a key whose hash is written in Python")
+
+
+def _is_hashed_by_user(key: Any) -> bool:
+    if type(key) is str:
+        return False
+    hasher = cpython.class_attribute(type(key), "__hash__")
+    if hasher is tuple.__hash__:
+        return any(map(_is_hashed_by_user, tuple.__iter__(key)))
+    return type(hasher) is FunctionType and not any(hasher is cls.__hash__ for cls in _HASHED_BY_IDENTITY)
 
 
 def _token_of_real(key: Any) -> Hashable:
@@ -112,7 +131,7 @@ def get_named(t: Trace, container: Value, name: str) -> Value | None:
 
 def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
     """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
-    twin, name = _before_change(container), token(t, key)
+    name, twin = token(t, key), _before_change(container)
     if not is_literal(key.obj) and get(t, container, key) is None:
         twin.keys[name] = key
     t.edit(container, setter, container, key, *value)
@@ -121,8 +140,8 @@ def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> N
 
 def remove(t: Trace, container: Value, remover: Any, key: Value) -> None:
     """`remover` must raise if the key is absent."""
-    twin = _before_change(container)
     get(t, container, key)
+    twin = _before_change(container)
     t.edit(container, remover, container, key)
     twin.values[name := token(t, key)] = None
     twin.keys.pop(name, None)
@@ -138,6 +157,7 @@ def read_all(t: Trace, container: Value) -> Entries:
     twin = entries(container)
     if twin.complete:
         return twin
+    require_plain_keys(container)
     storage = storage_of(type(container.obj))
     original = _keys_of(container.obj) if twin.original is None else twin.original
     if len(original) > MAX_ITEMS:
@@ -184,12 +204,14 @@ def _keys_of(container: Any) -> tuple[Any, ...]:
 def _before_change(container: Value) -> Entries:
     twin = entries(container)
     if not twin.complete and twin.original is None:
+        if cpython.is_instance(container.obj, OrderedDict):  # which hashes its keys as it lists them
+            require_plain_keys(container)
         twin.original = _keys_of(container.obj)
     return twin
 
 
 def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool = False) -> Value | None:
-    if key.is_fresh and isinstance(name, Identity):
+    if key.is_fresh and type(name) is Identity:
         return None
     if key.is_fresh:
         if not is_literal(name):

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from sot_executor.vm.generators import GeneratorState
 
 NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
-_SINGLETON_IDS = frozenset(map(id, SINGLETONS))
 # Of the guards on one source, a later one of a higher rank implies the earlier and takes its place.
 _RANKS: dict[type, int] = {IsNot: 0, TypeIs: 1, Equals: 2, Is: 2}
 
@@ -110,7 +109,7 @@ class Trace:
     def type_of(self, value: Value) -> Any:
         cls = type(value.obj)
         if not value.typed:
-            if id(cls) in _SINGLETON_IDS and cls is not bool:
+            if cls in SINGLETONS and cls is not bool:
                 self.pin(value)
             else:
                 self.assume(TypeIs(value.source, cls))
@@ -128,7 +127,7 @@ class Trace:
         if value.is_fresh:
             raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(obj))}")
         cls = type(obj)
-        if is_atom_type(cls) and id(cls) not in _SINGLETON_IDS:
+        if is_atom_type(cls) and cls not in SINGLETONS:
             self.symbols.specialise(value)
         else:
             self.assume(Is(value.source, obj))
@@ -175,11 +174,11 @@ class Trace:
         """Call C code that runs no user code. If it raises, so does the translated program."""
         try:
             return function(*[arg.obj for arg in args], **{name: arg.obj for name, arg in kwargs.items()})
-        except (MemoryError, RecursionError):
-            raise
+        except (MemoryError, RecursionError) as error:  # guards cannot tell whether a later call will have room
+            raise reasons.OPAQUE_OBJECT(what=f"a call that raises {type(error).__name__}") from None
         except Exception as error:
-            caught = error.with_traceback(None)
-        thrown = Value(caught, self.statement(_error_of, [const(function), *args], kwargs))
+            caught = error
+        thrown = Value(_as_new(caught), self.statement(_error_of, [const(function), *args], kwargs))
         raise Thrown(thrown)
 
     def fail(self, function: Callable[..., Any], *args: Value, **kwargs: Value) -> NoReturn:
@@ -244,15 +243,23 @@ class Trace:
                 yield Distinct(tuple(sources), tuple(others[kind]))
 
 
-def _reference(obj: object) -> Source:
+def _reference(obj: Any) -> Source:
     """A source for `obj` that does not keep it alive, where that is possible and could matter."""
-    permanent = isinstance(obj, type) and not cpython.is_heap_type(obj)
-    return Constant(obj) if permanent or not type(obj).__weakrefoffset__ else Weak(obj)
+    permanent = cpython.is_instance(obj, type) and not cpython.is_heap_type(obj)
+    return Constant(obj) if permanent or not cpython.weak_offset_of(type(obj)) else Weak(obj)
 
 
 def _error_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BaseException:
     try:
         function(*args, **kwargs)
     except Exception as error:
-        return error.with_traceback(None)
-    raise AssertionError(f"{function!r} was expected to fail")
+        caught = [error]
+    else:
+        raise AssertionError(f"{function!r} was expected to fail")
+    return _as_new(caught.pop())
+
+
+def _as_new(error: BaseException) -> BaseException:
+    """Without what it got from being raised here, and not in the program."""
+    cpython.rechain(error, sys.exception(), None)
+    return error.with_traceback(None)

@@ -83,7 +83,7 @@ def const(obj: Any) -> Value:
 
 
 class Thrown(Exception):
-    """The translated program raised `error`."""
+    """The translated program raised `error`. Its context is the exception being handled, unless another is given."""
 
-    def __init__(self, error: Value) -> None:
-        self.error = error
+    def __init__(self, error: Value, context: Value | None = None) -> None:
+        self.error, self.context = error, context

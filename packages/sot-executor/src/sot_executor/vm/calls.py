@@ -28,12 +28,13 @@ from sot_executor.trace import classes, fields, mappings
 from sot_executor.trace.sequences import items, new_tuple
 from sot_executor.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.trace.value import Value, const
-from sot_executor.vm import generators, libraries
-from sot_executor.vm.registry import Result, callers, models, substitutes
+from sot_executor.vm import generators, libraries, look_alikes, markers, variables
+from sot_executor.vm.registry import Result, callers, consumers, models, substitutes
 
 Keywords = Mapping[str, Value]
 
-C_METHODS = (MethodDescriptorType, WrapperDescriptorType)
+C_METHODS = cpython.Types(MethodDescriptorType, WrapperDescriptorType)
+_NAMED = C_METHODS | (FunctionType, BuiltinFunctionType, MethodWrapperType)
 PYBIND_METHOD = type(vars(core.Place)["is_cpu_place"])
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
@@ -48,6 +49,8 @@ class Bound(NamedTuple):
 def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Result:
     obj = callee.obj
     if (model := models.get(obj)) is not None:
+        if _may_keep_arguments(t, obj):
+            look_alikes.expose(t, *args, *kwargs.values())
         _check_receiver(t, callee, args)
         try:
             return model(t, *args, **kwargs)  # type: ignore[no-any-return]
@@ -67,6 +70,12 @@ def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_K
     if type(method.obj) is WrapperDescriptorType and not (models.get(method.obj) or substitutes.get(method.obj)):
         raise opaque(obj)
     return call_method(t, method, callee, args, kwargs)
+
+
+def _may_keep_arguments(t: Trace, function: object) -> bool:
+    if t.frames and t.frames[-1].program.hidden:  # a polyfill keeps only what it adds to a container
+        return function is list.append or function is dict.__setitem__
+    return not consumers.get(function)
 
 
 def apply(t: Trace, function: Callable[..., Any], *args: Value) -> Result:
@@ -92,8 +101,9 @@ models.add(
 
 
 def opaque(obj: Any) -> reasons.Stop:
-    named = isinstance(obj, type) or type(obj) in (FunctionType, BuiltinFunctionType, MethodWrapperType, *C_METHODS)
-    name = obj.__qualname__.removeprefix("PyCapsule.") if named else ""
+    if cpython.is_instance(obj, type):
+        return reasons.OPAQUE_CALL(name=cpython.name_of(obj))
+    name = obj.__qualname__.removeprefix("PyCapsule.") if type(obj) in _NAMED else ""
     return reasons.OPAQUE_CALL(name=name or f"a {cpython.name_of(type(obj))}")
 
 
@@ -126,11 +136,16 @@ def _unbound(bound: Any) -> Any:
     receiver = bound.__self__
     if receiver is None or type(receiver) is ModuleType:
         return None
-    for owner in (*cpython.mro_of(type(receiver)), *(cpython.mro_of(receiver) if isinstance(receiver, type) else ())):
+    is_class = cpython.is_instance(receiver, type)
+    for owner in (*cpython.mro_of(type(receiver)), *(cpython.mro_of(receiver) if is_class else ())):
         method = cpython.namespace_of(owner).get(bound.__name__)
-        if type(method) is ClassMethodDescriptorType and isinstance(receiver, type):
+        if type(method) is ClassMethodDescriptorType and is_class:
             return method
-        if type(method) in C_METHODS and isinstance(receiver, owner) and method.__get__(receiver) == bound:
+        if (
+            type(method) in C_METHODS
+            and cpython.is_subtype(type(receiver), method.__objclass__)
+            and method.__get__(receiver) == bound
+        ):
             return method
     return None
 
@@ -145,6 +160,8 @@ def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
         pin_code(t, function)
         if code.co_flags & _ASYNC or (libraries.is_opaque(function.obj) and not polyfills.owns(code)):
             raise opaque(function.obj)
+        if markers.is_marked(function.obj, args[0].obj if args else None):
+            raise reasons.LEFT_TO_INTERPRETER(name=code.co_qualname)
     program = decode(code)
     slots = _bind(t, function, args, kwargs)
     if slots is None:
@@ -155,7 +172,7 @@ def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
     if code.co_freevars:
         slots += items(t, fields.get(t, function, "__closure__"))
     for slot in program.cell_slots:
-        slots[slot] = fields.new_cell(t, None if slots[slot] is NULL else slots[slot])
+        slots[slot] = variables.new_cell(t, program, slots[slot])
     frame = Frame(program, function, slots, [])
     return generators.create(t, frame) if code.co_flags & inspect.CO_GENERATOR else frame
 
@@ -189,6 +206,8 @@ def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
             if default is None:
                 return None
             slots[slot] = default
+    if not polyfills.owns(code):
+        look_alikes.expose(t, *args[positional:], *(value for _, value in extra))
     if takes_args:
         slots.append(new_tuple(t, args[positional:]))
     if takes_kwargs:

@@ -9,7 +9,7 @@ from types import GeneratorType
 from sot_executor.bytecode.program import Op
 from sot_executor.resume.frame import NULL, Frame, Running
 from sot_executor.resume.real_frames import fill_shell, new_shell
-from sot_executor.trace.sequences import new_list
+from sot_executor.trace import fields
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 
@@ -36,8 +36,8 @@ class GeneratorState:
 
 
 def create(t: Trace, frame: Frame[Value]) -> Value:
-    box = new_list(t, ())
-    shell = t.make(new_shell, frame.function, box)
+    box = fields.new_cell(t, None)
+    shell = t.make(new_shell, frame.function, const(frame.program), box)
     shell.parts = GeneratorState(frame, box, const(None), weakref.ref(shell))
     t.generators.add(shell.parts)
     return shell
@@ -78,7 +78,7 @@ def make_real(t: Trace) -> list[Value]:
             continue
         rest = (state.box, const(frame.layout()), state.handled, *frame.values())
         if shell is None:
-            abandoned.append(t.make(new_shell, frame.function, state.box))
+            abandoned.append(t.make(new_shell, frame.function, const(frame.program), state.box))
             t.effect(fill_shell, abandoned[-1], *rest)
         else:
             t.edit(shell, fill_shell, shell, *rest)

@@ -14,7 +14,7 @@ from sot_executor.trace import fields, mappings
 from sot_executor.trace.sequences import items
 from sot_executor.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.trace.value import Thrown, Value, const
-from sot_executor.vm import generators, raising, variables
+from sot_executor.vm import generators, look_alikes, raising, variables
 
 VirtualFrame: TypeAlias = Frame[Value]
 
@@ -106,7 +106,7 @@ def delete_slot(t: Trace, frame: VirtualFrame, slot: int) -> None:
 
 @handles(Op.MAKE_CELL)
 def make_cell(t: Trace, frame: VirtualFrame, slot: int) -> None:
-    frame.slots[slot] = fields.new_cell(t, None if frame.slots[slot] is NULL else frame.slots[slot])
+    frame.slots[slot] = variables.new_cell(t, frame.program, frame.slots[slot])
 
 
 @handles(Op.LOAD_CELL)
@@ -116,6 +116,8 @@ def load_cell(t: Trace, frame: VirtualFrame, slot: int) -> None:
 
 @handles(Op.STORE_CELL)
 def store_cell(t: Trace, frame: VirtualFrame, slot: int) -> None:
+    if not frame.program.hidden:
+        look_alikes.expose(t, frame.stack[-1])
     fields.write_cell(t, frame.slots[slot], frame.stack.pop())
 
 
@@ -137,6 +139,7 @@ def load_global(t: Trace, frame: VirtualFrame, name: str) -> None:
 
 @handles(Op.STORE_GLOBAL)
 def store_global(t: Trace, frame: VirtualFrame, name: str) -> None:
+    look_alikes.expose(t, frame.stack[-1])
     mappings.put(t, variables.namespace(t, frame), dict.__setitem__, const(name), frame.stack.pop())
 
 

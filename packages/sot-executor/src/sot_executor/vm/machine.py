@@ -12,7 +12,7 @@ from sot_executor.reasons import Scope, StepFailed, Stop
 from sot_executor.resume.frame import NULL, Frame
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Thrown, Value, const
-from sot_executor.vm import generators, raising
+from sot_executor.vm import generators, lifetimes, raising
 from sot_executor.vm.calls import call
 from sot_executor.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
 
@@ -50,6 +50,7 @@ class Machine:
         self.t = t
         self._deadline = deadline
         self._count = 0
+        self._mortal = lifetimes.with_finalisers(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
@@ -60,10 +61,10 @@ class Machine:
                 try:
                     return self._interpret(request)
                 except Thrown as thrown:
-                    error = thrown.error
-                raising.begin(self.t, error)
+                    error, context = thrown.error, thrown.context
+                raising.begin(self.t, error, context or raising.handled(self.t))
                 request = Propagate(error)
-                del error
+                del error, context
             except Stop as stop:
                 return self._stopped(stop.with_traceback(None))
             except BaseException as error:
@@ -84,6 +85,8 @@ class Machine:
                     self._check_limits()
                 if t.suspended_in_handlers and generators.any_abandoned(t):
                     raise reasons.ABANDONED_GENERATOR()
+                if self._mortal and instr.first and not all(lifetimes.is_held(t, value) for value in self._mortal):
+                    raise reasons.FINALISER()
             frame.pc += 1
             request = HANDLERS[instr.op](t, frame, instr.arg)
 

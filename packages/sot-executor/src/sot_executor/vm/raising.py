@@ -33,6 +33,12 @@ def handled(t: Trace) -> Value:
     return t.handled
 
 
+def handled_object(t: Trace) -> BaseException | None:
+    """As `handled`, for this call alone, and so with no guard."""
+    places = [t.handled, *(frame.running.handled for frame in t.frames if frame.running)]
+    return next((place.obj for place in reversed(places) if place.obj is not None), None)
+
+
 def swap_handled(t: Trace, error: Value) -> Value:
     """Each generator has a place of its own for this, which the frames that it calls share."""
     for frame in reversed(t.frames):
@@ -43,15 +49,27 @@ def swap_handled(t: Trace, error: Value) -> Value:
     return previous
 
 
-def begin(t: Trace, error: Value) -> None:
+def begin(t: Trace, error: Value, context: Value) -> None:
     """What `raise` does before the search for a handler."""
-    context = handled(t)
     untouched = error.is_fresh and "__context__" not in fields.fields_of(error)
     if context is not error and (untouched or not t.is_(context, None)):
+        if not untouched:
+            _break_cycle(t, error, context)
         fields.with_fields(error, __context__=context)
     t.edit(error, cpython.chain, error, context)
     if t.frames:
         _note(t, error, t.frames[-1])
+
+
+def _break_cycle(t: Trace, error: Value, link: Value) -> None:
+    """An exception that is raised again leaves the chain of contexts that it was in."""
+    seen = set()
+    while link not in seen and t.type_of(link) is not type(None):
+        seen.add(link)
+        if (earlier := fields.get(t, link, "__context__")) is error:
+            fields.write(t, link, "__context__", const(None))
+            return
+        link = earlier
 
 
 def unwind(t: Trace, error: Value) -> Value | None:
@@ -59,7 +77,7 @@ def unwind(t: Trace, error: Value) -> Value | None:
     while t.frames and not t.frames[-1].catch(error, const):
         if running := t.frames.pop().running:
             generators.finish(t, running.shell)
-            if isinstance(error.obj, StopIteration):
+            if cpython.is_instance(error.obj, StopIteration):
                 error = _leaving_generator(t, error)
         if t.frames:
             _note(t, error, t.frames[-1])
@@ -76,7 +94,7 @@ def _leaving_generator(t: Trace, stop: Value) -> Value:
 def _note(t: Trace, error: Value, frame: Frame[Value]) -> None:
     if not frame.program.hidden:
         t.edit(error, _passed_through, error, frame.function, const(frame.program), const(frame.pc))
-        fields.with_fields(error, __traceback__=t.make(vars(BaseException)["__traceback__"].__get__, error))
+        fields.with_fields(error, __traceback__=t.make(cpython.traceback_of, error))
 
 
 def _passed_through(error: BaseException, function: FunctionType, program: Program, pc: int) -> None:

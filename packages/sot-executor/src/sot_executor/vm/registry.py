@@ -53,6 +53,9 @@ substitutes = Registry()
 callers = Registry()
 """Type -> how to call an instance: `(trace, callee, args, kwargs)`."""
 
+consumers = Registry()
+"""The modelled callables that neither keep an iterator that they are given, nor look at its class."""
+
 readers = Registry()
 """C descriptor -> how to read it: `(trace, instance)`."""
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 
 from sot_executor import reasons
+from sot_executor.bytecode.program import Program
 from sot_executor.resume.frame import NULL, Frame
 from sot_executor.trace import fields, mappings
 from sot_executor.trace.trace import Trace
-from sot_executor.trace.value import Thrown, Value, const
+from sot_executor.trace.value import Thrown, Value
+from sot_executor.vm import look_alikes
 from sot_executor.vm.raising import throw
 
 
@@ -16,6 +18,14 @@ def read_slot(t: Trace, frame: Frame[Value], slot: int) -> Value:
     if frame.slots[slot] is NULL:
         raise _unbound(t, frame, slot)
     return frame.slots[slot]
+
+
+def new_cell(t: Trace, program: Program, contents: Value) -> Value:
+    if contents is NULL:
+        return fields.new_cell(t, None)
+    if not program.hidden:
+        look_alikes.expose(t, contents)
+    return fields.new_cell(t, contents)
 
 
 def read_cell(t: Trace, frame: Frame[Value], slot: int) -> Value:
@@ -53,16 +63,3 @@ def _unbound(t: Trace, frame: Frame[Value], slot: int) -> Thrown:
     if slot < len(names) - len(frame.program.code.co_freevars):
         return throw(t, UnboundLocalError, f"cannot access local {problem}")
     return undefined(t, names[slot], f"cannot access free {problem} in enclosing scope")
-
-
-def snapshot(t: Trace, frame: Frame[Value]) -> Value:
-    """What `locals()` gives."""
-    program = frame.program
-    first_free = len(program.slot_names) - len(program.code.co_freevars)
-    pairs = []
-    for slot, (name, value) in enumerate(zip(program.slot_names, frame.slots, strict=True)):
-        is_cell = value is not NULL and (slot in program.cell_slots or slot >= first_free)
-        contents = fields.read_cell(t, value) if is_cell else value
-        if contents is not None and contents is not NULL:
-            pairs.append((const(name), contents))
-    return mappings.new_dict(t, pairs)

@@ -1,0 +1,109 @@
+"""Objects die, and exceptions are chained, as they would be without the translator."""
+
+import weakref
+
+import paddle
+import pytest
+
+import sot
+from sot import psdb
+
+
+class Plain:
+    pass
+
+
+def results_of(function, *args):
+    translated = sot.symbolic_translate(function)
+    results = [translated(*args), translated(*args)]
+    assert sot.stats().internal_errors == 0
+    return results
+
+
+def test_a_finaliser_runs_where_the_object_is_dropped():
+    class Mortal:
+        def __init__(self, log):
+            self.log = log
+
+        def __del__(self):
+            self.log.append("died")
+
+    def function():
+        log = []
+        mortal = Mortal(log)
+        log.append("before")
+        del mortal
+        log.append("after")
+        return log
+
+    assert results_of(function) == [["before", "died", "after"]] * 2
+
+
+def test_a_generator_that_crossed_a_break_is_closed_where_its_loop_is_left():
+    def without_gradients():
+        with paddle.no_grad():
+            yield 1
+            yield 2
+
+    def function(x):
+        for _ in without_gradients():
+            if x.sum() > 0:
+                break
+        return (x * 2).stop_gradient
+
+    assert results_of(function, paddle.to_tensor([1.0], stop_gradient=False)) == [False, False]
+
+
+@pytest.mark.parametrize("interrupt", [psdb.breakgraph, psdb.fallback])
+def test_a_weak_reference_dies_with_an_object_that_crossed_a_break(interrupt):
+    def function():
+        plain = Plain()
+        reference = weakref.ref(plain)
+        interrupt()
+        del plain
+        return reference()
+
+    assert results_of(function) == [None, None]
+
+
+def test_an_error_after_a_handler_with_a_break_has_no_context():
+    def function():
+        try:
+            raise KeyError
+        except KeyError:
+            psdb.breakgraph()
+        try:
+            [].pop()
+        except IndexError as error:
+            return error.__context__
+
+    assert results_of(function) == [None, None]
+
+
+def test_a_failing_op_has_the_handled_exception_as_its_context():
+    def function(x):
+        try:
+            try:
+                raise KeyError
+            except KeyError:
+                return x[5]
+        except IndexError as error:
+            return type(error.__context__)
+
+    assert results_of(function, paddle.ones([2])) == [KeyError, KeyError]
+
+
+def test_raising_an_earlier_exception_again_leaves_no_cycle():
+    def function():
+        try:
+            try:
+                raise KeyError
+            except KeyError as first:
+                try:
+                    raise OSError
+                except OSError:
+                    raise first
+        except KeyError as error:
+            return type(error.__context__), error.__context__.__context__
+
+    assert results_of(function) == [(OSError, None)] * 2
