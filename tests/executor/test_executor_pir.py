@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
@@ -55,3 +57,49 @@ def test_an_error_in_an_unused_result_is_still_raised():
     with pytest.raises((IndexError, ValueError)):
         fast(paddle.ones([3]), paddle.to_tensor([7]))
     assert (sot.stats().pir_runs, sot.stats().internal_errors) == (1, 0)
+
+
+def test_gradients_run_on_the_static_executor(same_as_eager):
+    def scenario(jit):
+        net, seen = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), []
+        optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
+        fast = jit(lambda x, unused: ((net(x) * x.detach()).mean(), unused > 0))
+        for rows in (2, 2, 3, 4):
+            x, unused = paddle.rand([rows, 4]), paddle.rand([1])
+            x.stop_gradient = unused.stop_gradient = False
+            loss, _ = fast(x, unused)
+            loss.backward(retain_graph=True)
+            loss.backward()
+            seen.append((loss, x.grad.numpy(), unused.grad, [p.grad.numpy() for p in net.parameters()]))
+            optimizer.step()
+        return seen
+
+    assert same_as_eager(scenario, backend="pir").pir_runs == 2
+
+
+def test_higher_derivatives(same_as_eager):
+    def scenario(jit):
+        fast, seen = jit(lambda x: (paddle.tanh(x) * x).sum()), []
+        for _ in range(2):
+            x = paddle.rand([3])
+            x.stop_gradient = False
+            [first] = paddle.grad(fast(x) ** 2, x, create_graph=True)
+            seen.append((first, paddle.grad(first.sum(), x)[0].numpy()))
+        return seen
+
+    assert same_as_eager(scenario, backend="pir").pir_runs == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "is_saved"), [(lambda x: paddle.sin(x).sum(), True), (lambda x: (x + 1).sum(), False)]
+)
+def test_overwriting_an_input_fails_in_backward_only_if_eager_code_saves_it(function, is_saved):
+    fast = sot.symbolic_translate(function, backend="pir")
+    for _ in range(3):
+        leaf = paddle.to_tensor([1.0], stop_gradient=False)
+        x = leaf * 1
+        loss = fast(x)
+        x.scale_(2.0)
+        with pytest.raises(RuntimeError) if is_saved else contextlib.nullcontext():
+            loss.backward()
+    assert sot.stats().pir_runs == 2

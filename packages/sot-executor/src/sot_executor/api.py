@@ -47,7 +47,7 @@ def symbolic_translate(
     Args:
         target: Any callable. A `Layer` gives a `Layer` that shares all its state, and is itself left as it was.
         fullgraph: Raise `GraphBreakError` instead of breaking the graph or falling back.
-        backend: "native", "replay", "pir", or a callable `(graph, example_inputs) -> callable`. The default is the setting's.
+        backend: "native", "replay", "pir", or a callable `(graph, example_inputs) -> callable`. None is the setting's.
         dynamic: Whether sizes and numbers are symbolic. By default, each becomes so once it has been seen to vary.
     """
     options = Options.of(fullgraph, backend, dynamic)

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static.program_translator import ASTStaticFunction, StaticFunction
 from paddle.static import InputSpec
+from paddle.utils.layers_utils import flatten, pack_sequence_as
 
 from sot_executor.api import symbolic_translate
 from sot_executor.options import Options
@@ -51,10 +52,10 @@ class TranslatedFunction(ASTStaticFunction):  # type: ignore[type-arg]
 
     def _sot_remember(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`paddle.jit.save` may be called with no `input_spec`, to mean the shapes that have been seen."""
-        leaves = paddle.utils.flatten(args)
+        leaves = flatten(args)
         plain = not kwargs and all(isinstance(leaf, (paddle.Tensor, int, float, str, type(None))) for leaf in leaves)
         specs = [InputSpec(leaf.shape, leaf.dtype) if isinstance(leaf, paddle.Tensor) else leaf for leaf in leaves]
-        self._sot_first_call = list(paddle.utils.pack_sequence_as(args, specs)) if plain else []
+        self._sot_first_call = list(pack_sequence_as(args, specs)) if plain else []  # type: ignore[no-untyped-call]
 
     def concrete_program_specify_input_spec(self, input_spec: Any = None, *args: Any, **kwargs: Any) -> Any:
         if input_spec is None and self._input_spec is None:
@@ -63,7 +64,7 @@ class TranslatedFunction(ASTStaticFunction):  # type: ignore[type-arg]
 
     def __reduce__(self) -> Any:
         if self._class_instance is None:
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return _bind, (
             self.class_instance,
             self._dygraph_function.__name__,
@@ -96,7 +97,7 @@ def to_static(
 
     def translate(target: Any) -> Any:
         if isinstance(target, paddle.nn.Layer):
-            target.forward = translate(target.forward)
+            target.forward = translate(target.forward)  # type: ignore[method-assign]
             return target
         if isinstance(target, StaticFunction):
             target = target.dygraph_function

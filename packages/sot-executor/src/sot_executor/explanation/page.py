@@ -34,8 +34,10 @@ _STYLE = """
 
 
 def document(report: Report) -> str:
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">'
-    return f'<!doctype html>\n<html lang="en"><head>{head}<title>sot report</title></head><body>{fragment(report)}</body></html>\n'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += '<meta name="color-scheme" content="light dark">'
+    head += "<title>sot report</title>"
+    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
 
 
 def fragment(report: Report) -> str:
@@ -50,7 +52,8 @@ def fragment(report: Report) -> str:
         '<span class="compiled">compiled</span> <span class="replayed">replayed by Paddle</span> '
         '<span class="broken">graph break or fallback</span>'
     )
-    return f'<style>{_STYLE}</style><div class="sot"><h1>sot report</h1><p>{escape(text.summary(report))}</p><p>{key}</p>{body}</div>'
+    top = f"<h1>sot report</h1><p>{escape(text.summary(report))}</p><p>{key}</p>"
+    return f'<style>{_STYLE}</style><div class="sot">{top}{body}</div>'
 
 
 def _folded(label: str, content: str) -> str:
@@ -77,7 +80,8 @@ def _listing(filename: str, marks: dict[int, str], breaks: Iterable[Break]) -> I
     )
     for previous, number in zip([shown[0] - 1, *shown], shown, strict=False):
         yield '<div class="gap">⋮</div>' if number > previous + 1 else ""
-        yield f'<pre class="{marks.get(number, "")}"><i>{number}</i>{escape(linecache.getline(filename, number).rstrip())}</pre>'
+        line = escape(linecache.getline(filename, number).rstrip())
+        yield f'<pre class="{marks.get(number, "")}"><i>{number}</i>{line}</pre>'
         for each in breaks:
             if each.lineno == number:
                 cause = f"<b>{escape(each.kind)}</b> <code>{escape(each.id)}</code>: {escape(each.reason)}."

@@ -23,8 +23,8 @@ _SECTIONS = {
     "`fullgraph=True` and strict mode make this an error.",
     Scope.CALL: "The rest of the call runs in the interpreter, and so do later calls like it. "
     "`fullgraph=True` and strict mode make this an error.",
-    Scope.NOTHING: "One graph ends and the next begins, with nothing left to the interpreter. A split is logged, but it "
-    "is not counted as a break, and `fullgraph=True` allows it.",
+    Scope.NOTHING: "One graph ends and the next begins, with nothing left to the interpreter. A split is logged, but "
+    "it is not counted as a break, and `fullgraph=True` allows it.",
 }
 
 

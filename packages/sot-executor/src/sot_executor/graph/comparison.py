@@ -26,4 +26,5 @@ def difference(expected: paddle.Tensor, found: paddle.Tensor) -> str | None:
     if agree.all():
         return None
     first = tuple(np.argwhere(~agree)[0].tolist())
-    return f"has {got[first]} at {list(first)}, not {want[first]} ({np.count_nonzero(~agree)} of {agree.size} elements differ)"
+    share = f"{np.count_nonzero(~agree)} of {agree.size} elements differ"
+    return f"has {got[first]} at {list(first)}, not {want[first]} ({share})"

@@ -10,11 +10,12 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import paddle
 from paddle.static import InputSpec
+from paddle.utils.layers_utils import flatten
 
 import sot_env
 from sot_executor import reasons
@@ -59,7 +60,7 @@ def export(
     Args:
         example_inputs: The call's arguments. Each tensor or `InputSpec` among them becomes an input of the model,
             and anything else is fixed. An `InputSpec` stands for zeros, and its sizes of `None` may vary.
-        path: The start of the files' names, as for `paddle.jit.save`. Earlier files stay until the new ones are checked.
+        path: The start of the files' names, as for `paddle.jit.save`. Earlier files stay until the new are checked.
         dynamic_axes: For the position of an argument, the axes whose sizes may vary.
 
     Raises:
@@ -119,7 +120,7 @@ def _model_inputs(arguments: Sequence[Any], dynamic_axes: Mapping[int, Sequence[
                 )
             axes = [axis % argument.ndim for axis in dynamic_axes.get(at, ())]
             inputs[at] = _ModelInput(argument.detach().clone(), frozenset(axes), f"x{at}")
-        elif any(isinstance(leaf, (paddle.Tensor, InputSpec, np.ndarray)) for leaf in paddle.utils.flatten(argument)):
+        elif any(isinstance(leaf, (paddle.Tensor, InputSpec, np.ndarray)) for leaf in flatten(argument)):
             raise TypeError(
                 f"argument {at} is a {type(argument).__name__}, whose data would be fixed in the model: "
                 "pass each input as a tensor of its own, through a small function if need be"
@@ -141,7 +142,7 @@ class _Model(paddle.nn.Layer):
         self.refusal: NotStaticError | None = None
         for name, source, example in zip(graph.inputs, sources, examples, strict=True):
             if not isinstance(source, Argument) and isinstance(example, (paddle.Tensor, np.ndarray)):
-                data = example.detach() if is_tensor(example) else paddle.to_tensor(example)
+                data = example.detach() if isinstance(example, paddle.Tensor) else paddle.to_tensor(example)
                 self.register_buffer(name.name, data.clone(), persistable=True)
 
     @paddle.jit.not_to_static
@@ -210,7 +211,7 @@ def _capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: dict[
         t.close()
 
 
-def _raise_for(t: Trace, ending: Any) -> None:
+def _raise_for(t: Trace, ending: Any) -> NoReturn:
     """Let the frames unwind as they would in a translated call, which ends in the user's error or in ours."""
     finish = Conclusion(t, Resumer(cache, cache.new_table("export"), _OPTIONS), {}).of(ending).finish
     result = finish() if finish else None
@@ -233,8 +234,8 @@ def _check_axes(t: Trace, inputs: Mapping[int, _ModelInput], shapes: Mapping[int
         for axis in sorted(model_input.axes):
             if not isinstance(size := t.symbols.simplify(shapes[at][axis]), Poly):
                 raise ExportError(
-                    f"cannot export: axis {axis} of argument {at} is to vary, but the code holds only for a size of {size}. "
-                    "It may loop over that axis or use an op that needs its size; an example size of 1 may have been broadcast."
+                    f"cannot export: axis {axis} of argument {at} is to vary, but the code holds only for size {size}. "
+                    "It may loop over that axis, use an op that needs its size, or broadcast an example size of 1."
                 )
     if conditions := [str(guard) for guard in t.guards() if _limits_sizes(guard)]:
         warnings.warn(
@@ -266,7 +267,7 @@ def _save(model: _Model, path: Path) -> None:
         with warnings.catch_warnings(action="ignore"):
             try:
                 paddle.jit.save(model, draft, input_spec=[[x.spec() for x in model.inputs.values()]])
-                found = paddle.utils.flatten(paddle.jit.load(draft)(*(x.example for x in model.inputs.values())))
+                found = flatten(paddle.jit.load(draft)(*(x.example for x in model.inputs.values())))
             except Exception as error:
                 raise model.refusal or ExportError(f"cannot export: Paddle refused the program: {error}") from None
         for position, problem in enumerate(map(difference, model.expected, found)):

@@ -17,14 +17,15 @@ from sot_executor.ops.table import GET_ITEM, RULES, SET_ITEM
 
 
 class NotStaticError(Exception):
-    """A program cannot do exactly what this node does."""
+    """A program cannot do exactly what a graph does."""
 
-    def __init__(self, node: Node, why: str) -> None:
-        super().__init__(f"{node.op}{f' at {node.location}' if node.location else ''} {why}")
+    @staticmethod
+    def at(node: Node, why: str) -> NotStaticError:
+        return NotStaticError(f"{node.op}{f' at {node.location}' if node.location else ''} {why}")
 
 
 def _is_value(leaf: object) -> bool:
-    return isinstance(leaf, paddle.pir.Value)
+    return isinstance(leaf, core.pir.Value)
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -33,7 +34,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
-    return paddle.matmul(x, weight) if bias is None else paddle.matmul(x, weight) + bias
+    return x @ weight if bias is None else x @ weight + bias
 
 
 def _filled(value: int) -> Callable[..., Any]:
@@ -55,15 +56,15 @@ _STATIC_FORMS: dict[str, Callable[..., Any]] = {
     "Tensor.stop_gradient": lambda x, flag: None,
     "py_layer": lambda outputs, inputs, context, settings: outputs,
     GET_ITEM: operator.getitem,
-    SET_ITEM: lambda x, index, value: paddle.static.setitem(x, index, value),
+    SET_ITEM: vars(paddle.static)["setitem"],
     "linear": _linear,
     "full": lambda shape, value, dtype, place: paddle.full(shape, value, dtype),
     "zeros": _filled(0),
     "ones": _filled(1),
-    "reshape": lambda x, shape: paddle.reshape(x, shape),
-    "expand": lambda x, shape: paddle.expand(x, shape),
-    "tile": lambda x, times: paddle.tile(x, times),
-    "split": lambda x, sections, axis: paddle.split(x, sections, axis),
+    "reshape": paddle.reshape,
+    "expand": paddle.expand,
+    "tile": paddle.tile,
+    "split": paddle.split,
     "slice": lambda x, axes, starts, ends, flags, dropped: paddle.slice(x, axes, starts, ends),
 }
 
@@ -73,7 +74,7 @@ def check_writes(graph: FunctionGraph) -> None:
     shared: set[Input] = set(graph.inputs)
     for node in graph.nodes:
         if any(var in shared for var in node.writes):
-            raise NotStaticError(node, "writes to an input, or to a tensor that shares its storage")
+            raise NotStaticError.at(node, "writes to an input, or to a tensor that shares its storage")
         if node.op in RULES and RULES[node.op].view and not node.writes:
             shared.update((*node.results(), *(leaf for leaf in leaves(node.args[:1]) if isinstance(leaf, Var))))
         shared.update(new for old, new in node.renames.items() if old in shared)
@@ -89,7 +90,7 @@ def build(graph: FunctionGraph, inputs: Sequence[Any], wanted: Sequence[Var]) ->
             except NotStaticError:
                 raise
             except Exception as error:
-                raise NotStaticError(
+                raise NotStaticError.at(
                     node, f"has no static form for these arguments ({type(error).__name__})"
                 ) from error
     return [values[var] for var in wanted]
@@ -102,11 +103,14 @@ def _add(node: Node, values: dict[Input, Any]) -> None:
     result = _static_form(node)(*args, **dict(zip(node.kwargs, named, strict=True)))
     if node.writes and node.result is None:
         values[node.writes[0]] = result
-    values.update({new: values[old] for old, new in node.renames.items()})
+    for old, new in node.renames.items():
+        values[new] = paddle.assign(values[old])
+        values[new].stop_gradient |= new.stop_gradient
     results = [result] if _is_value(result) else list(leaves(result))
     for var, value in zip(leaves(node.result), results, strict=False):
         if isinstance(var, Var) and var.dtype != "void":
             _confirm(node, var, value)
+            value.stop_gradient |= var.stop_gradient  # as under `no_grad`, or from `detach`
             values[var] = value
 
 
@@ -114,7 +118,7 @@ def _static_form(node: Node) -> Callable[..., Any]:
     op = node.op.removesuffix("_") if node.writes and node.op not in _STATIC_FORMS else node.op
     form: Callable[..., Any] | None = _STATIC_FORMS.get(op) or getattr(core.pir.ops, op, None)
     if form is None:
-        raise NotStaticError(node, "has no static form")
+        raise NotStaticError.at(node, "has no static form")
     return form
 
 
@@ -134,4 +138,4 @@ def _confirm(node: Node, var: Var, value: Any) -> None:
         or len(shape) != len(sizes)
         or any(a not in (b, -1) for a, b in zip(shape, sizes, strict=True))
     ):
-        raise NotStaticError(node, f"gives {dtype}{shape} in static mode, and {var.dtype}{sizes} eagerly")
+        raise NotStaticError.at(node, f"gives {dtype}{shape} in static mode, and {var.dtype}{sizes} eagerly")

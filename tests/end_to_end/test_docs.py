@@ -1,0 +1,43 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import sot
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "packages" / "sot-executor" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "import " in "".join(examples(page))], ids=name)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(examples(page)), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script))
+    assert sot.stats().internal_errors == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        destination = page.parent / target if target else page
+        assert destination.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", destination.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_quickstart_prints_its_speed_up_and_its_difference(capsys):
+    runpy.run_path(str(ROOT / "examples" / "quickstart.py"), run_name="__main__")
+    lines = dict(line.split(":") for line in capsys.readouterr().out.splitlines())
+    assert lines["speed-up"].endswith("x") and float(lines["difference"].split()[0]) < 1e-5
