@@ -11,9 +11,9 @@ import pytest
 
 import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
-from sot_kernels.codegen.gemm import Tile
 from sot_kernels.codegen.jit import assembly
 from sot_kernels.codegen.kernels import as_call, emit_kernel, load_kernel
+from sot_kernels.codegen.tiles import Tile
 from sot_kernels.compiler import plan
 from sot_kernels.passes.loops import Band
 from sot_kernels.passes.memory import plan_arena

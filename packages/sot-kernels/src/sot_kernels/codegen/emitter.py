@@ -106,6 +106,10 @@ class Reg:
             name = f"llvm.masked.{'scatter' if self.lanes > 1 else 'store'}.{value.suffix}.{self.suffix}"
             self.fn.call(name, "void", value, self, *self._alignment_and_mask(value, mask))
 
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for this line in that level of the cache. The address need not be valid."""
+        self.fn.call("llvm.prefetch.p0", "void", self, *(self.fn.reg(n, "i32") for n in (0, 4 - level, 1)))
+
     def _alignment_and_mask(self, value: Reg, mask: Reg | None) -> tuple[Reg, Reg]:
         return self.fn.reg(BITS[value.kind] // 8, "i32"), mask or self.fn.reg(1, "i1").splat(value.lanes)
 

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from sot_kernels.codegen.emitter import Function, Int
-from sot_kernels.codegen.gemm import Tile, emit_product
+from sot_kernels.codegen.gemm import AnyTile, emit_product
 from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.nest import Frame, computed
 from sot_kernels.codegen.stencil import emit_stencil
@@ -55,7 +55,7 @@ def as_call(loop: Loop) -> Call:
     return Call(kernel, [*places, *([Access(loop.workspace, 0, ())] if loop.workspace else [])], list(sizes))
 
 
-def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[Tile]]:
+def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[AnyTile]]:
     places = list(dict.fromkeys(kernel.accesses))
     names = [dim(f"n{i}") for i in range(len(dims_in((kernel.shape, *places, kernel.dot))))]
     kinds = ["ptr" if access.buffer else "i64" for access in places] + ["ptr"] * (kernel.workspace is not None)
@@ -85,5 +85,5 @@ def load_kernel(kernel: Loop, target: Target) -> Code:
 
 
 @functools.cache
-def _load_tile(tile: Tile, target: Target) -> Code:
+def _load_tile(tile: AnyTile, target: Target) -> Code:
     return link(tile.emit(target), target)

@@ -8,10 +8,13 @@ from contextlib import ExitStack
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg, Variable, joined
 from sot_kernels.codegen.nest import Frame, lane_mask
+from sot_kernels.codegen.tiles import LINE_BYTES
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import dense_strides
+from sot_kernels.ir.sizes import dense_strides, inner_product
 from sot_kernels.passes.loops import Depth
 from sot_kernels.passes.scheduling import WIDEST_SHUFFLE
+
+_ROWS_AHEAD = 2
 
 
 class Image:
@@ -21,7 +24,7 @@ class Image:
         assert depth.patches is not None
         self.fn, self.size, self.patches = frame.fn, frame.size, depth.patches
         self.kind, self.lanes = IN_MEMORY[dtype], frame.target.vector_bytes // DTYPES[dtype].itemsize
-        self._channel_stride = depth.right_stride
+        self._channel_stride, self._vector_bytes = depth.right_stride, frame.target.vector_bytes
 
     def place(self, axis: int, window: Int, tap: Int) -> Int:
         slide = self.patches.slides[axis]
@@ -62,11 +65,16 @@ class Image:
     def _pack_run(self, origin: Reg, window: Sequence[Int], count: Int, panel: Reg, pitch: int) -> None:
         """Up to a vector of windows that are in one row."""
         mask, target = lane_mask(self.fn, self.lanes, count), Variable(panel)
+        ahead = self.place(-1, window[-1], 0)  # the same run, a few rows of windows further on
+        for slide, stride in zip(self.patches.slides[-2:-1], self.patches.strides[-2:-1], strict=True):
+            ahead += _ROWS_AHEAD * slide.stride * self.size(stride)
         with ExitStack() as loops:
             row, places = self._each_channel(loops, origin), []
             for axis, stride in enumerate(self.patches.strides[:-1]):
                 places.append(self.place(axis, window[axis], self._each_tap(loops, axis)))
                 row = row.at(places[-1] * self.size(stride), self.kind)
+            for byte in range(0, self._vector_bytes * min(self.patches.slides[-1].stride, WIDEST_SHUFFLE), LINE_BYTES):
+                row.at(ahead, self.kind).at(byte).prefetch(2)
             width = self.width_at(places)
             first = self.place(-1, window[-1], self._each_tap(loops, -1))
             target.get().store(self.read(row, width, first, self.lanes), mask)
@@ -77,9 +85,13 @@ class Image:
         fn, target = self.fn, Variable(panel)
         firsts = range(0, vectors * self.lanes, self.lanes)
         numbers = joined([fn.vector(range(first, first + self.lanes), "i32") for first in firsts])
+        ends = (slide.dilation * (slide.taps - 1) - slide.before for slide in self.patches.slides)
+        last_tap = self.size(inner_product(ends, self.patches.strides))
         window = self._unravelled_lanes(numbers + self._narrow(start))
         with ExitStack() as loops:
             source, inside = self._each_channel(loops, origin.at(start, self.kind)), fn.reg(1, "i1")
+            for first in firsts:  # there are too many channels for the processor to follow
+                source.at(last_tap + pitch + first, self.kind).prefetch(2)
             for axis, (extent, stride) in enumerate(zip(self.patches.extents, self.patches.strides, strict=True)):
                 shift = self.place(axis, 0, self._each_tap(loops, axis))
                 inside &= (window[axis] + self._narrow(shift)).within(self._narrow(self.size(extent)))

@@ -116,6 +116,11 @@ class Loop:
         return self.dot.attr.patches if self.dot else None
 
     @cached_property
+    def is_scan(self) -> bool:
+        """It reduces one axis, in order, and stores the total after every step."""
+        return any(s.combine and s.access.strides[axis] != 0 for s in self.stores for axis in self.reduced)
+
+    @cached_property
     def cost(self) -> int:
         return sum(PRIMITIVES[instr.op].cost if instr.op in PRIMITIVES else 1 for instr in self.body)
 

@@ -18,6 +18,7 @@ WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, 
 
 _FEW_TAPS = 5
 _ROWS_WORTH_PACKING = 24
+_DEPTH_FOR_A_THIN_COLUMN = 32  # repays adding up the lanes of each sum
 _NARROW = 4
 _SMALL_TRANSPOSITION = 4096  # elements
 
@@ -46,9 +47,21 @@ def vector_axis(loop: Loop) -> int:
     last = len(loop.shape) - 1
     kept = max(last - len(loop.reduced), 0)
     is_near = all(access.strides[kept] in range(WIDEST_SHUFFLE + 1) for access in loop.accesses)
+    if loop.is_scan:
+        return kept
     if is_near and not may_exceed(loop.shape[last], _FEW_TAPS) and may_exceed(loop.shape[kept], _FEW_TAPS):
         return kept  # as in pooling, where the last axis would leave most lanes idle
     return min({last, kept}, key=lambda axis: (scattered_accesses(loop, axis), -axis))
+
+
+def thin_remainder(loop: Loop, lanes: int) -> int:
+    """The columns of a product after its last full vector, if they are better summed along the depth."""
+    assert loop.dot is not None
+    (rows, columns), depth = loop.shape[-2:], loop.dot.attr
+    if not isinstance(columns, int) or depth.left_stride != 1 or not may_exceed(rows, _ROWS_WORTH_PACKING):
+        return 0
+    rest = columns % lanes
+    return rest if 8 * rest <= 5 * lanes and may_exceed(depth.length, _DEPTH_FOR_A_THIN_COLUMN * rest) else 0
 
 
 def scattered_accesses(loop: Loop, axis: int) -> int:
@@ -58,6 +71,8 @@ def scattered_accesses(loop: Loop, axis: int) -> int:
 def _ordered(loop: Loop) -> Loop:
     axes = sorted(range(len(loop.shape)), key=lambda axis: axis in loop.reduced)
     loop = _collapsed(loop.with_axes(axes) if loop.reduced else loop, len(axes))
+    if loop.is_scan and (len(loop.shape) == 1 or loop.stores[0].access.strides[-2] != 1):
+        return _with_unit_axis(loop, len(loop.shape) - 1)  # one lane is faster than gathering across the rows
     return loop if loop.shape else _with_unit_axis(loop, 0)
 
 
@@ -84,7 +99,8 @@ def _with_transpositions_first(loop: Loop) -> Iterator[Loop]:
 
 def _with_unit_axis(loop: Loop, at: int) -> Loop:
     wider = loop.map_accesses(lambda a: a._replace(strides=(*a.strides[:at], 0, *a.strides[at:])))
-    return replace(wider, shape=(*loop.shape[:at], 1, *loop.shape[at:]))
+    reduced = frozenset(axis + (axis >= at) for axis in loop.reduced)
+    return replace(wider, shape=(*loop.shape[:at], 1, *loop.shape[at:]), reduced=reduced)
 
 
 def _collapsed(loop: Loop, count: int) -> Loop:
@@ -120,6 +136,6 @@ def _with_workspace(loop: Loop) -> Loop:
         return replace(loop, workspace=Buffer("scratch", dot.dtype, planes * pitch))
     # Rows far apart compete for the same cache sets, which matters only if they are read many times.
     is_spread = may_exceed(dot.attr.right_stride, WIDEST_PANEL) and may_exceed(loop.shape[-2], _ROWS_WORTH_PACKING)
-    if right.strides[-1] != 1 or is_spread:
+    if right.strides[-1] != 1 or is_spread or thin_remainder(loop, WIDEST_PANEL // 4):
         return replace(loop, workspace=Buffer("scratch", dot.dtype, dot.attr.length * WIDEST_PANEL))
     return loop

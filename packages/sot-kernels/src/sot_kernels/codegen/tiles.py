@@ -1,0 +1,110 @@
+"""The micro-kernels of matrix products. Each keeps a few sums in registers, and all products share them."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from sot_kernels.codegen.arithmetic import IN_MEMORY
+from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
+from sot_kernels.codegen.nest import lane_mask
+from sot_kernels.codegen.target import Target
+from sot_kernels.ir.primitives import DTYPES
+
+LINE_BYTES = 64
+LINES_AHEAD = 4  # of each row that a tile prefetches
+
+_BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` sums. At each step it also prefetches one line, of rows that start at `ahead`."""
+
+    dtype: str
+    rows: int
+    vectors: int
+    ragged: bool  # the last vector of the right operand is masked
+
+    @property
+    def name(self) -> str:
+        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' if self.ragged else ''}"
+
+    def emit(self, target: Target) -> Function:
+        fn = Function("void", ["ptr", "i64", "i64", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64"])
+        left, row_stride, depth, block, right, right_stride, left_stride, columns, ahead, ahead_stride = fn.parameters
+        kind, (lanes, panel) = IN_MEMORY[self.dtype], widths(target, self.dtype)
+        masks: list[Reg | None] = [None] * self.vectors
+        if self.ragged:
+            masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
+        rows = [left.at(row * row_stride, kind) for row in range(self.rows)]
+        sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in rows]
+        with fn.loop(depth) as k:
+            if self.rows * self.vectors >= _BUSY_TILE:
+                step = fn.reg(k)
+                ahead.at((step >> LINES_AHEAD.bit_length() - 1) * ahead_stride, kind).at(
+                    (step & LINES_AHEAD - 1) * LINE_BYTES
+                ).prefetch(2)
+            line, across = right.at(k * right_stride, kind), k * left_stride
+            vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
+            for start, totals in zip(rows, sums, strict=True):
+                factor = start.at(across, kind).load(kind).splat(lanes)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.set(factor.intrinsic("fmuladd", vector, total.get()))
+        for row, totals in enumerate(sums):
+            for i, total in enumerate(totals):
+                block.at(row * panel + i * lanes, kind).store(total.get())
+        return fn
+
+
+@dataclass(frozen=True)
+class ThinTile:
+    """For too few columns to fill a vector: the lanes run along the depth, in which both operands are dense."""
+
+    dtype: str
+    rows: int
+    columns: int
+
+    @property
+    def name(self) -> str:
+        return f"thin_tile_{self.dtype}_{self.rows}x{self.columns}"
+
+    def emit(self, target: Target) -> Function:
+        fn = Function("void", ["ptr", "i64", "i64", "ptr", "ptr", "i64"])
+        left, row_stride, depth, block, right, column_stride = fn.parameters
+        kind, (lanes, panel) = IN_MEMORY[self.dtype], widths(target, self.dtype)
+        rows = [left.at(row * row_stride, kind) for row in range(self.rows)]
+        columns = [right.at(column * column_stride, kind) for column in range(self.columns)]
+        places = itertools.product(range(self.columns), range(self.rows))
+        sums = {place: Variable(fn.reg(0, kind).splat(lanes)) for place in places}
+
+        def add_products(k: Int, mask: Reg | None) -> None:
+            lefts = [row.at(k, kind).load(kind, lanes, mask) for row in rows]
+            for j, column in enumerate(columns):
+                vector = column.at(k, kind).load(kind, lanes, mask)
+                for i, factor in enumerate(lefts):
+                    sums[j, i].set(factor.intrinsic("fmuladd", vector, sums[j, i].get()))
+
+        whole = depth & -lanes
+        with fn.loop(whole, step=lanes) as k:
+            add_products(k, None)
+            for row in rows:
+                row.at(self.rows * row_stride + k, kind).prefetch(2)
+        with fn.when(whole < depth):
+            add_products(whole, lane_mask(fn, lanes, depth - whole))
+        for (j, i), total in sums.items():
+            block.at(i * panel + j, kind).store(_across_lanes(total.get()))
+        return fn
+
+
+def widths(target: Target, dtype: str) -> tuple[int, int]:
+    """The columns in a vector, and in a panel: as many vectors as leave registers for six rows of sums."""
+    lanes = target.vector_bytes // DTYPES[dtype].itemsize
+    return lanes, lanes * target.registers // 8
+
+
+def _across_lanes(total: Reg) -> Reg:
+    while total.lanes > 2:
+        half = total.lanes // 2
+        total = total.shuffled(range(half)) + total.shuffled(range(half, 2 * half))
+    return total.lane(0) + total.lane(1)
