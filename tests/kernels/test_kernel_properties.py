@@ -1,15 +1,17 @@
 """Random programs give what the reference evaluator gives, and touch no memory but their own."""
 
 import ctypes
+import importlib.util
 import mmap
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
+from sot_kernels import Program, Target, Team, compile_program, dim, evaluate, ops, param
 from sot_kernels.ir.sizes import resolve, volume
 
 LENGTHS = (1, 2, 3, 5, 16, 17, 70)
@@ -29,7 +31,7 @@ class RandomProgram:
         self.params, self.values = [], []
         self.fresh(self.image_shape() if convolutional else [self.length() for _ in range(rng.randint(0, 3))])
         steps = [self.arithmetic] * 3 + [self.reduce, self.transpose, self.reshape, self.window, self.update]
-        steps += [self.concat, self.take, self.matmul, self.select, self.normalise, self.pool]
+        steps += [self.concat, self.take, self.matmul, self.select, self.normalise, self.pool, self.cumsum]
         if convolutional:
             steps = [self.convolve] * 4 + [
                 self.convolve_transposed,
@@ -78,6 +80,9 @@ class RandomProgram:
         axes = [axis for axis in range(len(x.shape)) if self.rng.random() < 0.5]
         return ops.clamp(ops.reduce(self.rng.choice(["add", "max", "min"]), x, axes), -50, 50)
 
+    def cumsum(self, x):
+        return ops.clamp(ops.cumsum(x, self.rng.randrange(len(x.shape))), -50, 50) if x.shape else None
+
     def normalise(self, x):
         if x.shape:
             shifted = abs(x - ops.reduce("max", x, [len(x.shape) - 1]))
@@ -120,7 +125,7 @@ class RandomProgram:
     def image_shape(self):
         space = [self.length() for _ in range(self.rng.choice([1, 2, 2, 2]))]
         space = [3, 2, space[0]] if self.rng.random() < 0.15 else space
-        return [self.rng.choice([1, 2, dim("n")]), self.rng.choice([1, 2, 6]), *space]
+        return [self.rng.choice([1, 2, dim("n")]), self.rng.choice([1, 2, 6, 40]), *space]
 
     def slide(self, size):
         """Its windows may start and end anywhere, inside the axis or not."""
@@ -168,7 +173,7 @@ def fenced(array, at_end):
     return copy
 
 
-def check_random_program(rng, target, convolutional=False):
+def check_random_program(rng, target, convolutional=False, team=None):
     made = RandomProgram(rng, convolutional)
     program, sizes = made.program, made.sizes
     numbers = np.random.default_rng(0)
@@ -178,7 +183,7 @@ def check_random_program(rng, target, convolutional=False):
     given_arrays = [fenced(array, at_end) for array in arrays]
     expected = evaluate(program, *arrays, **sizes)
     outputs = [fenced(np.full_like(array, 99), at_end) for array in expected]
-    compiled = compile_program(program, target)
+    compiled = compile_program(program, target, team)
     compiled.run_at([array.ctypes.data for array in (*given_arrays, *outputs)], sizes)
     for got, want in zip((*outputs, *given_arrays), (*expected, *arrays), strict=True):
         assert np.array_equal(got, want), f"{program}\n{compiled}"
@@ -196,3 +201,36 @@ def test_random_programs_match_the_evaluator(target, seed):
 @given(seed=st.integers(0, 2**32))
 def test_random_convolutions_match_the_evaluator(target, seed):
     check_random_program(random.Random(seed + target.vector_bytes), target, convolutional=True)
+
+
+@pytest.fixture(scope="module")
+def team():
+    """Three threads, which share even the smallest steps."""
+    path = Path(importlib.util.find_spec("paddle").origin).parent / "libs" / "libiomp5.so"
+    if not path.exists():
+        pytest.skip("this build of Paddle has no OpenMP library to borrow")
+    library = ctypes.CDLL(str(path))
+    usual = library.omp_get_max_threads()
+    library.omp_set_num_threads(3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sot_kernels.passes.sharing._WORK_WORTH_SHARING", 0)
+        for module in ("passes.sharing", "codegen.driver"):
+            patch.setattr(f"sot_kernels.{module}.WORK_WORTH_A_TEAM", 0)
+        yield Team(library)
+    library.omp_set_num_threads(usual)
+
+
+@settings(max_examples=24, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_random_programs_match_the_evaluator_when_shared(team, seed):
+    check_random_program(random.Random(seed), HOST, convolutional=seed % 3 == 0, team=team)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
+@pytest.mark.parametrize(("dtype", "side"), [("float32", 3), ("float32", 7), ("float64", 9)])
+def test_columns_after_the_last_vector_are_summed_along_the_depth(target, dtype, side):
+    image, filters = param(dtype, (2, 37, side, side)), param(dtype, (53, 37, 3, 3))
+    program = Program([image, filters], [ops.convolve(image, filters, [ops.Slide(3, side, before=1)] * 2) + 1])
+    numbers = np.random.default_rng(0)
+    arrays = [fenced(numbers.integers(-4, 5, x.shape).astype(dtype), at_end=True) for x in program.params]
+    assert np.array_equal(compile_program(program, target)(*arrays), evaluate(program, *arrays))

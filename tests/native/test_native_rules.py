@@ -45,6 +45,7 @@ OF_ONE_TENSOR = {
     "clamps": lambda x: (F.relu(x), F.relu6(x), F.leaky_relu(x, 0.1), F.hardtanh(x, -0.3, 0.7), x.clip(-0.1, 2)),
     "gates": lambda x: (F.sigmoid(x), F.silu(x), F.swish(x), F.hardswish(x), F.hardsigmoid(x), F.softsign(x)),
     "soft": lambda x: (F.softplus(x), F.softplus(x, 0.3, 0.5), F.elu(x, 0.3), F.mish(x)),
+    "blends": lambda x: (F.prelu(x, x[:1]), paddle.lerp(x, x * 3, 0.3), paddle.lerp(x, x[::-1], 0.8), x.cumsum()),
     "casts": lambda x: [x.astype(dtype) for dtype in ("bool", "uint8", "int8", "int16", "int32", "int64")],
 }
 
@@ -103,6 +104,12 @@ OF_A_BLOCK = {
     "creation": lambda x: (paddle.zeros_like(x), paddle.full([2], 0.1, x.dtype), paddle.arange(2, 11, 3), x.numel()),
     "others": lambda x: (x.prod(0), x[0, 0].prod(), paddle.unstack(x, 1), x[:1].expand_as(x)),
     "losses": lambda x: (F.mse_loss(x, x * 2), paddle.add_n([x, x * x, x])),
+    "running sums": lambda x: (x.cumsum(), x.cumsum(0), x.cumsum(-1), (x > 0).astype("int64").cumsum(1)),
+    "lengths": lambda x: (F.normalize(x), x.norm(p=1, axis=0), x.norm(), paddle.linalg.norm(x, "fro", [0, 2])),
+    "moves": lambda x: (x.roll([1, -5], [0, 2]), x.repeat_interleave(2, 1), F.channel_shuffle(x[None], 3) + 1),
+    "picks": lambda x: (x.take_along_axis(x.argmax(1, keepdim=True), 1), x[0] * paddle.arange(1, 39, 2, "float32")),
+    "einsum": lambda x: (paddle.einsum("bqd,bkd->bkq", x, x), paddle.einsum("abc,dbc->da", x, x[1:])),
+    "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None] * 2, x[None], is_causal=True),
     "padding": lambda x: F.pad(x, [0, 1, 2, 0, 1, 1], value=0.5),
     "slices": lambda x: (x[1] * 2, x[:, -1, ::3] * 2, x[None, ..., 2:100] * 2, x[::-1, 1:, -5:-1] * 2, x[0, 0, 0] * 2),
     "reshapes": lambda x: (x.transpose([2, 0, 1]).reshape([-1, 4]) + 1, x[:, 1:].flatten(1) + 1, x.unbind(1)[2] + 1),
@@ -127,7 +134,8 @@ def test_products_and_norms(compiled, dtype):
         products = F.linear(x, w, v), F.linear(x[0, 0], w), x @ v, v @ w, v @ v, paddle.matmul(x, x, transpose_y=True)
         channels = x.transpose([0, 2, 1])
         norms = F.layer_norm(x, [20], v, v), F.layer_norm(x, [7, 20]), F.batch_norm(channels, v, v * v + 1, v, v)
-        groups = F.group_norm(channels, 5, weight=v, bias=v)
+        groups = F.group_norm(channels, 5, weight=v, bias=v), F.instance_norm(channels, weight=v, bias=v)
+        groups += F.prelu(channels, v), F.prelu(x, v, "NLC"), paddle._C_ops.swiglu(x, x + 1)
         return products, norms, groups, paddle.matmul(w, channels, True), F.dropout(x, 0.5, training=False)
 
     arrays = normal(2, 7, 20, dtype=dtype), normal(20, 20, dtype=dtype), normal(20, dtype=dtype)
@@ -152,7 +160,8 @@ def test_lookups(compiled):
 @pytest.mark.parametrize(
     ("function", "op"),
     [
-        (lambda x: (x + 1).cumsum() * 2, "cumsum"),
+        (lambda x: (x + 1).cumprod(0) * 2, "cumprod"),
+        (lambda x: (x + 1).sum() * paddle.arange(0, 1, 0.1), "arange"),
         (lambda x: (x + 1).astype("float16").astype("float32") * 2, "cast"),
         (lambda x: (x + 1).sum() * paddle.full([2], 1, "bfloat16").astype("float32"), "full cast"),
         (lambda x: paddle.round(x + 1, decimals=1) * 2, "round"),

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -85,7 +86,7 @@ def test_a_forked_child_starts_threads_of_its_own():
             signal.alarm(60)
             paddle.base.core.set_num_threads(2)
             status = int(
-                not np.array_equal(fast(*given)[0].numpy(), expected) or len(os.listdir("/proc/self/task")) < 2
+                not np.array_equal(fast(*given)[0].numpy(), expected) or len([*Path("/proc/self/task").iterdir()]) < 2
             )
         finally:
             os._exit(status)

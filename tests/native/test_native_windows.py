@@ -26,15 +26,15 @@ def seeded(count):
 class Scene:
     """A random image, in which a few pixels may be NaN or infinite."""
 
-    def __init__(self, seed, channels=(1, 2, 6), ranks=(1, 2, 2, 2, 3), special=(math.nan, math.inf, -math.inf)):
+    def __init__(self, seed, channels=(1, 2, 6), ranks=(1, 2, 2, 2, 3), dtypes=("float32", "float32", "float64")):
         self.rng = rng = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
-        self.rank, self.dtype = rng.choice(ranks), rng.choice(["float32", "float32", "float64"])
+        self.rank, self.dtype = rng.choice(ranks), rng.choice(dtypes)
         self.channels, self.layout = rng.choice(channels), LAYOUTS[self.rank][rng.random() < 0.25]
         self.space = self.each(7, 9, 20 if self.rank < 3 else 8)
         axes = [*self.space, self.channels] if self.layout.endswith("C") else [self.channels, *self.space]
         self.image = self.normal(rng.choice([1, 2]), *axes)
-        for value in special if rng.random() < 0.3 else ():
+        for value in (math.nan, math.inf, -math.inf) if rng.random() < 0.3 else ():
             self.image.flat[rng.randrange(self.image.size)] = value
 
     def each(self, *choices):
@@ -46,12 +46,18 @@ class Scene:
     def padding(self):
         return self.rng.choice([0, 1, self.each(0, 1), self.each(0, 1) + self.each(0, 1), "SAME", "VALID"])
 
-    def check(self, compiled, function, *others, eps=None):
+    def check(self, compiled, function, *others):
         sot.reset()  # every example shares one code object
         subject = compiled(function)
         arrays = (self.image, *others)
-        atol = 100 * (eps or np.finfo(self.dtype).eps)
-        runs = subject.check(lambda: [paddle.to_tensor(array) for array in arrays], atol=atol)
+        atol = 100 * np.finfo(self.dtype).eps
+
+        def arguments():
+            paddle.utils.unique_name.switch()  # some of Paddle's wrappers count their calls there
+            return [paddle.to_tensor(array) for array in arrays]
+
+        with paddle.utils.unique_name.guard():
+            runs = subject.check(arguments, atol=atol)
         assert subject.replayed == []
         return runs
 
@@ -113,3 +119,27 @@ def test_one_program_serves_every_batch_and_image_size(compiled):
         graphs.append(subject.graphs)
     assert graphs[1] == graphs[-1]
     assert subject.replayed == []
+
+
+@seeded(16)
+def test_interpolation(compiled, seed):
+    scene = Scene(seed, dtypes=["float32"])
+    rng, rank = scene.rng, scene.rank
+    is_nearest = rank > 1 and rng.random() < 0.4
+    mode = "nearest" if is_nearest else ["linear", "bilinear", "trilinear"][rank - 1]
+    options = rng.choice(
+        [{"size": scene.each(2, 5, 9, 33)}, {"scale_factor": scene.each(0.3, 0.5, 1.0, 1.7, 2.0, 3.0)}]
+    )
+    options |= {"align_corners": not is_nearest and rng.random() < 0.3, "align_mode": rng.choice([0, 0, 1])}
+    options |= {"data_format": scene.layout.replace("L", "W")}
+    assert scene.check(compiled, lambda x: F.interpolate(x, mode=mode, **options))
+
+
+@seeded(8)
+def test_padding(compiled, seed):
+    scene = Scene(seed)
+    widths, mode = (
+        scene.each(0, 1, 3) + scene.each(1, 2),
+        scene.rng.choice(["constant", "reflect", "replicate", "circular"]),
+    )
+    assert scene.check(compiled, lambda x: F.pad(x, widths, mode, 0.1, scene.layout) * 2)

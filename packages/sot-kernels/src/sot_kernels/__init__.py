@@ -7,7 +7,7 @@ from sot_kernels.codegen.team import Team
 from sot_kernels.compiler import Executable, compile_program
 from sot_kernels.ir.primitives import IRError
 from sot_kernels.ir.program import CheckError, Program, evaluate, verify
-from sot_kernels.ir.sizes import Dim, Size, dim
+from sot_kernels.ir.sizes import Dim, Size, dim, volume
 from sot_kernels.ir.values import Value, param
 
 __all__ = [
@@ -27,4 +27,5 @@ __all__ = [
     "ops",
     "param",
     "verify",
+    "volume",
 ]

@@ -31,7 +31,7 @@ class Frame:
     target: Target
     size: Callable[[Size], Int]
     origins: Mapping[Access, Reg]  # each access at the point zero: a pointer, or else the number itself
-    share: Share = Share()  # of a product. Any other loop is given only its own rows.
+    share: Share  # of a product. Any other loop is given only its own rows.
 
     def advance(self, access: Access, start: Reg, axis: int, steps: Int) -> Reg:
         if access.strides[axis] == 0:
@@ -120,7 +120,7 @@ class _Nest:
         else:
             with self.fn.loop(length) as index:
                 self.descend(frame.moved(axis, index), axis + 1, strip, values)
-        if axis == self.kept:
+        if axis == self.kept and not self.loop.is_scan:
             self._store_totals(frame, strip)
 
     def _strips(self, length: Int) -> Iterator[tuple[Int, _Strip]]:
@@ -210,6 +210,8 @@ class _Nest:
                 old = total.get()
                 new = self._combine(store, parts[vector % len(parts)], old)
                 total.set(strip.mask.select(new, old) if strip.mask else new)
+        if self.loop.is_scan:
+            self._store_totals(frame, strip)
 
     def _start_totals(self, strip: _Strip | None) -> None:
         for store in self.reductions:

@@ -169,6 +169,11 @@ def _reduce(conditions: Conditions, operands: Sequence[Type], combine: str, axes
     return Type(dtype, tuple(1 if axis in axes else size for axis, size in enumerate(shape)))
 
 
+def _cumsum(_: Conditions, operands: Sequence[Type], axis: int) -> Type:
+    require(0 <= axis < len(operands[0].shape), f"there is no axis {axis}")
+    return Type(_shared_dtype(operands, "iuf"), operands[0].shape)
+
+
 def _matmul(conditions: Conditions, operands: Sequence[Type]) -> Type:
     left, right = (operand.shape for operand in operands)
     require(min(len(left), len(right)) >= 2, "expected matrices")
@@ -307,6 +312,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
     "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5),
     "reduce": Primitive(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
+    "cumsum": Primitive(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
     "matmul": Primitive(_matmul, lambda xs: np.matmul(*xs)),
     "conv": Primitive(_conv, _convolved),
 }

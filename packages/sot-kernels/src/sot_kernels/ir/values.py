@@ -206,6 +206,10 @@ def reduce(combine: str, x: Value, axes: Iterable[int]) -> Value:
     return make("reduce", [x], combine, tuple(sorted(set(axes))))
 
 
+def cumsum(x: Value, axis: int) -> Value:
+    return make("cumsum", [x], axis)
+
+
 def matmul(left: Value, right: Value) -> Value:
     batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]])
     return make("matmul", [broadcast(x, batch + x.shape[-2:]) for x in (left, right)])

@@ -123,6 +123,11 @@ def _lower_reduce(homes: _Homes, value: Value) -> Iterator[Loop]:
     yield replace(loop, reduced=frozenset(axes))
 
 
+def _lower_cumsum(homes: _Homes, value: Value) -> Iterator[Loop]:
+    loop = _fill(homes, _target(homes, value), value.operands[0], "add", overwrites=True)
+    yield replace(loop, reduced=frozenset(value.attrs))
+
+
 def _lower_concat(homes: _Homes, value: Value) -> Iterator[Loop]:
     (axis,) = value.attrs
     spans = list(whole(value.shape))
@@ -203,6 +208,7 @@ def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
 
 _RULES: dict[str, Callable[[_Homes, Value], Iterator[Loop]]] = {
     "reduce": _lower_reduce,
+    "cumsum": _lower_cumsum,
     "concat": _lower_concat,
     "update": _lower_update,
     "matmul": _lower_matmul,
@@ -224,7 +230,7 @@ def _staged(loop: Loop) -> list[Loop]:
     if all(instr.is_plain_load and instr.accesses == (store.access,) and not store.combine for instr in readers):
         return [loop]
     dtype = loop.body[store.value].dtype
-    shape = tuple(1 if axis in loop.reduced else size for axis, size in enumerate(loop.shape))
+    shape = tuple(1 if axis in loop.reduced and not loop.is_scan else size for axis, size in enumerate(loop.shape))
     strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
     stage = Access(Buffer("temporary", dtype, volume(shape)), 0, strides)
     first = replace(loop, stores=(store._replace(access=stage),))

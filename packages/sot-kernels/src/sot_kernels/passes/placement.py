@@ -11,7 +11,7 @@ from sot_kernels.passes.layouts import axis_maps, layout_of
 from sot_kernels.passes.loops import Buffer
 from sot_kernels.passes.simplify import count_uses
 
-_ALWAYS_STORED = frozenset({"reduce", "matmul", "conv", "concat", "update"})
+_ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "conv", "concat", "update"})
 _ADDRESSED_OPERANDS = {"matmul": 2, "conv": 2, "take": 1}  # how many leading operands are reached through strides
 _CHEAP_TO_REPEAT = 6
 _CHEAP_TO_BROADCAST = 5

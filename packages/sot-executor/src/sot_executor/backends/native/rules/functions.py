@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 from sot_executor.backends.native.rules.registry import Context, Number, lowers, need
 from sot_kernels import Value, ops
@@ -102,3 +103,23 @@ def softplus(context: Context, x: Value, beta: float = 1, threshold: float = 20)
 @lowers("mish")
 def mish(context: Context, x: Value, threshold: float, /) -> Value:
     return x * _tanh(softplus(context, x, 1, threshold))
+
+
+@lowers("prelu")
+def prelu(
+    _: Context, x: Value, slopes: Value, layout: Literal["NCHW", "NHWC"], mode: Literal["all", "channel"], /
+) -> Value:
+    trailing = len(x.shape) - 2 if layout == "NCHW" else 0
+    return ops.where(x > 0, x, ops.reshape(slopes, () if mode == "all" else (slopes.size, *[1] * trailing)) * x)
+
+
+@lowers("swiglu")
+def swiglu(_: Context, x: Value, y: Value, /) -> Value:
+    need(x.shape == y.shape)
+    return _silu(x) * y
+
+
+@lowers("lerp")
+def lerp(_: Context, x: Value, y: Value, weight: Value, /) -> Value:
+    need(x.is_float)
+    return x + weight * (y - x)

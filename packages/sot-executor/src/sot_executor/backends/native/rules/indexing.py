@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -131,3 +132,18 @@ def gather(context: Context, x: Value, index: Value, axis: int = 0) -> Value:
     size = x.shape[axis]
     context.checks.append(ops.in_range(index, 0 - size, size))
     return ops.take(x, ops.where(index < 0, index + size, index), axis)
+
+
+@lowers("take_along_axis")
+def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> Value:
+    axis = axis_of(x, axis)
+    need(
+        index.dtype in ("int32", "int64") and index.shape == (*x.shape[:axis], index.shape[axis], *x.shape[axis + 1 :])
+    )
+    index, size = ops.cast(index, "int64"), x.shape[axis]
+    context.checks.append(ops.in_range(index, 0 - size, size))
+    places = [
+        ops.where(index < 0, index + size, index) if i == axis else ops.positions(x, i) for i in range(len(x.shape))
+    ]
+    flat = functools.reduce(lambda outer, i: outer * x.shape[i] + places[i], range(1, len(places)), places[0])
+    return ops.take(ops.reshape(x, [x.size]), flat)

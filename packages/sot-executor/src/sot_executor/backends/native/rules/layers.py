@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Literal
 
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of, lowers, need
-from sot_kernels import Value, ops
+from sot_kernels import Value, ops, volume
 
 _LARGEST_CACHED_MATRIX = 1 << 18  # elements
 
@@ -42,6 +44,28 @@ def linear(context: Context, x: Value, weight: Value, bias: Value | None, /) -> 
     return product if bias is None else product + bias
 
 
+@lowers("einsum")
+def einsum(context: Context, operands: Sequence[Value], equation: str, /) -> Value:
+    """Two operands, each of whose labels is in the other or in the result: a batch of matrix products."""
+    need(len(operands) == 2 and re.fullmatch(r"[a-z]+,[a-z]+->[a-z]*", equation) is not None)
+    left, right, result = words = re.split(",|->", equation)
+    need(all(len(set(word)) == len(word) for word in words) and set(left) ^ set(right) <= set(result))
+    sizes = dict(zip(left + right, operands[0].shape + operands[1].shape, strict=True))
+    need(operands[0].shape == tuple(sizes[label] for label in left))
+    batch, depth = ([c for c in left if c in right and (c in result) == is_kept] for is_kept in (True, False))
+    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+
+    def matrices(x: Value, word: str, *sides: Sequence[str]) -> Value:
+        ordered = ops.transpose(x, (word.index(label) for group in (batch, *sides) for label in group))
+        return ops.reshape(
+            ordered, (*map(sizes.__getitem__, batch), *(volume(map(sizes.__getitem__, s)) for s in sides))
+        )
+
+    product = matmul(context, matrices(operands[0], left, rows, depth), matrices(operands[1], right, depth, columns))
+    labels = [*batch, *rows, *columns]
+    return ops.transpose(ops.reshape(product, map(sizes.__getitem__, labels)), map(labels.index, result))
+
+
 @lowers("layer_norm")
 def layer_norm(
     context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, first_axis: int, /
@@ -63,6 +87,15 @@ def group_norm(
     normalised = ops.normalize(grouped, range(2, len(grouped.shape)), context.setting(epsilon))
     by_channel = (groups, per_group, *[1] * len(space))
     return ops.reshape(normalised * ops.reshape(scale, by_channel) + ops.reshape(bias, by_channel), x.shape)
+
+
+@lowers("instance_norm")
+def instance_norm(context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, /) -> Value:
+    need(len(x.shape) > 2)
+    by_channel = (x.shape[1], *[1] * (len(x.shape) - 2))
+    result = ops.normalize(x, range(2, len(x.shape)), context.single(epsilon))
+    result = result if scale is None else result * ops.reshape(scale, by_channel)
+    return result if bias is None else result + ops.reshape(bias, by_channel)
 
 
 @lowers("batch_norm")

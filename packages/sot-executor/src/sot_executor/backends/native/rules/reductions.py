@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from paddle.base.core import DataType
 
@@ -89,3 +89,28 @@ def softmax(_: Context, x: Value, axis: int = -1) -> Value:
 @lowers("log_softmax")
 def log_softmax(_: Context, x: Value, axis: int = -1) -> Value:
     return ops.log_softmax(x, axis_of(x, axis), _LOWEST_LOGIT)
+
+
+@lowers("cumsum")
+def cumsum(
+    context: Context, x: Value, axis: int, flatten: bool, exclusive: Literal[False], reverse: Literal[False], /
+) -> Value:
+    x = ops.reshape(x, context.shape)
+    return ops.cumsum(x, axis_of(x, axis))
+
+
+_NORMS: dict[float, Callable[[Value, Sequence[int]], Value]] = {
+    1: lambda x, axes: ops.total(abs(x), axes),
+    2: lambda x, axes: ops.apply("sqrt", ops.total(x * x, axes)),
+}
+
+
+@lowers("p_norm")
+def p_norm(_: Context, x: Value, order: float, axis: int, epsilon: float, keepdim: bool, as_vector: bool, /) -> Value:
+    need(x.is_float and order in _NORMS)
+    return _reduced(_NORMS[order], x, None if as_vector else axis, keepdim)
+
+
+@lowers("frobenius_norm")
+def frobenius_norm(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool, /) -> Value:
+    return _reduced(_NORMS[2], x, None if reduce_all else axis, keepdim)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
-from sot_executor.backends.native.rules.registry import Context, Ints, Number, View, axis_of, lowers, need
+import numpy as np
+
+from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, Ints, Number, View, axis_of, lowers, need
 from sot_kernels import Size, Value, ops
+
+_LARGEST_EXACT_FLOAT = 2**24
 
 
 def _reshaped(shape: Sequence[Size], may_copy: bool) -> View:
@@ -108,6 +113,62 @@ def pad(context: Context, x: Value, widths: Ints, value: float, /) -> Value:
     return ops.update(filled, map(ops.Span, widths[::2], x.shape), x)
 
 
+_BEYOND_THE_EDGE: dict[str, Callable[[Value, Size], Value]] = {
+    "reflect": lambda places, size: (size - 1) - abs((size - 1) - abs(places)),
+    "replicate": lambda places, size: places,  # since `take` clamps
+    "circular": lambda places, size: ops.remainder(places, ops.as_value(size, "int64")),
+}
+
+
+@lowers("pad3d")
+def pad3d(
+    context: Context, x: Value, widths: Ints, mode: str, value: float, layout: Literal["NCDHW", "NDHWC"], /
+) -> Value:
+    pairs = [(widths[i], widths[i + 1]) for i in (4, 2, 0)]
+    sides = [(0, 0), (0, 0), *pairs] if layout == "NCDHW" else [(0, 0), *pairs, (0, 0)]
+    need(min(widths) >= 0)
+    if mode == "constant":
+        return ops.pad(x, sides, context.single(value) if x.is_float and PADDLE_3_2 else context.scalar(value, x.dtype))
+    need(mode in _BEYOND_THE_EDGE)
+    result = ops.pad(x, sides)
+    for axis, ((before, after), size) in enumerate(zip(sides, x.shape, strict=True)):
+        need(mode != "reflect" or context.at_most(max(before, after) + 1, size))
+        for start, length in ((0, before), (before + size, after)):
+            if length:
+                places = _BEYOND_THE_EDGE[mode](ops.iota(length, start - before), size)
+                edge = ops.take(ops.narrow(result, axis, before, size), places, axis)
+                spans = [ops.Span(start, length) if i == axis else ops.Span(0, n) for i, n in enumerate(result.shape)]
+                result = ops.update(result, spans, edge)
+    return result
+
+
+@lowers("roll")
+def roll(context: Context, x: Value, shifts: int | Ints, axes: int | Ints, /) -> Value:
+    shifts, axes = ([given] if isinstance(given, int) else given for given in (shifts, axes))
+    need(len(shifts) == len(axes))
+    for shift, axis in zip(shifts, (axis_of(x, axis) for axis in axes), strict=True):
+        size = x.shape[axis]
+        cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
+        if cut != 0:
+            need(context.at_most(1, cut) and context.at_most(cut + 1, size))
+            x = ops.concat([ops.narrow(x, axis, cut, size - cut), ops.narrow(x, axis, 0, cut)], axis)
+    return x
+
+
+@lowers("repeat_interleave")
+def repeat_interleave(context: Context, x: Value, repeats: int, axis: int, output_size: Literal[-1] = -1, /) -> Value:
+    cut = axis_of(x, axis) + 1
+    spread = ops.reshape(x, (*x.shape[:cut], 1, *x.shape[cut:]))
+    return ops.reshape(ops.broadcast(spread, (*x.shape[:cut], repeats, *x.shape[cut:])), context.shape)
+
+
+@lowers("channel_shuffle")
+def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NCHW"], /) -> Value:
+    batch, channels, *space = x.shape
+    grouped = ops.reshape(x, (batch, groups, context.fixed(channels) // groups, *space))
+    return ops.reshape(ops.transpose(grouped, (0, 2, 1, 3, 4)), x.shape)
+
+
 @lowers("triu")
 def triu(_: Context, x: Value, diagonal: Size = 0) -> Value:
     return ops.where(_diagonals(x) >= diagonal, x, 0)
@@ -144,5 +205,9 @@ def numel(_: Context, x: Value, /) -> Value:
 
 @lowers("arange")
 def arange(context: Context, start: Value, end: Value, step: Value, dtype: object, place: object, /) -> Value:
-    need(not start.is_float)  # Paddle adds a float step again and again, so its rounding errors pile up
+    if start.is_float:  # Paddle adds the step again and again, which is the same only if no sum is rounded
+        need(start.op == step.op == "const")
+        first, stride = (float(np.frombuffer(x.attrs[-1], x.dtype)[0]) for x in (start, step))
+        need(first.is_integer() and stride.is_integer() and stride != 0)
+        need(context.at_most(int(abs(first)) + int(abs(stride)) * context.shape[0], _LARGEST_EXACT_FLOAT))
     return start + ops.cast(ops.iota(context.shape[0]), context.dtype) * step
