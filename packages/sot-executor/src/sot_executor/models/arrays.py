@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
 from sot_executor import reasons
 from sot_executor.graph import Size
@@ -20,7 +19,7 @@ from sot_executor.models.scalars import pure
 from sot_executor.ops.operands import array_operand, is_tensor
 from sot_executor.polyfills import tensors
 from sot_executor.polyfills.opcodes import build_list, build_tuple
-from sot_executor.trace import fields
+from sot_executor.trace import fields, paddle_size
 from sot_executor.trace.atoms import NUMPY_SCALARS, is_atom_type
 from sot_executor.trace.folding import SLICE_PARTS, fold, source_for
 from sot_executor.trace.sequences import items
@@ -89,7 +88,7 @@ class _Arguments:
             return self._array(value)
         if cls is slice and not value.known:
             return Call(slice, tuple(self.source(fields.get(t, value, name)) for name in SLICE_PARTS))
-        if (cls is tuple or cls is list or cls is paddle.Size) and depth < _DEEPEST:
+        if (cls is tuple or cls is list or cls is paddle_size.Size) and depth < _DEEPEST:
             parts = tuple(self.source(item, depth + 1) for item in items(t, value))
             return Call(build_tuple if cls is tuple else build_list, parts)
         self.varying |= t.symbols.varies(value)

@@ -15,6 +15,7 @@ from sot_executor.ops.operands import is_tensor, tensor_ref
 from sot_executor.ops.recording import record
 from sot_executor.ops.table import COMPOSITES
 from sot_executor.polyfills import tensors
+from sot_executor.trace.folding import freeze
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value
 from sot_executor.vm.calls import apply, enter
@@ -37,7 +38,7 @@ def _assigns_array(t: Trace, /, x: Value, output: Value | None = None, **_: Valu
 
 # Where there is a row, other calls are better followed, since they come down to ops that a backend knows.
 _ONLY_IF: dict[str, Callable[..., bool]] = {
-    "paddle.einsum": lambda t, /, *args, **_: len(args) > 3,
+    "paddle.einsum": lambda t, equation, /, *operands, **_: len(operands) > 2 or "..." in str(freeze(t, equation)),
     "paddle.assign": _assigns_array,
     "paddle.to_tensor": _holds_tensors,
     "paddle.metric.accuracy": lambda t, /, *args, **kwargs: len(args) < 4 and not kwargs.keys() & {"correct", "total"},

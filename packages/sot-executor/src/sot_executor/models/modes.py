@@ -1,4 +1,4 @@
-"""Paddle's global state: modes, flags and facts about the build."""
+"""Paddle's global state: modes, flags, and facts about the build, the devices and the other processes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core
+from paddle.distributed.communication import group
 
 from sot_executor.models.scalars import pure
 from sot_executor.ops import modes
@@ -57,6 +58,12 @@ models.add_missing(
     + [core.get_all_custom_device_type],
     pure,
 )
+_DEVICE_QUERIES = """
+    get_all_device_type get_available_device get_available_custom_device get_cuda_device_count get_xpu_device_count
+    get_custom_device_count is_float16_supported is_bfloat16_supported supports_bfloat16 cudnn_version
+    """
+models.add_missing([vars(core)[name] for name in _DEVICE_QUERIES.split() if name in vars(core)], pure)
+models.add_missing([group.is_initialized, group._get_global_group], _query)
 
 
 @models(_FLAG_METHODS["__getitem__"].__func__)

@@ -7,26 +7,24 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import paddle
-
 from sot_executor import cpython, reasons
 from sot_executor.models.objects import allocate
 from sot_executor.polyfills import containers, functions, opcodes, primitives
 from sot_executor.trace import classes, fields
 from sot_executor.trace.atoms import is_atom_type
 from sot_executor.trace.folding import freeze
+from sot_executor.trace.paddle_size import SHAPES_ARE_LISTS, Size
 from sot_executor.trace.sequences import MAX_ITEMS, Unread, is_unread, items, length, new_list, new_tuple, storage_of
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
-from sot_executor.vm.calls import apply, enter, opaque
+from sot_executor.vm.calls import apply, enter, opaque, refuse_opaque_iterator
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
 
-Size = paddle.Size
 _SEQUENCES = (list, tuple, deque, Size)
 
 
 def new_size(t: Trace, members: list[Value]) -> Value:
-    return t.make(Size, new_list(t, members), parts=members)
+    return new_list(t, members) if SHAPES_ARE_LISTS else t.make(Size, new_list(t, members), parts=members)
 
 
 _BUILDERS: dict[type, Callable[[Trace, list[Value]], Value]] = {list: new_list, tuple: new_tuple, Size: new_size}
@@ -36,6 +34,7 @@ def known_items(t: Trace, iterable: Value) -> list[Value] | None:
     """All the items at once, if iterating would give just what is stored."""
     cls = t.type_of(iterable)
     storage = storage_of(cls)
+    refuse_opaque_iterator(iterable)
     if not cpython.is_immutable(cls) and classes.lookup(t, cls, "__length_hint__"):
         raise reasons.OPAQUE_OBJECT(what="when `__length_hint__` is called")
     return list(items(t, iterable)) if storage and classes.inherits(t, cls, "__iter__", storage) else None

@@ -21,7 +21,7 @@ from sot_executor.ops import contents
 from sot_executor.ops.operands import stops_gradient, tensor_ref
 from sot_executor.ops.recording import record
 from sot_executor.ops.shapes.common import NoRuleError, broadcast_shapes
-from sot_executor.ops.table import RULES
+from sot_executor.ops.table import LEGACY_ACTIVATIONS, RULES
 from sot_executor.polyfills import tensors
 from sot_executor.trace import fields
 from sot_executor.trace.atoms import is_literal
@@ -50,6 +50,20 @@ for _name in RULES.keys() - {"Tensor._tensor_use_gpudnn"}:
     _method = _MEMBERS.get(_name.removeprefix("Tensor.")) if _name.startswith("Tensor.") else None
     if callable(_method) and type(_method) is not FunctionType:
         models.add([_method], _op(_name, _method))
+
+
+def _legacy_activation(function: Callable[..., Any]) -> Model:
+    def model(t: Trace, tensor: Value, /, *attributes: Value) -> Value:
+        name = function.__name__
+        if name in ("relu", "sigmoid", "tanh") and not attributes:  # backends know these by their newer form
+            return record(t, name, getattr(paddle._C_ops, name), (tensor,))
+        return record(t, f"legacy.{name}", function, (tensor, *attributes))
+
+    return model
+
+
+_LEGACY = vars(paddle._legacy_C_ops)
+models.add_missing([_LEGACY[name] for name in LEGACY_ACTIVATIONS if name in _LEGACY], _legacy_activation)
 
 
 @models(Tensor)

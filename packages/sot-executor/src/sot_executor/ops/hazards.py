@@ -78,3 +78,8 @@ def _is_mask(tape: Tape, item: Any) -> bool:
     if isinstance(item, Opaque):
         return bool(tape.inputs[item].obj.dtype == bool)
     return isinstance(item, Var) and item.dtype == "bool"
+
+
+def draws(op: str, args: tuple[Any, ...], rule: Rule) -> bool:
+    """Whether this call advances the random generator. Dropout in test mode does not."""
+    return rule.random and not (op.startswith("dropout") and args[3:4] == (True,))

@@ -11,8 +11,9 @@ from paddle.base.framework import EagerParamBase
 
 from sot_executor import cpython, reasons
 from sot_executor.graph import Opaque, Poly, Size, Var
+from sot_executor.graph.sizes import hint
 from sot_executor.ops.autograd import Context
-from sot_executor.trace import fields
+from sot_executor.trace import fields, paddle_size
 from sot_executor.trace.atoms import NUMPY_SCALARS, is_atom_type
 from sot_executor.trace.folding import SLICE_PARTS, fold
 from sot_executor.trace.sequences import items
@@ -63,6 +64,9 @@ def tensor_ref(t: Trace, tensor: Value) -> TensorRef:
     ref = tensor.parts
     if not isinstance(ref, TensorRef) or ref.var.dtype == VOID:
         raise reasons.OP_ARGUMENT(kind="tensor that is not initialised, or is kept only for `backward`")
+    # `detach` and `data` give tensors that share even their shape and dtype with the original.
+    if t.tape.reshaped and describe(tensor.obj)[:2] != (ref.var.dtype, tuple(map(hint, ref.var.shape))):
+        raise reasons.OP_ARGUMENT(kind="tensor whose shape was changed through an alias")
     return ref
 
 
@@ -109,7 +113,7 @@ def operand(t: Trace, op: str, value: Value, tensors: dict[Var, Value]) -> Any:
         var = tensor_ref(t, value).var
         tensors[var] = value
         return var
-    if cls is list or cls is tuple or cls is paddle.Size:
+    if cls is list or cls is tuple or cls is paddle_size.Size:
         return (tuple if cls is tuple else list)(operand(t, op, item, tensors) for item in items(t, value))
     if cls is slice:
         return slice(*(operand(t, op, fields.get(t, value, name), tensors) for name in SLICE_PARTS))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sot_executor.errors import asks_for_break
@@ -20,7 +20,7 @@ _IGNORED_KEYWORDS = ("name", "out")
 
 def predict_shapes(
     t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: list[Shape]
-) -> list[Shape]:
+) -> Sequence[Shape | None]:
     """What the rule says of the first few results, if that fits. Otherwise the op's sizes are made static."""
     symbols = t.symbols
     if not symbols.sources:
@@ -50,7 +50,7 @@ def predict_shapes(
     named = {_KEYWORD_ALIASES.get(name, name): value for name, value in zip(names, values, strict=True)}
     predicted = _ask(t, rule, args, named)
     if predicted is not None and all(
-        tuple(map(hint, shape)) == real for shape, real in zip(predicted, observed, strict=False)
+        shape is None or tuple(map(hint, shape)) == real for shape, real in zip(predicted, observed, strict=False)
     ):
         return predicted[: len(observed)]
     for varying in (*extents, *numbers):
@@ -58,7 +58,7 @@ def predict_shapes(
     return observed
 
 
-def _ask(t: Trace, rule: Rule, args: list[Any], named: dict[str, Any]) -> list[Shape] | None:
+def _ask(t: Trace, rule: Rule, args: list[Any], named: dict[str, Any]) -> list[Shape | None] | None:
     if rule.shape is None:
         return None
     try:
@@ -68,4 +68,4 @@ def _ask(t: Trace, rule: Rule, args: list[Any], named: dict[str, Any]) -> list[S
             raise
         return None
     shapes = found if isinstance(found, list) else [found]
-    return shapes if all(type(size) in (int, Poly) for shape in shapes for size in shape) else None
+    return shapes if all(type(size) in (int, Poly) for shape in shapes for size in shape or ()) else None

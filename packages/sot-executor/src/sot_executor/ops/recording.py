@@ -47,7 +47,9 @@ class _Recording:
         self.tensors: dict[Var, Value] = {}
         operands = tuple(operand(t, op, arg, self.tensors) for arg in args)
         named = {name: operand(t, op, arg, self.tensors) for name, arg in kwargs.items()}
-        self.node = Node(op, target, operands, named, random=self.rule.random, location=user_location(t.frames))
+        self.node = Node(
+            op, target, operands, named, random=hazards.draws(op, operands, self.rule), location=user_location(t.frames)
+        )
         self.sizes = hazards.size_tensors(t.tape, self.node, self.rule)
 
     def run(self) -> Value:
@@ -82,10 +84,18 @@ class _Recording:
         for var in self.node.writes:
             if not var.stop_gradient and not self.tensors[var].is_fresh:
                 t.pin(fields.get(t, self.tensors[var], "is_leaf"))  # Paddle writes to a leaf, and only then objects
+            if self.rule.retypes and not self._is_contiguous(var):
+                raise reasons.OP_ARGUMENT(kind="view whose dtype it changes in place")
         for leaf in leaves(self.node.args) if t.tape.wrote_input else ():
             if isinstance(leaf, Poly):
                 t.symbols.less(leaf, _SCALAR_RANGE)
                 t.symbols.less(-_SCALAR_RANGE, leaf)
+
+    def _is_contiguous(self, var: Var) -> bool:
+        t, tensor = self.t, self.tensors[var]
+        if tensor.is_fresh or var not in t.tape.inputs:
+            return tensor.is_fresh and not t.tape.is_view(var)
+        return bool(t.pin(t.query(paddle.Tensor.is_contiguous, tensor)))
 
     def _rehearse(self) -> None:
         """An op that fails halfway through an input would do that half twice, so its pure form goes first."""
@@ -122,12 +132,13 @@ class _Recording:
         contents.learn(t, node, self.rule)
         return value
 
-    def _follow_changes(self, shapes: Mapping[int, Shape]) -> None:
+    def _follow_changes(self, shapes: Mapping[int, Shape | None]) -> None:
         t, node = self.t, self.node
         node.renames = {var: new for var in self.tensors if (new := self._changed(var, shapes))}
         for var, new in node.renames.items():
             self.tensors[var].parts.var = new
             t.tape.note_view(new, [var])
+            t.tape.reshaped |= (var.dtype, var.shape) != (new.dtype, new.shape)
             if not self.tensors[var].is_fresh:
                 t.tape.wrote_input = True
                 t.note_edit(self.tensors[var])
@@ -143,13 +154,13 @@ class _Recording:
             return const(obj), None
         return tensors[id(obj)], tensors[id(obj)].parts.var
 
-    def _changed(self, var: Var, new_shapes: Mapping[int, Shape]) -> Var | None:
+    def _changed(self, var: Var, new_shapes: Mapping[int, Shape | None]) -> Var | None:
         """A new name for an argument whose metadata the op has changed."""
         obj = self.tensors[var].obj
         if var not in self.node.writes and var.stop_gradient == stops_gradient(obj):
             return None
         dtype, shape, device = describe(obj)
-        sizes = new_shapes.get(id(obj), var.shape if shape == tuple(map(hint, var.shape)) else shape)
+        sizes = new_shapes.get(id(obj)) or (var.shape if shape == tuple(map(hint, var.shape)) else shape)
         simplify = self.t.symbols.simplify
         before = (var.dtype, tuple(map(simplify, var.shape)), var.stop_gradient, var.device)
         after = (dtype, tuple(map(simplify, sizes)), stops_gradient(obj), device)

@@ -24,6 +24,7 @@ class Rule:
     view: bool = False  # a result may share an argument's storage
     writes: tuple[int, ...] = ()
     fallible: bool = False  # it may raise on some data, or on sizes that `shape` does not check
+    retypes: bool = False  # it changes a dtype in place, and fails halfway unless the tensor is contiguous
     random: bool = False
     data_dependent: bool = False  # only data can tell the shape of a result
 
@@ -53,6 +54,8 @@ _BINARY = """
     less_equal greater_than greater_equal logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor
     bitwise_left_shift bitwise_right_shift where lerp masked_fill
     """
+# A layer's `act` argument names an op of Paddle's older API.
+LEGACY_ACTIVATIONS = "relu relu6 leaky_relu sigmoid tanh softmax gelu swish silu mish hard_swish hard_sigmoid".split()
 _OPERATORS = _methods("add radd sub rsub mul rmul div rdiv truediv rtruediv pow rpow eq ne lt le gt ge")
 DIVISIONS = frozenset(
     f"divide floor_divide remainder trunc_divide elementwise_pow {_methods('floordiv rfloordiv mod rmod')}".split()
@@ -60,8 +63,9 @@ DIVISIONS = frozenset(
 
 _ELEMENTWISE = {
     **_rows(_UNARY, like_first, tensors=ANY),
-    **_rows("scale pow full_like tril triu roll fill", like_first, tensors=ANY, sizes=True),
-    "clip": Rule(like_first, ANY, sizes=True, checks_numbers=True),
+    **{f"legacy.{name}": Rule(like_first) for name in LEGACY_ACTIVATIONS},
+    **_rows("scale pow full_like tril triu roll", like_first, tensors=ANY, sizes=True),
+    **_rows("clip fill", like_first, tensors=ANY, sizes=True, checks_numbers=True),
     **_rows(_BINARY, broadcast, tensors=ANY),
     **_rows(" ".join([_OPERATORS, *DIVISIONS]), broadcast, tensors=ANY, sizes=True),
     **_rows("add_n isclose sigmoid_cross_entropy_with_logits huber_loss", all_alike, tensors=ANY),
@@ -279,8 +283,14 @@ COMPOSITES = {
 }
 
 
-def _in_place(rule: Rule) -> Rule:
-    return replace(rule, writes=(0, *rule.writes), shape=common.in_place if rule.shape is broadcast else rule.shape)
+_RETYPING = """
+    cast equal not_equal less_than less_equal greater_than greater_equal logical_and logical_or logical_xor logical_not
+    """.split()
+
+
+def _in_place(name: str, rule: Rule) -> Rule:
+    shape = common.in_place if rule.shape is broadcast else rule.shape
+    return replace(rule, shape=shape, writes=(0, *rule.writes), retypes=name in _RETYPING)
 
 
 _PURE = {
@@ -296,7 +306,7 @@ _PURE = {
     **_rows(_DATA_DEPENDENT, data_dependent=True),
 }
 RULES: dict[str, Rule] = {
-    **{f"{name}_": _in_place(rule) for name, rule in _PURE.items() if name.isidentifier()},
+    **{f"{name}_": _in_place(name, rule) for name, rule in _PURE.items() if name.isidentifier()},
     **_PURE,
     **_ON_OBJECTS,
 }

@@ -12,6 +12,7 @@ from sot_executor import cpython, reasons
 from sot_executor.polyfills.opcodes import build_list, build_tuple
 from sot_executor.trace import fields, mappings
 from sot_executor.trace.atoms import NUMPY_SCALARS, is_atom_type, is_literal
+from sot_executor.trace.paddle_size import Size
 from sot_executor.trace.sequences import items
 from sot_executor.trace.symbols import MAX_DEPTH
 from sot_executor.trace.trace import NO_KEYWORDS, Trace
@@ -19,7 +20,7 @@ from sot_executor.trace.value import Value, const
 from sot_guards import Call, Source
 
 SLICE_PARTS = ("start", "stop", "step")
-_BUILDERS = {tuple: build_tuple, list: build_list, paddle.Size: build_list}
+_BUILDERS = {tuple: build_tuple, list: build_list, Size: build_list}
 _PINNED = cpython.Types(type, type(paddle.dtype), BuiltinFunctionType, GenericAlias, UnionType)
 
 
@@ -77,9 +78,9 @@ def source_for(t: Trace, value: Value) -> Source:
     if t.symbols.varies(value):
         return t.symbols.source_of(value)
     cls = t.type_of(value)
-    if cls is tuple or cls is list or cls is paddle.Size:
+    if cls is tuple or cls is list or cls is Size:
         source = Call(_BUILDERS[cls], tuple(source_for(t, item) for item in items(t, value)))
-        return Call(cls, (source,)) if cls is paddle.Size else source
+        return Call(cls, (source,)) if cls is Size else source
     freeze(t, value)
     if value.is_fresh:
         raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(cls)}")
@@ -110,6 +111,6 @@ def adopt(t: Trace, value: Value) -> Value:
 
 def _leaves(t: Trace, value: Value) -> list[Value]:
     cls = type(value.obj)
-    if not value.known and (cls is tuple or cls is list or cls is paddle.Size):
+    if not value.known and (cls is tuple or cls is list or cls is Size):
         return list(items(t, value))
     return [value]

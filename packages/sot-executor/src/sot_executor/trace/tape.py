@@ -31,6 +31,7 @@ class Tape:
         self.own_arrays: set[Source] = set()  # those that no array from outside went into
         self.serials = itertools.count()  # for telling apart equal calls that the guards make
         self.wrote_input = False
+        self.reshaped = False  # an op has changed the shape or dtype of a tensor in place
         self._vars: list[Var] = []
         self._bases: dict[Var, frozenset[Var]] = {}
 

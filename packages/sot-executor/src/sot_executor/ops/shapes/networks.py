@@ -242,13 +242,13 @@ def channel_norm(s: Symbols, x: Var, *rest: Any) -> Shape:
     return x.shape
 
 
-def rnn(s: Symbols, x: Var, states: Sequence[Var], weights: Any, lengths: Var | None, *rest: Any) -> list[Shape]:
-    dropout_state, _, both_ways, width, hidden, layers, *_ = rest
+def rnn(s: Symbols, x: Var, states: Sequence[Var], weights: Any, lengths: Var | None, *rest: Any) -> list[Shape | None]:
+    _, _, both_ways, width, hidden, layers, *_ = rest
     steps, batch, _ = at_least(s, 1, x.shape)
     require(s.equal(x.shape[2], width) and (lengths is None or s.equal(lengths.shape[0], batch)))
     for state in states:
         agree(s, state.shape, [layers * (1 + both_ways), batch, hidden])
-    return [(steps, batch, hidden * (1 + both_ways)), *shapes_in(dropout_state, states)]
+    return [(steps, batch, hidden * (1 + both_ways)), None, *shapes_in(states)]
 
 
 def cross_entropy(
