@@ -151,6 +151,13 @@ def test_stop_iteration_from_a_function_ends_the_loop():
     assert function() == ([], [1])
 
 
+@pytest.mark.parametrize("consume", [list, sum, max])
+def test_an_iterator_that_cannot_be_followed_is_consumed_in_one_step(consume):
+    function = sot.symbolic_translate(lambda numbers: consume(numbers))
+    assert function(number for number in range(50)) == consume(range(50))
+    assert sot.stats().graph_breaks == 1
+
+
 def inner_generator():
     yield 1
     raise KeyError

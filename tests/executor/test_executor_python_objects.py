@@ -166,6 +166,20 @@ def test_anything_with_bases_passes_for_a_class(twice):
     assert twice(lambda: isinstance(1, abstract)) is False
 
 
+def test_the_error_of_a_getattr_hook_names_the_attribute(twice):
+    class Hooked:
+        def __getattr__(self, name):
+            raise AttributeError
+
+    def function():
+        try:
+            Hooked().colour
+        except AttributeError as error:
+            return error.name, type(error.obj)
+
+    assert twice(function) == ("colour", Hooked)
+
+
 def test_none_has_methods(twice):
     assert twice(lambda: None.__ne__(None)) is False
 

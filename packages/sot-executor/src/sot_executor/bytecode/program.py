@@ -91,7 +91,7 @@ class Instr:
     handler: Handler | None
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Program:
     """A decoded code object. Jump targets are byte offsets, which `index_at` turns into indices."""
 
@@ -102,3 +102,6 @@ class Program:
     cell_slots: tuple[int, ...]  # the slots that get a new cell on entry
     hidden: bool  # one of our polyfills: users never see its frame
     assembled: dict[object, CodeType] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<program of {self.code.co_qualname}>"

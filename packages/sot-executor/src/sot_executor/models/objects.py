@@ -222,12 +222,10 @@ def new_weak_reference(t: Trace, referent: Value, /) -> Value:
 
 @models(vars(weakref.ref)["__call__"])
 def dereference(t: Trace, reference: Value, /) -> Value:
-    if not reference.is_fresh:
-        referent = t.query(weakref.ref.__call__, reference)
-        if isinstance(referent.origin, Argument) and not lifetimes.is_held(t, referent):
-            raise reasons.OPAQUE_OBJECT(what="whether an object that has been dropped is still alive")
-        return referent
-    return reference.parts() or const(None)
+    referent = (reference.parts() or const(None)) if reference.is_fresh else t.query(weakref.ref.__call__, reference)
+    if isinstance(referent.origin, Argument) and not lifetimes.is_held(t, referent):
+        raise reasons.OPAQUE_OBJECT(what="whether an object that has been dropped is still alive")
+    return referent
 
 
 @models(vars(object)["__reduce_ex__"])

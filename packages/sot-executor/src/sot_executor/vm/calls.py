@@ -10,6 +10,7 @@ from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
     FunctionType,
+    GeneratorType,
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -60,6 +61,8 @@ def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_K
         raise opaque(obj)  # the arguments do not fit the model
     if (polyfill := substitutes.get(obj)) is not None:
         _check_receiver(t, callee, args)
+        for arg in args:
+            refuse_opaque_iterator(arg)
         return enter(t, t.fixed(polyfill), args, kwargs)
     cls = t.type_of(callee)
     if (caller := callers.get(cls)) is not None:
@@ -105,6 +108,15 @@ def opaque(obj: Any) -> reasons.Stop:
         return reasons.OPAQUE_CALL(name=cpython.name_of(obj))
     name = obj.__qualname__.removeprefix("PyCapsule.") if type(obj) in _NAMED else ""
     return reasons.OPAQUE_CALL(name=name or f"a {cpython.name_of(type(obj))}")
+
+
+def refuse_opaque_iterator(value: Value) -> None:
+    """Before a polyfill loops over `value`: one break for the whole loop is far cheaper than one for each item."""
+    cls = type(value.obj)
+    advance = cpython.class_attribute(cls, "__next__")
+    followed = value.parts is not None if cls is GeneratorType else models.get(advance)
+    if type(advance) is WrapperDescriptorType and not followed:
+        raise opaque(advance)
 
 
 def _check_receiver(t: Trace, callee: Value, args: Sequence[Value]) -> None:
