@@ -26,6 +26,7 @@ PACKAGES = {folder.name: folder for folder in sorted((ROOT / "packages").glob("s
 PROJECTS = {**PACKAGES, "sot": ROOT}
 C_EXTENSIONS = {"sot-hook": "tests/hook", "sot-guards": "tests/guards"}
 CONFORMANCE = "tests/conformance/run.py"
+FUZZ_PROGRAMS = 6700  # on each Python
 QUICKSTART = ROOT / "examples" / "quickstart.py"
 DIST = ROOT / "dist"
 
@@ -131,6 +132,21 @@ def asan(session: nox.Session, package: str) -> None:
         "PYTHONMALLOC": "malloc",  # its own allocator would hide objects from the sanitizer
     }
     session.run("pytest", "-q", "--capture=sys", C_EXTENSIONS[package], *session.posargs, env=sanitized)
+
+
+@nox.session(python=PYTHONS, default=False)
+def fuzz(session: nox.Session) -> None:
+    """Compare random programs with eager code, other ones on each Python. Arguments go to their runner."""
+    install_project(session)
+    first = PYTHONS.index(str(session.python)) * FUZZ_PROGRAMS
+    session.run("python", "tests/fuzz/run.py", f"--first={first}", f"--count={FUZZ_PROGRAMS}", *session.posargs)
+
+
+@nox.session(python=PYTHONS, default=False)
+def cpython(session: nox.Session) -> None:
+    """Run modules of CPython's own regression tests, translated. Arguments go to their runner."""
+    install_project(session)
+    session.run("python", "tests/cpython/run.py", *session.posargs)
 
 
 def install_tools(session: nox.Session, group: str) -> None:
