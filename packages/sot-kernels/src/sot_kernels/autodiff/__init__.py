@@ -1,0 +1,19 @@
+"""Reverse-mode derivatives of programs, to any order."""
+
+from sot_kernels.autodiff.reverse import ancestors, gradients
+from sot_kernels.autodiff.saving import Split, split
+from sot_kernels.autodiff.sums import sum_to
+from sot_kernels.autodiff.tape import Step, backpropagate, differentiate, history, record
+
+__all__ = [
+    "Split",
+    "Step",
+    "ancestors",
+    "backpropagate",
+    "differentiate",
+    "gradients",
+    "history",
+    "record",
+    "split",
+    "sum_to",
+]

@@ -1,0 +1,51 @@
+"""Differentiating an expression, one primitive at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from sot_kernels.autodiff.rules import RULES
+from sot_kernels.autodiff.sums import add_up
+from sot_kernels.ir.primitives import require
+from sot_kernels.ir.program import Program
+from sot_kernels.ir.values import Value, reshape
+
+
+def gradients(result: Value, seed: Value, variables: Sequence[Value]) -> list[Value | None]:
+    """The gradient of `sum(result * seed)` for each variable, with `seed` held fixed. None stands for zero."""
+    varying = {variable for variable in variables if variable.is_float}
+    order = []
+    for value in ancestors([result]):
+        if value.is_float and not varying.isdisjoint(value.operands):
+            varying.add(value)
+            order.append(value)
+    terms: defaultdict[Value, list[Value]] = defaultdict(list, {result: [seed]})
+    for value in reversed(order):
+        if not terms[value]:
+            continue
+        require(value.op in RULES, f"{value.op} has no derivative")
+        pulled = RULES[value.op](add_up(terms[value]), value, *value.operands)
+        for operand, term in zip(value.operands, pulled, strict=True):
+            if term is not None and operand in varying:
+                terms[operand].append(term)
+    return [add_up(terms[variable]) if terms[variable] else None for variable in variables]
+
+
+def ancestors(values: Sequence[Value]) -> list[Value]:
+    """The values and all that they depend on, parameters included, oldest first."""
+    return Program((), values).body
+
+
+def substitute(values: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
+    """The same expressions of other parameters."""
+    new = dict(replacements)
+    for value in ancestors(values):
+        if value in new or not any(operand in new for operand in value.operands):
+            continue
+        operands = tuple(new.get(operand, operand) for operand in value.operands)
+        if value.op == "reshape":  # it may cancel against its new operand
+            new[value] = reshape(operands[0], value.shape)
+        else:
+            new[value] = Value(value.op, operands, value.attrs, value.type)
+    return [new.get(value, value) for value in values]
