@@ -209,7 +209,7 @@ class _Nest:
             for vector, total in enumerate(self.totals[store][: strip.vectors]):
                 old = total.get()
                 new = self._combine(store, parts[vector % len(parts)], old)
-                total.set(strip.mask.select(new, old) if strip.mask else new)
+                total.set(strip.mask.select(new, old) if strip.mask and not self.loop.is_scan else new)
         if self.loop.is_scan:
             self._store_totals(frame, strip)
 

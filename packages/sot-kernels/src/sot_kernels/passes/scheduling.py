@@ -51,7 +51,7 @@ def vector_axis(loop: Loop) -> int:
         return kept
     if is_near and not may_exceed(loop.shape[last], _FEW_TAPS) and may_exceed(loop.shape[kept], _FEW_TAPS):
         return kept  # as in pooling, where the last axis would leave most lanes idle
-    return min({last, kept}, key=lambda axis: (scattered_accesses(loop, axis), -axis))
+    return min({last, kept}, key=lambda axis: (scattered_accesses(loop, axis) + _gathers(loop, axis), -axis))
 
 
 def thin_remainder(loop: Loop, lanes: int) -> int:
@@ -66,6 +66,14 @@ def thin_remainder(loop: Loop, lanes: int) -> int:
 
 def scattered_accesses(loop: Loop, axis: int) -> int:
     return sum(access.buffer is not None and access.strides[axis] not in (0, 1) for access in loop.accesses)
+
+
+def _gathers(loop: Loop, axis: int) -> int:
+    """The loads whose displacement changes along the axis."""
+    varies: list[bool] = []
+    for instr in loop.body:
+        varies.append(any(a.strides[axis] != 0 for a in instr.accesses) or any(varies[arg] for arg in instr.args))
+    return sum(instr.op == "load" and any(varies[arg] for arg in instr.args) for instr in loop.body)
 
 
 def _ordered(loop: Loop) -> Loop:

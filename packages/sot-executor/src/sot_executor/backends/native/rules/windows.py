@@ -8,10 +8,13 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from sot_executor.backends.native.rules.registry import Context, Ints, lowers, need
-from sot_kernels import Size, Value, ops
+from sot_kernels import Size, Value, ops, volume
 
 Layout: TypeAlias = Literal["NCHW", "NHWC", "NCDHW", "NDHWC"]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
+
+_FEW_PIXELS = 64
+_SMALL_FILTERS = 1 << 14  # elements
 
 
 def channels_first(
@@ -97,10 +100,18 @@ def conv_transpose(
     /,
 ) -> Value:
     def function(image: Value, space: Sequence[Size]) -> Value:
+        need(not _is_mostly_filters(context, image, filters, volume(space), volume(strides)))
         unplaced = list(map(ops.Slide, filters.shape[2:], image.shape[2:], strides, dilations))
         return ops.convolve_transposed(image, filters, _slides(context, space, unplaced, pads, how), space, groups)
 
     return channels_first(context, x, layout, function)
+
+
+def _is_mostly_filters(context: Context, image: Value, filters: Value, results: Size, phases: Size) -> bool:
+    """On a tiny image, sorting large filters into phases and multiplying padding cost more than Paddle's way."""
+    pixels = context.hint(volume(image.shape[2:]))
+    is_tiny = pixels * context.hint(image.shape[0]) < _FEW_PIXELS or context.hint(results - 2 * pixels * phases) > 0
+    return is_tiny and context.hint(filters.size) > _SMALL_FILTERS
 
 
 @lowers("pool2d", "pool3d")
