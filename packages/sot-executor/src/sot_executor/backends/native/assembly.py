@@ -8,14 +8,16 @@ from typing import Any
 
 import paddle
 
-from sot_executor.backends.native import exchange, portable
-from sot_executor.backends.native.caching import disk_cache
-from sot_executor.backends.native.regions import Region, partition
+from sot_executor.backends.native import exchange
+from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
+from sot_executor.backends.native.regions import Region
+from sot_executor.backends.native.training.builder import TrainingRegion
+from sot_executor.backends.native.training.compiled import compile_training
+from sot_executor.backends.native.training.planning import plan
 from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
 from sot_executor.graph.replay import mentions, write_node
 from sot_executor.graph.sizes import hint, product
 from sot_executor.script import Script, tuple_of
-from sot_kernels import compile_program
 
 _FEWEST_PORTABLE_NODES = 6  # a call without the exchange API costs about as much as replaying this many
 _FEWEST_PORTABLE_ELEMENTS = 1 << 15
@@ -28,10 +30,17 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
     if paddle.get_flags(list(_ASSUMED_FLAGS)) != _ASSUMED_FLAGS:
         return graph.replay
     parts: list[Region | Node] = []
-    for part in partition(graph, paddle.is_grad_enabled()):
+    for part in plan(graph, paddle.is_grad_enabled()):
         parts += part.nodes if isinstance(part, Region) and not _pays(part) else [part]
     if not any(isinstance(part, Region) for part in parts):
         return graph.replay
+
+    calls: dict[int, Bound] = {}
+    for position, part in enumerate(parts):
+        if isinstance(part, TrainingRegion):
+            parts[position], calls[position] = compile_training(part)
+        elif isinstance(part, Region):
+            calls[position] = bind_program(part.program, len(part.numbers))
 
     script = Script("native")
     touched = [_locals(part) for part in parts]
@@ -39,7 +48,7 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
     kept = {*graph.inputs, *graph.outputs}
     for position, part in enumerate(parts):
         if isinstance(part, Region):
-            _write_region(script, part, [name for name in graph.inputs if isinstance(name, Symbol)])
+            _write_region(script, part, calls[position], [name for name in graph.inputs if isinstance(name, Symbol)])
         else:
             write_node(script, part)
         # Not `del`: which of a region's names are bound depends on whether it ran or was replayed.
@@ -64,10 +73,8 @@ def _locals(part: Region | Node) -> list[Var]:
     return list(dict.fromkeys([*part.tensors, *part.outputs, *part.escaping, *views]))
 
 
-def _write_region(script: Script, region: Region, symbols: Sequence[Symbol]) -> None:
+def _write_region(script: Script, region: Region, call: Bound, symbols: Sequence[Symbol]) -> None:
     program = region.program
-    with disk_cache():
-        call = (exchange if exchange.is_available() else portable).bind(compile_program(program), len(region.numbers))
     arguments = ", ".join([*program.size_names, *map(str, (*region.numbers, *region.tensors))])
     inputs: list[Input] = [*symbols, *region.tensors]
     replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")
@@ -75,7 +82,7 @@ def _write_region(script: Script, region: Region, symbols: Sequence[Symbol]) -> 
     script.line(f"results_ = {script.constant(call, 'region')}({arguments})")
     if not program.updates:
         with script.block("if results_ is None"):
-            script.line(f"results_ = {script.constant(partial(_on_dense_copies, call), 'retry')}({arguments})")
+            script.line(f"results_ = {script.constant(partial(on_dense_copies, call), 'retry')}({arguments})")
     with script.block("if results_ is None"):
         replayed = f"{script.constant(replay, 'replay')}({', '.join(map(str, inputs))})"
         script.line(f"{tuple_of(map(str, region.escaping))} = {replayed}")
@@ -87,9 +94,3 @@ def _write_region(script: Script, region: Region, symbols: Sequence[Symbol]) -> 
                 script.line(f"{var}._bump_inplace_version()")
         for node in region.afterwards:
             write_node(script, node)
-
-
-def _on_dense_copies(call: Callable[..., tuple[Any, ...] | None], *args: Any) -> tuple[Any, ...] | None:
-    """Kernels read dense memory. Paddle's own ops copy any other tensor first, too."""
-    dense = [x.detach().clone() if isinstance(x, paddle.Tensor) and not x.is_contiguous() else x for x in args]
-    return call(*dense) if any(new is not old for new, old in zip(dense, args, strict=True)) else None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import paddle
 
-from sot_executor.backends.native.regions import partition
 from sot_executor.backends.native.rules import RULES
+from sot_executor.backends.native.training.planning import plan
 from sot_executor.graph import FunctionGraph, Node, Var
 
 
 def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
-    return {part: _why(part) for part in partition(graph, paddle.is_grad_enabled()) if isinstance(part, Node)}
+    return {part: _why(part) for part in plan(graph, paddle.is_grad_enabled()) if isinstance(part, Node)}
 
 
 def _why(node: Node) -> str:

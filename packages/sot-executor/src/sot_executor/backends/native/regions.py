@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.rules import RULES
-from sot_executor.backends.native.rules.registry import Context, Float, Lowered, UnsupportedError, View, need
+from sot_executor.backends.native.rules.registry import Context, Float, Lowered, Rule, UnsupportedError, View, need
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
 from sot_kernels import Dim, IRError, Program, Size, Value, dim, param
 
-_GRAD_MODE = "set_grad_enabled"
+GRAD_MODE = "set_grad_enabled"
 _LONGEST_VIEW_CHAIN = 32  # bounds the recursion through aliases
 
 
@@ -29,7 +29,8 @@ class Region:
     afterwards: list[Node]  # changes of mode, and views that escape: only Paddle can make those
 
 
-def partition(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Node]:
+def partition(graph: FunctionGraph, grad_enabled: bool, kind: type[Builder] | None = None) -> Iterator[Region | Node]:
+    kind = kind or Builder
     last_use = {name: position for position, node in enumerate(graph.nodes) for name in node.operands()}
     last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
     hints = {name.name: int(name.hint) for name in graph.inputs if isinstance(name, Symbol) and type(name.hint) is int}
@@ -40,21 +41,25 @@ def partition(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Nod
     def close(position: int) -> Iterator[Region | Node]:
         return builder.finish(lambda var: last_use.get(var, -1) >= position)
 
-    builder = _Builder(hint, last_use)
+    builder = kind(hint, last_use)
     for position, node in enumerate(graph.nodes):
-        if node.op == _GRAD_MODE:
+        if node.op == GRAD_MODE:
             grad_enabled = node.args[0] is not False
             builder.nodes.append(node)
         elif not builder.try_add(node, grad_enabled):
             yield from close(position)
-            builder = _Builder(hint, last_use)
+            builder = kind(hint, last_use)
             # What stood in the way may have been a view in the old region, which is a real tensor by now.
             if not (node.writes and builder.try_add(node, grad_enabled)):
                 yield node
     yield from close(len(graph.nodes))
 
 
-class _Builder:
+class Builder:
+    """Takes nodes that need no gradient, one at a time."""
+
+    rules: Mapping[str, Rule] = RULES
+
     def __init__(self, hint: Callable[[Size], int], used: Container[object]) -> None:
         self.nodes: list[Node] = []
         self._hint, self._used = hint, used
@@ -76,8 +81,8 @@ class _Builder:
         return True
 
     def _add(self, node: Node, grad_enabled: bool) -> None:
-        need(node.op in RULES and not node.renames and not node.stateful)
-        rule = RULES[node.op]
+        need(node.op in self.rules and not node.renames and not node.stateful)
+        rule = self.rules[node.op]
         operands = [name for name in node.operands() if isinstance(name, Var)]
         results = operands[:1] if rule.in_place else list(node.results())
         need(bool(results) and all(var.device == "cpu" for var in (*operands, *results)))
@@ -85,7 +90,7 @@ class _Builder:
             need(not grad_enabled or all(var.stop_gradient for var in operands))
             need(all(var is operands[0] for var in node.results()))
         else:
-            need(results[0].stop_gradient and results[0] not in operands)
+            need(self._accepts(results[0]) and results[0] not in operands)
 
         observed = param(results[0].dtype, _shape(results[0]))  # raises for a type that the IR lacks
         context = Context(observed.dtype, observed.shape, self._hint)
@@ -97,6 +102,9 @@ class _Builder:
             self._define(context, node, results, lowered)
         self._checks += context.checks
         self._nonnegative.update(dict.fromkeys(context.nonnegative))
+
+    def _accepts(self, result: Var) -> bool:
+        return result.stop_gradient
 
     def _overwrite(self, context: Context, operands: Sequence[Var], value: Lowered) -> None:
         assert isinstance(value, Value)
@@ -150,7 +158,7 @@ class _Builder:
 
         storages = {var: self._aliases[var].storage for var in (*self._tensors, *outputs)}
         updates = {value: storages[var].contents for var, value in self._tensors.items() if storages[var].writes}
-        afterwards = _without_idle_modes([node for node in self.nodes if node in views or node.op == _GRAD_MODE])
+        afterwards = _without_idle_modes([node for node in self.nodes if node in views or node.op == GRAD_MODE])
         if not (outputs or updates or self._checks):
             yield from self.nodes
             return
@@ -177,7 +185,7 @@ def _confirm(context: Context, value: Value, var: Var) -> None:
 def _without_idle_modes(nodes: Sequence[Node]) -> list[Node]:
     """Of several changes of mode in a row, only the last matters."""
     following = [*nodes[1:], None]
-    return [a for a, b in zip(nodes, following, strict=False) if not (b and a.op == b.op == _GRAD_MODE)]
+    return [a for a, b in zip(nodes, following, strict=False) if not (b and a.op == b.op == GRAD_MODE)]
 
 
 def _shape(var: Var) -> tuple[Size, ...]:

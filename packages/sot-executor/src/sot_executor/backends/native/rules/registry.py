@@ -111,6 +111,10 @@ class Rule:
     in_place: bool  # the result is the new contents of the first argument
 
     def __call__(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> Lowered:
+        bound = self.bind(context, args, kwargs)
+        return self.function(*bound.args, **bound.kwargs)
+
+    def bind(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> inspect.BoundArguments:
         signature, annotations = _contract(self.function)
         given = {name: arg for name, arg in kwargs.items() if name != "name" and (name != "out" or arg is not None)}
         if len(args) == len(signature.parameters) and args[-1] is None:  # layers pass `name` by position
@@ -120,7 +124,7 @@ class Rule:
         except TypeError as error:
             raise UnsupportedError from error
         need(all(_fits(arg, annotations[name]) for name, arg in bound.arguments.items()))
-        return self.function(*bound.args, **bound.kwargs)
+        return bound
 
 
 RULES: dict[str, Rule] = {}

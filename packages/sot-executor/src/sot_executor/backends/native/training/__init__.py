@@ -1,0 +1,9 @@
+"""Regions that need gradients: compiled backward passes, hung on Paddle's own autograd engine.
+
+Importing a module of derivatives registers them.
+"""
+
+from sot_executor.backends.native.training import elementwise, images, layers
+from sot_executor.backends.native.training.registry import DERIVATIVES, OWN_RULES
+
+__all__ = ["DERIVATIVES", "OWN_RULES", "elementwise", "images", "layers"]

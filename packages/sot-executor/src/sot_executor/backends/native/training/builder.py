@@ -1,0 +1,202 @@
+"""Regions whose nodes autograd would record, and the pieces that their backward pass is cut into.
+
+A piece is the part of the history that only one tensor's gradient passes through, so it can be one node of
+Paddle's graph. Cutting at every tensor that leaves the region, and wherever two such tensors share a past, gives
+each piece the very edges that eager's nodes have together.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from sot_executor.backends.native.aliases import Alias, Storage
+from sot_executor.backends.native.regions import GRAD_MODE, Builder, Region
+from sot_executor.backends.native.rules import RULES
+from sot_executor.backends.native.rules.registry import Context, Lowered, Rule, View, need
+from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
+from sot_executor.backends.native.training.registry import Gradients
+from sot_executor.graph import Node, Var
+from sot_executor.graph.ir import map_leaves
+from sot_kernels import Size, Value, ops
+from sot_kernels.autodiff import Step, gradients, history, record, sum_to
+
+
+@dataclass(frozen=True)
+class Piece:
+    root: Var
+    sources: list[Var]
+    steps: list[Step]  # the root's first
+
+
+@dataclass(frozen=True)
+class TrainingRegion(Region):
+    pieces: list[Piece]  # oldest first
+    steps: Mapping[Var, Step]
+    kept: Mapping[Step, Sequence[Step]]  # what Paddle's node for each step would keep
+    aliases: Mapping[Step, Alias]
+    exposed: Mapping[Storage, Var]  # memory that other code can write: the inputs', and the outputs'
+    hint: Callable[[Size], int]
+
+
+class TrainingBuilder(Builder):
+    rules: Mapping[str, Rule] = ChainMap(OWN_RULES, RULES)
+
+    def __init__(self, hint: Callable[[Size], int], used: Container[object]) -> None:
+        super().__init__(hint, used)
+        self._steps: dict[Var, Step] = {}
+        self._kept: dict[Step, list[Step]] = {}
+        self._pinned: set[Storage] = set()  # a write to these would change what the backward pass does
+        self._unversioned: defaultdict[Storage, int] = defaultdict(int)
+
+    def _add(self, node: Node, grad_enabled: bool) -> None:
+        rule = self.rules.get(node.op)
+        if rule and not rule.in_place and not all(var.stop_gradient for var in node.results()):
+            need(grad_enabled and node.op in DERIVATIVES)
+        super()._add(node, grad_enabled)
+
+    def _accepts(self, result: Var) -> bool:
+        return True
+
+    def _overwrite(self, context: Context, operands: Sequence[Var], value: Lowered) -> None:
+        need(self._aliases[operands[0]].storage not in self._pinned)
+        super()._overwrite(context, operands, value)
+
+    def _define(self, context: Context, node: Node, results: Sequence[Var], lowered: Lowered) -> None:
+        given = _listed(lowered)
+        # A rule for an op that also writes gives the new contents last.
+        given, contents = given[: len(given) - len(node.writes)], given[len(given) - len(node.writes) :]
+        targets = [self._aliases[var] for var in node.writes]
+        storages = {alias.storage for alias in targets}
+        need(len(storages) == len(targets) and not storages & self._pinned)
+        need(all(alias.parent is None and not alias.storage.maybe_copied for alias in targets))
+        steps, kept = ({}, {}) if results[0].stop_gradient else self._record(context, node, results, given)
+
+        super()._define(context, node, results, cast(Lowered, given))
+        for alias, value in zip(targets, contents, strict=True):
+            assert isinstance(value, Value)
+            alias.write(value)
+            self._unversioned[alias.storage] += 1
+        self._steps |= steps
+        self._kept |= kept
+        self._pinned.update(self._aliases[var].storage for var in steps)
+
+    def _record(
+        self, context: Context, node: Node, results: Sequence[Var], given: Sequence[Value | View]
+    ) -> tuple[dict[Var, Step], dict[Step, list[Step]]]:
+        """The steps of the node's operands and results. Nothing changes yet, since the node may still be refused."""
+        names = [name for name in node.operands() if isinstance(name, Var)]
+        steps = {var: self._steps.get(var) or Step(self._aliases[var].read(), not var.stop_gradient) for var in names}
+        operands = [steps[var] for var in names]
+        need(any(step.varies for step in operands))
+        kept = {}
+        for position, (var, item) in enumerate(zip(results, given, strict=False)):
+            if var not in self._used:
+                continue
+            call = _Call(self, context, node, position, operands)
+            step = record(item.read(operands[0].value) if isinstance(item, View) else item, operands, call.derivative)
+            # Paddle would give a gradient, if only of zeros, where we have none.
+            need(not var.stop_gradient and len(step.edges) == sum(operand.varies for operand in operands))
+            steps[var], kept[step] = step, call.kept(step)
+        return steps, kept
+
+    def arguments(self, node: Node, tensors: Sequence[Value]) -> tuple[Sequence[object], dict[str, object]]:
+        """As a rule takes them, but with these values for the tensors."""
+        remaining = iter(tensors)
+        args, values = map_leaves(
+            lambda leaf: next(remaining) if isinstance(leaf, Var) else self._argument(leaf),
+            (node.args, tuple(node.kwargs.values())),
+        )
+        return args, dict(zip(node.kwargs, values, strict=True))
+
+    def finish(self, escapes: Callable[[Var], bool]) -> Iterator[Region | Node]:
+        for part in super().finish(escapes):
+            yield self._with_pieces(self._with_versions(part)) if isinstance(part, Region) else part
+
+    def _with_versions(self, region: Region) -> Region:
+        versions = {var: n - self._unversioned[self._aliases[var].storage] for var, n in region.versions.items()}
+        return dataclasses.replace(region, versions=versions)
+
+    def _with_pieces(self, region: Region) -> Region:
+        steps = self._steps
+        roots = {steps[var] for var in region.outputs if var in steps and steps[var].edges}
+        if not roots:
+            return region
+        views = [node for node in region.afterwards if node.op != GRAD_MODE]
+        made_by_paddle = {steps[var] for node in views for var in node.results() if var in steps}
+        names = {step: var for var, step in steps.items()}
+        pieces = [
+            Piece(names[members[0]], [names[step] for step in sources], members)
+            for members, sources in _cut(roots, made_by_paddle)
+        ]
+        hidden = [piece.root for piece in pieces if steps[piece.root] not in roots]
+        outputs = [*region.program.outputs, *(steps[var].value for var in hidden)]
+        fields: dict[str, Any] = vars(region) | {
+            "program": dataclasses.replace(region.program, outputs=outputs),
+            "outputs": [*region.outputs, *hidden],
+        }
+        storages = {self._aliases[var].storage: var for var in (*region.tensors, *region.outputs)}
+        return TrainingRegion(
+            **fields,
+            pieces=pieces,
+            steps=steps,
+            kept=self._kept,
+            aliases={step: self._aliases[var] for var, step in steps.items()},
+            exposed=storages,
+            hint=self._hint,
+        )
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One result of a node, as the table of derivatives sees it."""
+
+    builder: TrainingBuilder
+    context: Context
+    node: Node
+    position: int
+    operands: Sequence[Step]
+
+    def derivative(self, g: Value, out: Value, tensors: Sequence[Value]) -> Sequence[Value | None]:
+        row, context = DERIVATIVES[self.node.op], dataclasses.replace(self.context, checks=[])
+        args, kwargs = self.builder.arguments(self.node, tensors)
+        varying = [x for x, step in zip(tensors, self.operands, strict=True) if step.varies]
+        if row.formula is None:
+            item = _listed(self.builder.rules[self.node.op](context, args, kwargs))[self.position]
+            pulled = gradients(item.read(tensors[0]) if isinstance(item, View) else item, g, varying)
+            return list(map(dict(zip(varying, pulled, strict=True)).get, tensors))
+        need(self.position == row.result)
+        found = cast(Gradients, row.formula(context, (g, out, *args), kwargs))
+        return [ops.cast(sum_to(found[x], x.shape), x.dtype) if x in found and x in varying else None for x in tensors]
+
+    def kept(self, result: Step) -> list[Step]:
+        _, out, *tensors = result.names
+        steps = dict(zip((out, *tensors), (result, *self.operands), strict=True))
+        bound = self.builder.rules[self.node.op].bind(self.context, *self.builder.arguments(self.node, tensors))
+        arguments = {**bound.arguments, "out": out}
+        named = map(arguments.get, DERIVATIVES[self.node.op].keeps(arguments).split())
+        return [steps[x] for x in named if isinstance(x, Value)]
+
+
+def _listed(lowered: Lowered) -> Sequence[Value | View]:
+    return [lowered] if isinstance(lowered, (Value, View)) else lowered
+
+
+def _cut(roots: set[Step], ends: set[Step]) -> list[tuple[list[Step], list[Step]]]:
+    """The steps and the sources of each piece."""
+    readers: defaultdict[Step, dict[Step, None]] = defaultdict(dict)  # the pieces that pass a step a gradient
+    members: defaultdict[Step, list[Step]] = defaultdict(list)
+    sources: defaultdict[Step, list[Step]] = defaultdict(list)
+    for step in history(roots, ends):
+        is_inside = bool(step.edges) and step not in ends
+        owner = step if step in roots or len(readers[step]) > 1 or not is_inside else next(iter(readers[step]))
+        for reader in readers[step] if owner is step else ():
+            sources[reader].append(step)
+        if is_inside:
+            members[owner].append(step)
+            for operand, _ in step.edges:
+                readers[operand][owner] = None
+    return [(members[root], sources[root]) for root in reversed(members)]

@@ -1,0 +1,127 @@
+"""Compiling the forward and backward programs of a region, and running them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sot_executor.backends.native.aliases import Alias
+from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
+from sot_executor.backends.native.regions import GRAD_MODE, Region
+from sot_executor.backends.native.training import bridge
+from sot_executor.backends.native.training.bridge import Tensor
+from sot_executor.backends.native.training.builder import Piece, TrainingRegion
+from sot_executor.backends.native.training.higher import Inputs, with_history
+from sot_executor.graph import Node, Var
+from sot_kernels import Program, Value, ops, param
+from sot_kernels.autodiff import Step, ancestors, backpropagate, split
+
+
+def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
+    """A region that can be written out like any other, and its forward call."""
+    # Tensors that other code can write are read when the backward pass runs, exactly where Paddle would read them.
+    live = {var: param(*value.type) for var, value in _visible(region).items()}
+    seeds = [param(*piece.steps[0].value.type) for piece in region.pieces]
+    passes = [_backward_pass(region, piece, seed, live) for piece, seed in zip(region.pieces, seeds, strict=True)]
+    parts = split(region.program, passes, region.hint)
+
+    forward = _Forward(region, parts.forward)
+    readable = [*live.values(), *parts.saved]
+    run = Var("run_", "object", ())  # one more output: what the pieces need from the forward call
+    attaching = {}
+    for piece, seed, results in zip(region.pieces, seeds, parts.backwards, strict=True):
+        read = set(ancestors(results))
+        reads = [position for position, value in enumerate(readable) if value in read]
+        program = Program([seed, *(readable[position] for position in reads)], results)
+        kept = {region.exposed.get(region.aliases[x].storage) for step in piece.steps for x in region.kept[step]}
+        watched = [position for position, var in enumerate(live) if var in kept]
+        backward = _Backward(region, piece, forward, bind_program(program, 0), program.size_names, reads, watched)
+        attaching[piece.root] = Node("attach", backward.attach, (run, piece.root, piece.sources), result=piece.root)
+
+    afterwards = []
+    for node in region.nodes:
+        afterwards += [node] if node.op == GRAD_MODE or node in region.afterwards else []
+        afterwards += [attaching[var] for var in node.results() if var in attaching]
+    outputs = [*region.outputs, run]
+    return dataclasses.replace(region, program=parts.forward, outputs=outputs, afterwards=afterwards), forward
+
+
+def _visible(region: TrainingRegion) -> dict[Var, Value]:
+    values = (*region.program.params[len(region.numbers) :], *region.program.outputs)
+    return dict(zip((*region.tensors, *region.outputs), values, strict=True))
+
+
+def _backward_pass(region: TrainingRegion, piece: Piece, seed: Value, live: Mapping[Var, Value]) -> list[Value]:
+    def read(step: Step, x: Step) -> Value:
+        alias = region.aliases[x]
+        if x not in region.kept[step] or alias.storage not in region.exposed or alias.storage.maybe_copied:
+            return x.value
+        return _read(alias, ops.reshape(live[region.exposed[alias.storage]], alias.storage.contents.shape))
+
+    sources = [region.steps[var] for var in piece.sources]
+    found = backpropagate(piece.steps[0], seed, set(sources), read)
+    return [found[step] for step in sources]
+
+
+def _read(alias: Alias, contents: Value) -> Value:
+    return alias.view.read(_read(alias.parent, contents)) if alias.parent and alias.view else contents
+
+
+@dataclass(slots=True)
+class _Run:
+    inputs: Inputs
+    readable: tuple[Tensor, ...]  # the inputs, the outputs and the saved tensors
+
+
+class _Forward:
+    def __init__(self, region: TrainingRegion, program: Program) -> None:
+        self.is_retired = False
+        self._program, self._call = program, bind_program(program, len(region.numbers))
+        self._first_tensor = len(program.size_names) + len(region.numbers)
+        self._outputs = len(region.outputs)
+        self._pack_hook = bridge.pack_hook()
+
+    def __call__(self, *args: Any) -> tuple[Any, ...] | None:
+        # Hooks on saved tensors count and order them, so they must see the ones that eager saves.
+        if self.is_retired or self._pack_hook:
+            return None
+        results = self._call(*args)
+        if results is None and not self._program.updates:
+            results = on_dense_copies(self._call, *args)
+        if results is None:
+            return None
+        tensors = list(map(bridge.frozen, args[self._first_tensor :]))
+        inputs = Inputs(self._program, args[: self._first_tensor], tensors, [x.inplace_version for x in tensors])
+        return (*results[: self._outputs], _Run(inputs, (*tensors, *results)))
+
+
+@dataclass(frozen=True)
+class _Backward:
+    region: TrainingRegion
+    piece: Piece
+    forward: _Forward
+    call: Bound
+    size_names: Sequence[str]
+    reads: Sequence[int]
+    watched: Sequence[int]
+
+    def attach(self, run: _Run, root: Tensor, sources: Sequence[Tensor]) -> Tensor:
+        pick: Callable[[int], Tensor] = run.readable.__getitem__
+        backward = partial(self._run, run.inputs, [*map(pick, self.reads)], [*map(bridge.frozen, sources)])
+        return bridge.attach(root, sources, [*map(pick, self.watched)], backward)
+
+    def _run(
+        self, inputs: Inputs, reads: Sequence[Tensor], sources: Sequence[Tensor], seed: Tensor, create_graph: bool
+    ) -> Sequence[Tensor]:
+        args = (*map(inputs.sizes().__getitem__, self.size_names), seed, *reads)
+        gradients = self.call(*args) or on_dense_copies(self.call, *args)
+        if gradients is None:
+            raise RuntimeError("a gradient or a saved tensor no longer has its dtype, shape or device")
+        if not create_graph:
+            return gradients
+        self.forward.is_retired = True  # from now on Paddle's own nodes do better
+        known = {self.region.steps[var]: tensor for var, tensor in zip(self.piece.sources, sources, strict=True)}
+        return with_history(inputs, self.piece.steps[0], known, seed, gradients)

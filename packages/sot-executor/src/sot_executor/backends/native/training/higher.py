@@ -1,0 +1,75 @@
+"""`create_graph` through a compiled backward pass.
+
+It is known only once that pass runs, and Paddle's engine cannot be entered again from there to rebuild its own
+nodes. So the gradients get a history from the same steps, which NumPy evaluates. That is slow, and happens once:
+the region then retires.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from sot_executor.backends.native.training import bridge
+from sot_executor.backends.native.training.bridge import Tensor
+from sot_kernels import Program, Value, evaluate, param
+from sot_kernels.autodiff import Step, ancestors, differentiate, history
+
+
+@dataclass(slots=True)
+class Inputs:
+    """The arguments of one run of a forward program."""
+
+    program: Program
+    scalars: Sequence[Any]  # the sizes, then the floats
+    tensors: Sequence[Tensor]
+    versions: Sequence[int]
+
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.program.size_names, self.scalars, strict=False))
+
+    def evaluate(self, values: Sequence[Value], seeds: Mapping[Value, Tensor]) -> list[Tensor]:
+        program, floats = self.program, self.scalars[len(self.program.size_names) :]
+        params = [value for value in ancestors(values) if value.op == "param"]
+        given = dict(zip(program.params, (*floats, *self.tensors), strict=True)) | dict(seeds)
+        versions = dict(zip(program.params[len(floats) :], self.versions, strict=True))
+        if any(x in program.updates or given[x].inplace_version != versions[x] for x in params if x in versions):
+            raise RuntimeError("a higher derivative needs an input of translated code that has been overwritten")
+        arrays = evaluate(Program(params, values), *(np.array(given[x]) for x in params), **self.sizes())
+        return [paddle.to_tensor(array, place=paddle.CPUPlace()) for array in arrays]
+
+
+def with_history(
+    inputs: Inputs, root: Step, sources: Mapping[Step, Tensor], seed: Tensor, gradients: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The `gradients` of `sources`, which came from the gradient `seed` of `root`, made differentiable."""
+    return _pull(inputs, {}, root, sources, list(sources), seed, create_graph=True, tensors=gradients)
+
+
+def _pull(
+    inputs: Inputs,
+    seeds: Mapping[Value, Tensor],
+    root: Step,
+    known: Mapping[Step, Tensor],
+    sources: Sequence[Step],
+    seed: Tensor,
+    create_graph: bool,
+    tensors: Sequence[Tensor] = (),
+) -> Sequence[Tensor]:
+    start = Step(param(*root.value.type), varies=seed.grad_fn is not None)
+    seeds, known = {**seeds, start.value: seed}, {**known, start: seed}
+    steps = [step for step in differentiate([(root, start)], sources, known) if step is not None]
+    tensors = tensors or inputs.evaluate([step.value for step in steps], seeds)
+    if not create_graph:
+        return tensors
+    results = []
+    for step, tensor in zip(steps, tensors, strict=True):
+        ends = [end for end in history([step], known) if end in known and end.varies]
+        backward = partial(_pull, inputs, seeds, step, known, ends)
+        results.append(bridge.attach(tensor, [known[end] for end in ends], (), backward) if ends else tensor)
+    return results

@@ -1,0 +1,34 @@
+"""Choosing where a compiled backward pass is worth its ties to Paddle's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sot_executor.backends.native.regions import GRAD_MODE, Region, partition
+from sot_executor.backends.native.training import bridge
+from sot_executor.backends.native.training.builder import TrainingBuilder, TrainingRegion
+from sot_executor.graph import FunctionGraph, Node
+
+# Rough prices, both ways, in microseconds.
+_FOR_A_PIECE, _FOR_A_SOURCE = 40, 6
+_FOR_A_NODE, _FOR_AN_ELEMENT = 10, 0.002
+
+
+def plan(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Node]:
+    """`partition`, with regions that need gradients among the parts."""
+    if bridge.pack_hook() is None:
+        yield from partition(graph, grad_enabled)
+        return
+    for part in partition(graph, grad_enabled, TrainingBuilder):
+        if isinstance(part, TrainingRegion) and not _pays(part):
+            yield from partition(FunctionGraph(graph.inputs, part.nodes, part.escaping), grad_enabled)
+        else:
+            yield part
+        for node in part.nodes if isinstance(part, Region) else [part]:
+            grad_enabled = node.args[0] is not False if node.op == GRAD_MODE else grad_enabled
+
+
+def _pays(region: TrainingRegion) -> bool:
+    steps = [step for piece in region.pieces for step in piece.steps]
+    gain = sum(_FOR_A_NODE + _FOR_AN_ELEMENT * region.hint(step.value.size) for step in steps)
+    return gain >= sum(_FOR_A_PIECE + _FOR_A_SOURCE * len(piece.sources) for piece in region.pieces)

@@ -1,0 +1,153 @@
+"""Each op's compiled gradient against Paddle's: its values, its kinks, and the tensors that it needs unchanged."""
+
+import math
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+
+KINKS = [0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 25.0, -100.0, 100.0, math.nan, math.inf, -math.inf]
+LABELS = paddle.to_tensor([2, -100, 0, 3])
+M = (4, 4)
+
+OF_ONE = {
+    **{name: getattr(paddle, name) for name in "exp expm1 log log1p sqrt rsqrt reciprocal square tanh erf".split()},
+    **{name: getattr(paddle, name) for name in "sin cos abs".split()},
+    **{name: getattr(F, name) for name in "sigmoid silu swish relu relu6 hardswish softsign gelu leaky_relu".split()},
+    **{name: getattr(F, name) for name in "elu hardtanh hardsigmoid softplus".split()},
+    "tanh gelu": lambda x: F.gelu(x, approximate=True),
+    "clip": lambda x: x.clip(0.0, 1.0),
+    "x ** 2": lambda x: x**2,
+    "x ** 0.5": lambda x: x**0.5,
+    "x ** 2.5": lambda x: x**2.5,
+    "x ** 1": lambda x: x**1,
+    "scaled": lambda x: 3 - (x * 2 + 1) / 4,
+    "2 / x": lambda x: 2 / x,
+}
+OF_TWO = {name: getattr(paddle, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")} | {
+    "where": lambda x, y: paddle.where(x > y, x, y)
+}
+
+OF_TENSORS = {
+    "broadcast": (lambda x, y, z: x * y / z, M, (4,), ()),
+    "promoted": (lambda x, y: x.astype("float64") * y, M, M),
+    "mixed sources": (lambda x, y: x.astype("float32") * y, (4, "float64"), (4,)),
+    "frozen factor": (lambda x, y: x * y.detach() + y, M, M),
+    "sum": (lambda x: x.sum(1), M),
+    "mean": (lambda x: x.mean([0, 2], keepdim=True), (2, 3, 4)),
+    "max with ties": (lambda x: x.clip(max=0.0).max(1), M),
+    "min": (lambda x: x.min(), M),
+    "logsumexp": (lambda x: x.logsumexp(0), M),
+    "softmax": (lambda x: F.softmax(x, 0), M),
+    "log_softmax": (F.log_softmax, M),
+    "matmul": (lambda x, y: paddle.matmul(y=y, x=x, transpose_y=True), (2, 3, 4), (2, 5, 4)),
+    "broadcast matmul": (paddle.matmul, (2, 1, 3, 4), (1, 3, 4, 2)),
+    "matrix times batch": (paddle.matmul, (3, 4), (2, 4, 2)),
+    "vector matmul": (paddle.matmul, (4,), M),
+    "linear": (F.linear, (2, 3, 4), M, (4,)),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, [4], w, b), (2, 3, 4), (4,), (4,)),
+    "plain layer_norm": (lambda x: F.layer_norm(x, [3, 4]), (2, 3, 4)),
+    "views": (lambda x: x.T.reshape([2, 8]).unsqueeze(0)[:, ::-1, 1::3].flatten() + 1, M),
+    "slices": (lambda x: x[0] + x[1:3].sum(0) + x[:, 2], M),
+    "unbind": (lambda x: paddle.add_n(x.unbind(1)), M),
+    "split": (lambda x: paddle.subtract(*x.split([2, 1, 1], 1)[::2]), M),
+    "joins": (lambda x, y: paddle.stack([paddle.concat([x, y]), paddle.concat([y, x])], 1), M, (2, 4)),
+    "copies": (lambda x: F.pad(x.tile([2, 1]).flip(0).triu(), [1, 0, 0, 2]).expand([2, 9, 6]).clone(), M),
+    "masked_fill": (lambda x, y: x.masked_fill(y > 0, 2.0), M, M),
+    "conv": (lambda x, w, b: F.conv2d(x, w, b, padding=1), (2, 3, 5, 4), (4, 3, 3, 3), (4,)),
+    "strided conv": (lambda x, w: F.conv2d(x, w, stride=2, padding=[0, 1], groups=2), (2, 4, 6, 7), (6, 2, 3, 2)),
+    "dilated conv": (lambda x, w: F.conv2d(x, w, stride=[1, 3], padding=2, dilation=2), (1, 2, 7, 9), (3, 2, 2, 3)),
+    "depthwise": (lambda x, w: F.conv2d(x, w, None, 1, "SAME", 1, 3, "NHWC"), (2, 5, 4, 3), (3, 1, 2, 3)),
+    "conv3d": (lambda x, w: F.conv3d(x, w, padding=1), (1, 2, 3, 3, 3), (2, 2, 2, 2, 2)),
+    "transposed conv": (lambda x, w: F.conv2d_transpose(x, w, stride=2, padding=1), (2, 2, 3, 4), (2, 3, 3, 2)),
+    "max pool with ties": (lambda x: F.max_pool2d(x.clip(max=0.0) + x * 0, 3, 2, 1), (2, 2, 5, 6)),
+    "average pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), (2, 2, 5, 6)),
+    "padded average": (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, exclusive=False), (2, 2, 5, 6)),
+    "adaptive pool": (lambda x: F.adaptive_avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 1), (2, 2, 4, 6)),
+    "group_norm": (lambda x, w, b: F.group_norm(x, 2, weight=w, bias=b), (2, 4, 3, 3), (4,), (4,)),
+    "cross_entropy": (lambda x: F.cross_entropy(x * 30, LABELS), M),
+    "soft labels": (lambda x, y: F.cross_entropy(x, y.detach().abs(), soft_label=True), M, M),
+    "binary": (lambda x, y: F.binary_cross_entropy_with_logits(x * 30, y.detach(), reduction="none"), M, M),
+}
+
+
+def leaf(data, dtype="float32"):
+    return paddle.to_tensor(np.array(data, dtype), stop_gradient=False)
+
+
+def random_leaf(shape):
+    x = paddle.randn(shape[:-1], shape[-1]) if "float64" in shape else paddle.randn(shape)
+    x.stop_gradient = False
+    return x
+
+
+def with_gradients(f, leaves):
+    out = f(*leaves)
+    return out, paddle.grad(out, leaves, paddle.randn(out.shape, out.dtype), allow_unused=True)
+
+
+def refusals(f, make_leaves):
+    """For each argument and then the result, whether overwriting it makes the backward pass fail."""
+    seen = []
+    for position in range(len(make_leaves()) + 1):
+        leaves = make_leaves()
+        tensors = [x * 1 for x in leaves]
+        tensors.append(f(*tensors))
+        loss = tensors[-1].sum()
+        with paddle.no_grad():
+            tensors[position].scale_(-2.0)
+        try:
+            seen.append(paddle.grad(loss, leaves, allow_unused=True))
+        except RuntimeError as error:
+            seen.append("inplace operation" in str(error))
+    return seen
+
+
+@pytest.mark.parametrize("name", OF_ONE)
+def test_function_of_one_tensor(trained, name):
+    # At infinity, Paddle's vectorised root and exponential are not what its scalar ones are.
+    data = [*KINKS[: -2 if name in ("sqrt", "rsqrt", "silu") else None], *np.linspace(-4, 4, 14)]
+    trained(OF_ONE[name]).agrees(lambda f: (with_gradients(f, [leaf(data)]), refusals(f, lambda: [leaf(data)])))
+
+
+@pytest.mark.parametrize("name", OF_TWO)
+def test_function_of_two_tensors(trained, name):
+    def leaves():
+        return [leaf(grid) for grid in np.meshgrid(KINKS, KINKS)]
+
+    trained(OF_TWO[name]).agrees(lambda f: (with_gradients(f, leaves()), refusals(f, leaves)))
+
+
+@pytest.mark.parametrize("name", OF_TENSORS)
+def test_op_on_random_tensors(trained, name):
+    function, *shapes = OF_TENSORS[name]
+
+    def leaves():
+        return [random_leaf(shape) for shape in shapes]
+
+    trained(function).agrees(lambda f: (with_gradients(f, leaves()), refusals(f, leaves)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "training"),
+    [((3, 4, 2, 5), "NCHW", True), ((3, 2, 5, 4), "NHWC", True), ((5, 4), "NC", True), ((3, 4, 2, 5), "NCHW", False)],
+)
+def test_batch_norm_and_its_running_statistics(trained, shape, layout, training):
+    def function(x, weight, bias, mean, variance):
+        twice = [F.batch_norm(y, mean, variance, weight, bias, training, 0.8, data_format=layout) for y in (x, x * x)]
+        return twice[0] * twice[1]
+
+    def scenario(f):
+        statistics = paddle.randn([4]), paddle.rand([4]) + 0.5
+
+        def leaves():
+            return [random_leaf(size) for size in (shape, (4,), (4,))]
+
+        def with_statistics(*xs):
+            return f(*xs, *statistics)
+
+        results = with_gradients(with_statistics, leaves()), refusals(with_statistics, leaves)
+        return results, statistics, [x.inplace_version for x in statistics]
+
+    trained(function).agrees(scenario, atol=1e-4)
