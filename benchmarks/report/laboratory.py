@@ -90,7 +90,7 @@ class Laboratory:
             "SOT_CACHE_DIR": str(cache or self.scratch / "kernels"),
             "TORCHINDUCTOR_CACHE_DIR": str(self.scratch / "inductor"),
             "PYTHONPYCACHEPREFIX": str(self.scratch / "bytecode"),
-            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONDONTWRITEBYTECODE": "",  # for PyTorch
             "KMP_BLOCKTIME": "1",  # ms: or idle threads of eager would spin through the next contender's turn
         }
         with mock.patch.dict(os.environ, inherited | ours | (TUNED if tuned else {}), clear=True):

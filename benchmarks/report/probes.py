@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import compileall
 import gc
-import importlib
 import re
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,17 +19,18 @@ _MIB = 1024  # of the KiB that Linux reports
 
 
 def write_bytecode() -> None:
-    """Paddle's, which `bench.load_suite` would not write, and that of the modules which sot imports late."""
-    warnings.simplefilter("ignore")
-    importlib.import_module("paddle")
+    """Of all that the contenders import. Python is told not to, and would compile it again in every process."""
     load_workloads()
-    _add_one("sot")
+    for contender in bench.CONTENDERS:
+        _add_one(contender)
+    for module in list(sys.modules.values()):
+        if isinstance(source := getattr(module, "__file__", None), str):
+            compileall.compile_file(source, quiet=2)
 
 
 def load_workloads(threads: int = 1) -> None:
     for folder in SUITES:
         bench.load_suite(folder, threads)
-    sys.dont_write_bytecode = False  # or every process would compile what it imports while it is timed
 
 
 def take_turns(names: Sequence[str], contenders: Sequence[str], threads: int) -> dict[str, Any]:
