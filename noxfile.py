@@ -103,6 +103,16 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHONS[0], default=False)
+def libraries(session: nox.Session) -> None:
+    """Install published model libraries, then check and time their models. Arguments go to benchmarks/bench.py."""
+    install_project(session, "pip")
+    folder = session.cache_dir / "libraries"
+    session.run("python", "benchmarks/thirdparty.py", folder)
+    options = ["--suite", "benchmarks/libraries", "--tuned", "--contenders", "eager,sot", *session.posargs]
+    session.run("python", "benchmarks/bench.py", *options, env={"MODEL_LIBRARIES": str(folder)})
+
+
+@nox.session(python=PYTHONS[0], default=False)
 def oldest_paddle(session: nox.Session) -> None:
     """Run the tests and the conformance cases on the oldest supported Paddle."""
     install_tools(session, "test")

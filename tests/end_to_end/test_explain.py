@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 import sot
-from sot_executor import progress, reasons
+from sot_executor import progress
 from sot_executor.explanation import reference
 
 
@@ -96,10 +96,9 @@ def test_the_page_is_self_contained_and_users_text_stays_text():
         assert '<script>alert("source")</script>' in page.text and "'<img src=x>'" in page.text
 
 
-def test_the_page_of_reasons_is_current():
-    page = Path(__file__).parents[2] / "docs" / "graph-breaks.md"
-    assert page.read_text(encoding="utf-8") == reference.render()
-    assert all(f"`{name}`" in reference.render() for name in reasons.REASONS)
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_generated_pages_are_current(name):
+    assert (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8") == reference.PAGES[name]()
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,18 @@ def test_marked_code_is_left_to_the_interpreter(mark):
         assert Marked()(paddle.ones([1]))[1] is False
 
 
+def test_paddles_not_to_static_in_an_installed_library_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "marked_library-1.0.dist-info").mkdir()
+    (tmp_path / "marked_library").mkdir()
+    (tmp_path / "marked_library" / "__init__.py").write_text(
+        "import paddle\n@paddle.jit.not_to_static\ndef f(x):\n    return x + 1"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import marked_library
+
+    assert sot.symbolic_translate(marked_library.f, fullgraph=True)(paddle.ones([1])).item() == 2
+
+
 def test_only_functions_and_layer_classes_can_be_marked():
     with pytest.raises(TypeError, match="not Net"):
         sot.force_dynamic(Net())

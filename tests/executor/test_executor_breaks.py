@@ -234,3 +234,20 @@ def test_an_interrupt_unwinds_the_users_frames_and_caches_nothing(monkeypatch, c
     assert paddle.is_grad_enabled()
     assert fast(paddle.ones([2]), [])[0].tolist() == [9, 9]
     assert (sot.stats().graphs, sot.stats().internal_errors) == (1, 0)
+
+
+def test_a_cache_keyed_by_pairs_of_tensors_needs_no_break(same_as_eager):
+    def f(cache, x, y):
+        for key in ((x, y), (x + 1, y), (x, y)):
+            if key not in cache:
+                cache[key] = key[0] * key[1]
+        return cache[x, y], len(cache)
+
+    def scenario(jit):
+        x, y, shared = paddle.rand([2]), paddle.rand([2]), {}
+        return [
+            jit(f)(cache, *pair) for cache, pair in [({}, (x, y)), (shared, (y, x)), (shared, (x, y)), (shared, (y, x))]
+        ]
+
+    same_as_eager(scenario)
+    assert sot.explain(lambda cache, x, y: (x, y) in cache or (x + 1, y) in cache)({}, *signs()[:2]).breaks == []

@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from sot_executor import cpython, reasons
-from sot_executor.polyfills.opcodes import build_dict
+from sot_executor.polyfills.opcodes import build_dict, build_tuple
 from sot_executor.trace import classes
 from sot_executor.trace.atoms import is_atom_type, is_literal
 from sot_executor.trace.fields import plain
@@ -213,10 +213,13 @@ def _before_change(container: Value) -> Entries:
 def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool = False) -> Value | None:
     if key.is_fresh and type(name) is Identity:
         return None
-    if key.is_fresh:
-        if not is_literal(name):
-            raise reasons.OPAQUE_OBJECT(what="a new tuple of objects as a key")
+    if key.is_fresh and is_literal(name):
         key = const(name)
+    elif key.is_fresh:  # a tuple of objects
+        members = items(t, key)
+        if any(member.is_fresh and type(token(t, member)) is Identity for member in members):
+            return None
+        key = t.query(build_tuple, *members)
     storage = storage_of(type(container.obj))
     if not issubclass(storage, dict):
         if listed or (container.known and storage is frozenset):

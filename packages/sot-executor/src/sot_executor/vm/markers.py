@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Collection
+from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
@@ -50,8 +51,16 @@ def is_marked(function: FunctionType, receiver: object) -> bool:
     return any(_is_marked(cls, cpython.namespace_of(cls), "break_graph_layer_classes") for cls in classes)
 
 
-def _is_marked(target: object, attributes: Any, paddles_list: str) -> bool:
+def _is_marked(target: Any, attributes: Any, paddles_list: str) -> bool:
     listed: Collection[object] = getattr(sys.modules.get(_PADDLES_LISTS), paddles_list, ())
+    if id(target) in _marked or any(target is each for each in listed):
+        return True
     # Paddle's `unified` sets the flag SOT too, and means only that the function needs no help.
     skipped = getattr(attributes.get(_PADDLES_MARK), "skip_transform_mode", None)
-    return id(target) in _marked or any(target is each for each in listed) or getattr(skipped, "name", None) == "AST"
+    return getattr(skipped, "name", None) == "AST" and not _is_installed(target.__module__)
+
+
+def _is_installed(module: str) -> bool:
+    """A library uses `not_to_static` to get round Paddle's source converter, and its users cannot take the mark off."""
+    package = sys.modules.get(module.partition(".")[0])
+    return any(any(Path(folder).parent.glob("*.dist-info")) for folder in getattr(package, "__path__", ()))

@@ -24,6 +24,7 @@ def _problems(graph: FunctionGraph, node: Node) -> dict[str, bool]:
     return {
         "draws random numbers": node.random,
         "changes a mode": node.stateful and node.op != GRAD.op,
+        "calls `paddle.grad`": node.op == "grad",
         "checks a condition": node.op == "expect",
         "takes a float that varies": any(isinstance(x, Symbol) and isinstance(x.hint, float) for x in operands),
         "takes an object": any(isinstance(x, Opaque) and x.kind != "ndarray" for x in operands),
