@@ -7,6 +7,7 @@ from sot_executor.models import (  # noqa: F401
     composites,
     conversions,
     dicts,
+    gradients,
     iteration,
     modes,
     objects,

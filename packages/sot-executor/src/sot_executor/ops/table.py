@@ -208,6 +208,7 @@ _NETWORKS = {
     "rms_norm": Rule(networks.rms_norm, 2),
     "batch_norm": Rule(networks.channel_norm, 5, view=True, writes=(1, 2)),  # the running statistics, despite its name
     **_rows("group_norm instance_norm", networks.channel_norm, tensors=3),
+    "fused_softmax_mask_upper_triangle": Rule(signature("bhnn->bhnn")),
     "kldiv_loss": Rule(networks.kl_divergence, 2),
     "label_smooth": Rule(networks.label_smooth, 2),
     **_signatures({"log_loss": "n1,n1->n1"}),
@@ -256,6 +257,7 @@ _ON_OBJECTS = {
     "Tensor.detach_": Rule(like_first),
     "Tensor.stop_gradient": Rule(common.nothing),
     "expect": Rule(common.nothing, fallible=True),
+    "grad": Rule(common.each_of_first, ANY),
     "py_layer": Rule(common.each_of_first, ANY, view=True, fallible=True),
 }
 _DATA_DEPENDENT = """

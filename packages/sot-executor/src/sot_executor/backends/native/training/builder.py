@@ -21,8 +21,9 @@ from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
 from sot_executor.backends.native.training.registry import Gradients
 from sot_executor.graph import Node, Var
 from sot_executor.graph.ir import map_leaves
+from sot_executor.ops.gradients import GRAD
 from sot_kernels import Size, Value, ops
-from sot_kernels.autodiff import Step, gradients, history, record, sum_to
+from sot_kernels.autodiff import Step, differentiate, gradients, history, record, sum_to
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Piece:
 class TrainingRegion(Region):
     pieces: list[Piece]  # oldest first
     steps: Mapping[Var, Step]
+    origins: Mapping[Step, Node]
     kept: Mapping[Step, Sequence[Step]]  # what Paddle's node for each step would keep
     aliases: Mapping[Step, Alias]
     exposed: Mapping[Storage, Var]  # memory that other code can write: the inputs', and the outputs'
@@ -48,11 +50,15 @@ class TrainingBuilder(Builder):
     def __init__(self, hint: Callable[[Size], int], used: Container[object]) -> None:
         super().__init__(hint, used)
         self._steps: dict[Var, Step] = {}
+        self._origins: dict[Step, Node] = {}
         self._kept: dict[Step, list[Step]] = {}
         self._pinned: set[Storage] = set()  # a write to these would change what the backward pass does
         self._unversioned: defaultdict[Storage, int] = defaultdict(int)
 
     def _add(self, node: Node, grad_enabled: bool) -> None:
+        if node.op == GRAD:
+            self._add_gradients(node, *node.args[:3])
+            return
         rule = self.rules.get(node.op)
         if rule and not rule.in_place and not all(var.stop_gradient for var in node.results()):
             need(grad_enabled and node.op in DERIVATIVES)
@@ -80,8 +86,34 @@ class TrainingBuilder(Builder):
             assert isinstance(value, Value)
             alias.write(value)
             self._unversioned[alias.storage] += 1
+        self._commit(node, steps, kept)
+
+    def _add_gradients(self, node: Node, inputs: Sequence[Var], outputs: Sequence[Var], seeds: Sequence[Var]) -> None:
+        need(all(var in self._steps and var not in outputs for var in inputs))
+        need(all(var in self._steps and self._steps[var].edges for var in outputs))
+        need(all((seed.dtype, seed.shape) == (y.dtype, y.shape) for seed, y in zip(seeds, outputs, strict=False)))
+        steps, roots = {var: self._step(var) for var in seeds}, [self._steps[var] for var in outputs]
+        starts = [steps[var] for var in seeds] or [Step(ops.const(1, *y.value.type), varies=False) for y in roots]
+        found = differentiate(list(zip(roots, starts, strict=True)), [self._steps[var] for var in inputs])
+        results: dict[Var, Step] = {}
+        for var, step in zip(node.result, found, strict=True):
+            need((var is None) == (step is None))
+            if step is not None:
+                need(var.stop_gradient or (step.varies and step not in results.values()))
+                results[var] = Step(step.value, varies=False) if var.stop_gradient else step
+        # The nodes of gradients keep what the nodes that they came from keep.
+        held = {*starts[: len(seeds)], *(x for some in self._kept.values() for x in some)}
+        fresh = [step for step in history(results.values()) if step.edges and step not in self._kept]
+        self._aliases |= {var: Alias(Storage(var, step.value)) for var, step in results.items()}
+        self._commit(node, steps | results, {step: [x for x in step.operands if x in held] for step in fresh})
+
+    def _step(self, var: Var) -> Step:
+        return self._steps.get(var) or Step(cast(Value, self._argument(var)), not var.stop_gradient)
+
+    def _commit(self, node: Node, steps: Mapping[Var, Step], kept: Mapping[Step, list[Step]]) -> None:
         self._steps |= steps
         self._kept |= kept
+        self._origins |= dict.fromkeys(kept, node)
         self._pinned.update(self._aliases[var].storage for var in steps)
 
     def _record(
@@ -89,7 +121,7 @@ class TrainingBuilder(Builder):
     ) -> tuple[dict[Var, Step], dict[Step, list[Step]]]:
         """The steps of the node's operands and results. Nothing changes yet, since the node may still be refused."""
         names = [name for name in node.operands() if isinstance(name, Var)]
-        steps = {var: self._steps.get(var) or Step(self._aliases[var].read(), not var.stop_gradient) for var in names}
+        steps = {var: self._step(var) for var in names}
         operands = [steps[var] for var in names]
         need(any(step.varies for step in operands))
         kept = {}
@@ -121,17 +153,20 @@ class TrainingBuilder(Builder):
         return dataclasses.replace(region, versions=versions)
 
     def _with_pieces(self, region: Region) -> Region:
-        steps = self._steps
+        steps = dict(self._steps)
         roots = {steps[var] for var in region.outputs if var in steps and steps[var].edges}
-        if not roots:
+        if not roots and all(node.op != GRAD for node in region.nodes):
             return region
         views = [node for node in region.afterwards if node.op != GRAD_MODE]
         made_by_paddle = {steps[var] for node in views for var in node.results() if var in steps}
         names = {step: var for var, step in steps.items()}
-        pieces = [
-            Piece(names[members[0]], [names[step] for step in sources], members)
-            for members, sources in _cut(roots, made_by_paddle)
-        ]
+        pieces = []
+        for members, sources in _cut(roots, made_by_paddle):
+            root = members[0]
+            if root not in names:  # a gradient on its way, which the graph has no name for
+                names[root] = Var(f"gradient{root.serial}_", root.value.dtype, (), stop_gradient=False)
+                steps[names[root]] = root
+            pieces.append(Piece(names[root], [names[step] for step in sources], members))
         hidden = [piece.root for piece in pieces if steps[piece.root] not in roots]
         outputs = [*region.program.outputs, *(steps[var].value for var in hidden)]
         fields: dict[str, Any] = vars(region) | {
@@ -143,8 +178,9 @@ class TrainingBuilder(Builder):
             **fields,
             pieces=pieces,
             steps=steps,
+            origins=self._origins,
             kept=self._kept,
-            aliases={step: self._aliases[var] for var, step in steps.items()},
+            aliases={step: self._aliases[var] for var, step in self._steps.items()},
             exposed=storages,
             hint=self._hint,
         )

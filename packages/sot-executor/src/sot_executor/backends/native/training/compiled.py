@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +32,7 @@ def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
     forward = _Forward(region, parts.forward)
     readable = [*live.values(), *parts.saved]
     run = Var("run_", "object", ())  # one more output: what the pieces need from the forward call
-    attaching = {}
+    attaching: defaultdict[Node, list[Node]] = defaultdict(list)
     for piece, seed, results in zip(region.pieces, seeds, parts.backwards, strict=True):
         read = set(ancestors(results))
         reads = [position for position, value in enumerate(readable) if value in read]
@@ -39,12 +40,13 @@ def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
         kept = {region.exposed.get(region.aliases[x].storage) for step in piece.steps for x in region.kept[step]}
         watched = [position for position, var in enumerate(live) if var in kept]
         backward = _Backward(region, piece, forward, bind_program(program, 0), program.size_names, reads, watched)
-        attaching[piece.root] = Node("attach", backward.attach, (run, piece.root, piece.sources), result=piece.root)
+        attach = Node("attach", backward.attach, (run, piece.root, piece.sources), result=piece.root)
+        attaching[region.origins[piece.steps[0]]].append(attach)
 
     afterwards = []
     for node in region.nodes:
         afterwards += [node] if node.op == GRAD_MODE or node in region.afterwards else []
-        afterwards += [attaching[var] for var in node.results() if var in attaching]
+        afterwards += attaching[node]
     outputs = [*region.outputs, run]
     return dataclasses.replace(region, program=parts.forward, outputs=outputs, afterwards=afterwards), forward
 
@@ -56,8 +58,8 @@ def _visible(region: TrainingRegion) -> dict[Var, Value]:
 
 def _backward_pass(region: TrainingRegion, piece: Piece, seed: Value, live: Mapping[Var, Value]) -> list[Value]:
     def read(step: Step, x: Step) -> Value:
-        alias = region.aliases[x]
-        if x not in region.kept[step] or alias.storage not in region.exposed or alias.storage.maybe_copied:
+        alias = region.aliases[x] if x in region.kept[step] else None
+        if alias is None or alias.storage not in region.exposed or alias.storage.maybe_copied:
             return x.value
         return _read(alias, ops.reshape(live[region.exposed[alias.storage]], alias.storage.contents.shape))
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sot_executor.backends.native.regions import GRAD_MODE, Region, partition
-from sot_executor.backends.native.training import bridge
+from sot_executor.backends.native.training import bridge, nested
 from sot_executor.backends.native.training.builder import TrainingBuilder, TrainingRegion
 from sot_executor.graph import FunctionGraph, Node
+from sot_executor.ops.gradients import GRAD
 
 # Rough prices, both ways, in microseconds.
 _FOR_A_PIECE, _FOR_A_SOURCE = 40, 6
@@ -16,16 +17,31 @@ _FOR_A_NODE, _FOR_AN_ELEMENT = 10, 0.002
 
 def plan(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Node]:
     """`partition`, with regions that need gradients among the parts."""
-    if bridge.pack_hook() is None:
+    parts = [] if bridge.pack_hook() is None else list(_with_modes(graph, grad_enabled))
+    # A `paddle.grad` that Paddle runs is better off with Paddle's own nodes throughout.
+    if not parts or not all(_is_compiled(graph, *pair) for pair in parts if any(n.op == GRAD for n in _nodes(pair[0]))):
         yield from partition(graph, grad_enabled)
         return
-    for part in partition(graph, grad_enabled, TrainingBuilder):
+    for part, mode in parts:
         if isinstance(part, TrainingRegion) and not _pays(part):
-            yield from partition(FunctionGraph(graph.inputs, part.nodes, part.escaping), grad_enabled)
+            yield from partition(FunctionGraph(graph.inputs, part.nodes, part.escaping), mode)
         else:
             yield part
-        for node in part.nodes if isinstance(part, Region) else [part]:
+
+
+def _with_modes(graph: FunctionGraph, grad_enabled: bool) -> Iterator[tuple[Region | Node, bool]]:
+    for part in partition(graph, grad_enabled, TrainingBuilder):
+        yield part, grad_enabled
+        for node in _nodes(part):
             grad_enabled = node.args[0] is not False if node.op == GRAD_MODE else grad_enabled
+
+
+def _nodes(part: Region | Node) -> list[Node]:
+    return part.nodes if isinstance(part, Region) else [part]
+
+
+def _is_compiled(graph: FunctionGraph, part: Region | Node, grad_enabled: bool) -> bool:
+    return isinstance(part, TrainingRegion) and _pays(part) and nested.is_exact(graph, part, grad_enabled)
 
 
 def _pays(region: TrainingRegion) -> bool:

@@ -1,0 +1,74 @@
+"""When `paddle.grad` inside a region may be compiled: only where Paddle's higher derivatives are ours."""
+
+from __future__ import annotations
+
+import paddle
+from paddle.base import core
+
+from sot_executor.backends.native.training import bridge
+from sot_executor.backends.native.training.builder import TrainingRegion
+from sot_executor.graph import FunctionGraph, Input, Symbol, Var
+from sot_executor.graph.ir import leaves
+from sot_executor.graph.sizes import hint
+from sot_executor.ops.gradients import GRAD
+from sot_kernels.autodiff import history
+
+# The ops whose derivatives have been compared with Paddle's beyond the first.
+_SMOOTH = frozenset(
+    f"""
+    {GRAD} linear matmul add subtract multiply divide scale pow square exp log sqrt sin cos tanh sigmoid relu
+    sum mean reshape unsqueeze squeeze transpose concat Tensor._getitem_dygraph Tensor.__matmul__
+    {" ".join(f"Tensor.__{name}__" for name in "add radd sub rsub mul rmul truediv pow".split())}
+    """.split()
+)
+
+
+def is_exact(graph: FunctionGraph, region: TrainingRegion, grad_enabled: bool) -> bool:
+    roots = [region.steps[var] for node in region.nodes if node.op == GRAD for var in node.args[1]]
+    passed = history(roots)
+    variables = [var for var in region.tensors if region.steps.get(var) in passed]
+    return (
+        all(region.origins[step].op in _SMOOTH for step in passed if step.edges)
+        and not _with_a_past(graph).intersection(variables)
+        and _has_paddles_edges(graph, region, grad_enabled)
+    )
+
+
+def _with_a_past(graph: FunctionGraph) -> set[Var]:
+    """Tensors whose history may go on outside a region. The graph's inputs are leaves, if gradients reach them."""
+    found: set[Var] = set()
+    for node in graph.nodes:
+        found.update(var for var in leaves(node.result) if isinstance(var, Var) and not var.stop_gradient)
+        found.update(new for old, new in node.renames.items() if old in found)
+    return found
+
+
+def _has_paddles_edges(graph: FunctionGraph, region: TrainingRegion, grad_enabled: bool) -> bool:
+    """Paddle's nodes for gradients give zeros where we might give None, and some have no derivative. So ask them."""
+    results = [var for var in region.escaping if not var.stop_gradient]
+    if not results:
+        return True
+    if core.eager._is_run_in_backward() or bridge.pack_hook():  # the engine is busy, or the trial would be seen
+        return False
+    symbols = [name for name in graph.inputs if isinstance(name, Symbol)]
+    names: list[Input] = [*symbols, *region.tensors]
+    tensors = {var: _stand_in(var) for var in region.tensors}
+    trial = FunctionGraph(names, region.nodes, results)
+    try:
+        with paddle.set_grad_enabled(grad_enabled):
+            tensors |= zip(results, trial(*(symbol.hint for symbol in symbols), *tensors.values()), strict=True)
+        for result in results:
+            varying = [var for var in tensors if not var.stop_gradient and var is not result]
+            found = paddle.grad(tensors[result], [tensors[var] for var in varying], allow_unused=True)
+            reached = history([region.steps[result]])
+            if [gradient is not None for gradient in found] != [region.steps.get(var) in reached for var in varying]:
+                return False
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return True
+
+
+def _stand_in(var: Var) -> paddle.Tensor:
+    tensor = paddle._C_ops.full([*map(hint, var.shape)], 1, getattr(paddle, var.dtype), paddle.CPUPlace())
+    tensor.stop_gradient = var.stop_gradient
+    return tensor
