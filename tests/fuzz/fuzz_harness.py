@@ -129,7 +129,7 @@ def _drain(iterator):
     items = []
     try:
         items.extend(itertools.islice(iterator, 6))
-    except Exception as error:
+    except (Exception, GeneratorExit) as error:
         items.append(error)
     return tuple(items)
 
@@ -137,7 +137,7 @@ def _drain(iterator):
 def _attempt(function, arguments):
     try:
         return function(*arguments)
-    except Exception as error:
+    except (Exception, GeneratorExit) as error:
         return error
 
 
@@ -165,7 +165,7 @@ def observe(code, plans, jit):
         seen = {}
         observations.append({name: picture(value, seen) for name, value in state.items()})
         while namespace["kept"]:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception, GeneratorExit):
                 namespace["kept"].pop().close()
         namespace["log"].clear()
         paddle.set_grad_enabled(True)
