@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -15,10 +16,9 @@ from sot_executor.ops.operands import is_tensor, tensor_ref
 from sot_executor.ops.recording import record
 from sot_executor.ops.table import COMPOSITES
 from sot_executor.polyfills import tensors
-from sot_executor.trace.folding import freeze
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value
-from sot_executor.vm.calls import apply, enter
+from sot_executor.vm.calls import Keywords, apply, enter
 from sot_executor.vm.registry import Model, Result, models
 
 
@@ -27,29 +27,33 @@ def _is_tensor(t: Trace, value: Value) -> bool:
     return is_tensor(value.obj)
 
 
-def _holds_tensors(t: Trace, /, data: Value, *_: Value, **__: Value) -> bool:
-    is_sequence = t.type_of(data) in (list, tuple)
-    return is_sequence and any(_is_tensor(t, item) for item in known_items(t, data) or ())
+def _holds_tensors(t: Trace, args: Sequence[Value], kwargs: Keywords) -> bool:
+    is_sequence = bool(args) and t.type_of(args[0]) in (list, tuple)
+    return is_sequence and any(_is_tensor(t, item) for item in known_items(t, args[0]) or ())
 
 
-def _assigns_array(t: Trace, /, x: Value, output: Value | None = None, **_: Value) -> bool:
-    return not _is_tensor(t, x) and (output is None or t.is_(output, None))
+def _assigns_array(t: Trace, args: Sequence[Value], kwargs: Keywords) -> bool:
+    return len(args) == 1 and not kwargs and not _is_tensor(t, args[0])
+
+
+def _plans_contraction(t: Trace, args: Sequence[Value], kwargs: Keywords) -> bool:
+    return len(args) > 3 or any(t.type_of(equation) is str and "..." in t.pin(equation) for equation in args[:1])
 
 
 # Where there is a row, other calls are better followed, since they come down to ops that a backend knows.
-_ONLY_IF: dict[str, Callable[..., bool]] = {
-    "paddle.einsum": lambda t, equation, /, *operands, **_: len(operands) > 2 or "..." in str(freeze(t, equation)),
+_ONLY_IF: dict[str, Callable[[Trace, Sequence[Value], Keywords], bool]] = {
+    "paddle.einsum": _plans_contraction,
     "paddle.assign": _assigns_array,
     "paddle.to_tensor": _holds_tensors,
-    "paddle.metric.accuracy": lambda t, /, *args, **kwargs: len(args) < 4 and not kwargs.keys() & {"correct", "total"},
+    "paddle.metric.accuracy": lambda t, args, kwargs: len(args) < 4 and not kwargs.keys() & {"correct", "total"},
 }
 
 
 def _composite(name: str, function: Any) -> Model:
     def model(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
-        if name not in _ONLY_IF or _ONLY_IF[name](t, *args, **kwargs):
+        if name not in _ONLY_IF or _ONLY_IF[name](t, args, kwargs):
             t.pin(t.query(paddle.get_default_dtype))
-            t.pin(t.query(paddle.get_device))
+            t.pin(t.query(paddle.device.get_device))
             try:
                 return record(t, name, function, args, kwargs)
             except reasons.Stop as stop:
@@ -74,7 +78,7 @@ def _conversion(general: Model) -> Model:
 
 
 for _name in COMPOSITES:
-    _function = functools.reduce(lambda owner, part: getattr(owner, part, None), _name.split(".")[1:], paddle)
-    if _function is not None:  # as it is for some in Paddle 3.2
+    with contextlib.suppress(AttributeError):  # Paddle 3.2 lacks some
+        _function = operator.attrgetter(_name.removeprefix("paddle."))(paddle)
         _model = _composite(_name, _function)
         models.add([_function], _conversion(_model) if _name == "paddle.Tensor._to" else _model)

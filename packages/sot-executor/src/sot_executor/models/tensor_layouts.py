@@ -8,7 +8,6 @@ import paddle
 
 from sot_executor import reasons
 from sot_executor.graph import Var
-from sot_executor.graph.ir import inputs_of
 from sot_executor.graph.sizes import Poly, Symbol, product
 from sot_executor.ops.operands import tensor_ref
 from sot_executor.trace.folding import freeze
@@ -49,11 +48,12 @@ def _fix_layouts(t: Trace) -> None:
         if isinstance(name, Var):
             t.specialise_literal(t.query(_layout_of, value))
     for node in t.tape.nodes:
-        for name in node.operands():
-            for size in name.shape if isinstance(name, Var) else [name]:
-                for symbol in inputs_of(size):
-                    if isinstance(symbol, Symbol) and type(symbol.hint) is int:
-                        t.symbols.static(Poly.of(symbol))
+        for operand in node.operands():
+            if isinstance(operand, Var):
+                for size in operand.shape:
+                    t.symbols.static(size)
+            elif isinstance(operand, Symbol) and type(operand.hint) is int:
+                t.symbols.static(Poly.of(operand))
 
 
 def _layout_of(tensor: paddle.Tensor) -> tuple[Any, ...]:

@@ -169,7 +169,7 @@ def _attribute(name: str) -> Model:
             found = _MEMBERS[name].__get__(tensor.obj)
             if is_literal(found):
                 return const(found)
-        elif name != "is_leaf" or not t.tape.wrote_input:
+        elif not (t.tape.wrote_input if name == "is_leaf" else t.is_edited(tensor)):
             return fields.get(t, tensor, name)
         raise reasons.OPAQUE_OBJECT(what=f"Tensor.{name} here")
 

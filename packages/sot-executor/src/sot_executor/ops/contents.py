@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_executor.graph import Node, Opaque, Poly, Size, Symbol, Var
-from sot_executor.graph.ir import inputs_of
+from sot_executor.graph.ir import inputs_of, leaves
 from sot_executor.graph.sizes import product
 from sot_executor.ops.table import GET_ITEM, Rule
 from sot_executor.trace.symbols import Symbols
@@ -92,13 +92,10 @@ def _elements(t: Trace, node: Node) -> Sequence[Size] | None:
         return None if None in parts else [size for part in parts for size in part or ()]
     if op == GET_ITEM and len(args[1]) == 1 and (sizes := exact_sizes(t, args[0])) and args[0].shape:
         (index,) = args[1]
-        if type(index) is slice and all(type(part) in (int, type(None)) for part in _BOUNDS(index)):
-            return sizes[index] if index.step is None else None
+        if type(index) is slice and index.step is None and all(type(end or 0) is int for end in leaves(index)):
+            return sizes[index]
         return [sizes[index]] if type(index) is int else None
     return _computed(t, node) if len(args) == 2 and op in _ARITHMETIC | _DIVISIONS else None
-
-
-_BOUNDS = operator.attrgetter("start", "stop")
 
 
 def _computed(t: Trace, node: Node) -> list[Size] | None:

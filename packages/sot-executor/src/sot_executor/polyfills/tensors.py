@@ -31,7 +31,8 @@ def count_elements(counts: Any, elements: Any) -> None:
 
 
 def rows(array: Any) -> Iterator[Any]:
-    return iter([array[at] for at in range(len(array))])
+    for at in range(len(array)):
+        yield array[at]
 
 
 def index_expression(maker: Any, index: Any) -> Any:
