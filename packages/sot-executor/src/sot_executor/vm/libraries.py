@@ -40,7 +40,10 @@ def module_of(function: FunctionType) -> str:
 
 
 def is_opaque(function: FunctionType) -> bool:
-    module = module_of(function)
+    module, wrapped = module_of(function), function.__dict__.get("__wrapped__")
+    # A break inside Paddle's decorators would have to rebuild their frames on every call.
+    if module.startswith("paddle.") and type(wrapped) is FunctionType and is_opaque(wrapped):
+        return True
     return (
         module.partition(".")[0] in _OPAQUE_PACKAGES
         or module.startswith(_OPAQUE_MODULES)
