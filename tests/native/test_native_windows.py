@@ -95,7 +95,7 @@ def test_transposed_convolutions(compiled, seed):
 def test_pooling(compiled, seed):
     scene = Scene(seed, ranks=(2, 2, 3))
     rank, layout, counts = scene.rank, scene.layout, scene.each(1, 2, 3, 7)
-    geometry = {"kernel_size": scene.each(3, 4), "stride": scene.each(1, 2, 3), "padding": scene.padding()}
+    geometry = {"kernel_size": scene.each(2, 3, 4), "stride": scene.each(1, 2, 3), "padding": scene.padding()}
     geometry |= {"ceil_mode": geometry["padding"] != "VALID" and scene.rng.random() < 0.4, "data_format": layout}
     geometry |= {"exclusive": False} if (is_inclusive := scene.rng.random() < 0.3) else {}
     kind = "avg" if is_inclusive else scene.rng.choice(["avg", "max", "max"])

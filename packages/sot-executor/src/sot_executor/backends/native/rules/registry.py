@@ -66,12 +66,6 @@ class Context:
             self.nonnegative.append(typing.cast(Dim, slack if holds else -1 - slack))
         return holds
 
-    def fixed(self, size: Size) -> int:
-        """The value as traced. A call for which it differs runs through replay."""
-        value = self.hint(size)
-        need(self.at_most(size, value) and self.at_most(value, size))
-        return value
-
     def scalar(self, number: Number, dtype: str) -> Value:
         """A Python number in a tensor's dtype. Paddle passes numbers as doubles, so integers must be exact as one."""
         if isinstance(number, Dim):
@@ -146,6 +140,13 @@ def lowers(*names: str, in_place: Sequence[str] = ()) -> Callable[[_F], _F]:
 def need(condition: bool) -> None:
     if not condition:
         raise UnsupportedError
+
+
+def constant(size: Size) -> int:
+    """Replaying one node is better than tying its whole region to the size that was traced."""
+    if isinstance(size, Dim):
+        raise UnsupportedError
+    return size
 
 
 def axis_of(x: Value, axis: int, extra: int = 0) -> int:

@@ -58,12 +58,11 @@ def _register(resample: _Resample, *names: str) -> None:
         def function(image: Value, space: Sequence[Size]) -> Value:
             sizes = list(zip(image.shape[2:], space, scales or [0] * len(space), strict=False))
             need(x.dtype == "float32" and len(sizes) == len(space))
-            if all(context.at_most(old, new) and context.at_most(new, old) for old, new, _ in sizes):
-                return image
+            if context.at_most(sum((new - old) * (new - old) for old, new, _ in sizes), 0):
+                return image  # Paddle copies, whatever the scales
+            grows = context.hint(x.size) < context.hint(volume(context.shape))
             # The last axis needs a gather, so it goes while the image is small.
-            for axis, (old, new, scale) in sorted(
-                enumerate(sizes, 2), reverse=context.hint(x.size - volume(context.shape)) < 0
-            ):
+            for axis, (old, new, scale) in sorted(enumerate(sizes, 2), reverse=grows):
                 ratio = _ratio(context, old, new, scale, align_corners)
                 image = resample(image, axis, ops.cast(ops.iota(new), ratio.dtype), ratio, align_corners, align_mode)
             return image

@@ -8,7 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, Ints, Number, View, axis_of, lowers, need
+from sot_executor.backends.native.rules.registry import (
+    PADDLE_3_2,
+    Context,
+    Ints,
+    Number,
+    View,
+    axis_of,
+    constant,
+    lowers,
+    need,
+)
 from sot_kernels import Size, Value, ops
 
 _LARGEST_EXACT_FLOAT = 2**24
@@ -165,7 +175,7 @@ def repeat_interleave(context: Context, x: Value, repeats: int, axis: int, outpu
 @lowers("channel_shuffle")
 def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NCHW"], /) -> Value:
     batch, channels, *space = x.shape
-    grouped = ops.reshape(x, (batch, groups, context.fixed(channels) // groups, *space))
+    grouped = ops.reshape(x, (batch, groups, constant(channels) // groups, *space))
     return ops.reshape(ops.transpose(grouped, (0, 2, 1, 3, 4)), x.shape)
 
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from sot_executor.backends.native.rules.registry import Context, Ints, lowers, need
+from sot_executor.backends.native.rules.registry import Context, Ints, constant, lowers, need
 from sot_kernels import Size, Value, ops, volume
 
 Layout: TypeAlias = Literal["NCHW", "NHWC", "NCDHW", "NDHWC"]
@@ -28,23 +28,19 @@ def channels_first(
     return ops.transpose(result, (0, *range(2, last + 1), 1))
 
 
-def _margins(
-    context: Context, how: Padding, pads: Ints, slides: Sequence[ops.Slide], extents: Sequence[Size]
-) -> list[tuple[int, int]]:
+def _margins(how: Padding, pads: Ints, slides: Sequence[ops.Slide], extents: Sequence[Size]) -> list[tuple[int, int]]:
     if how == "EXPLICIT":
         both = [pad for pad in pads for _ in range(2 if len(pads) == len(slides) else 1)]
         need(len(both) == 2 * len(slides) and min(both) >= 0)
         return list(zip(both[::2], both[1::2], strict=True))
-    totals = [0 if how == "VALID" else max(0, context.fixed(s.reach - n)) for s, n in zip(slides, extents, strict=True)]
+    totals = [0 if how == "VALID" else max(0, constant(s.reach - n)) for s, n in zip(slides, extents, strict=True)]
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def _slides(
-    context: Context, image: Sequence[Size], unplaced: Sequence[ops.Slide], pads: Ints, how: Padding
-) -> list[ops.Slide]:
+def _slides(image: Sequence[Size], unplaced: Sequence[ops.Slide], pads: Ints, how: Padding) -> list[ops.Slide]:
     if how == "SAME":  # Paddle then ignores the dilation
         unplaced = [slide._replace(dilation=1) for slide in unplaced]
-    margins = _margins(context, how, pads, unplaced, image)
+    margins = _margins(how, pads, unplaced, image)
     return [slide._replace(before=before) for slide, (before, _) in zip(unplaced, margins, strict=True)]
 
 
@@ -63,7 +59,7 @@ def conv(
 ) -> Value:
     def function(image: Value, space: Sequence[Size]) -> Value:
         unplaced = list(map(ops.Slide, filters.shape[2:], space, strides, dilations))
-        return ops.convolve(image, filters, _slides(context, image.shape[2:], unplaced, pads, how), groups)
+        return ops.convolve(image, filters, _slides(image.shape[2:], unplaced, pads, how), groups)
 
     return channels_first(context, x, layout, function)
 
@@ -102,7 +98,7 @@ def conv_transpose(
     def function(image: Value, space: Sequence[Size]) -> Value:
         need(not _is_mostly_filters(context, image, filters, volume(space), volume(strides)))
         unplaced = list(map(ops.Slide, filters.shape[2:], image.shape[2:], strides, dilations))
-        return ops.convolve_transposed(image, filters, _slides(context, space, unplaced, pads, how), space, groups)
+        return ops.convolve_transposed(image, filters, _slides(space, unplaced, pads, how), space, groups)
 
     return channels_first(context, x, layout, function)
 
@@ -134,14 +130,14 @@ def pool(
 
     def function(image: Value, space: Sequence[Size]) -> Value:
         if is_adaptive:
-            return _adaptive_average(context, image, taps)
-        slides = _slides(context, image.shape[2:], list(map(ops.Slide, taps, space, strides)), pads, how)
-        return _maximum(context, image, slides) if kind == "max" else _average(context, image, slides, exclusive)
+            return _adaptive_average(image, taps)
+        slides = _slides(image.shape[2:], list(map(ops.Slide, taps, space, strides)), pads, how)
+        return _maximum(context, image, slides) if kind == "max" else _average(image, slides, exclusive)
 
     return channels_first(context, x, layout, function)
 
 
-def _pooled(context: Context, combine: str, image: Value, slides: Sequence[ops.Slide], fill: float) -> Value:
+def _pooled(combine: str, image: Value, slides: Sequence[ops.Slide], fill: float) -> Value:
     overhangs = (slide.reach - slide.before - extent for slide, extent in zip(slides, image.shape[2:], strict=True))
     # An overhang that depends on a remainder is less than a window.
     afters = [max(0, n) if isinstance(n, int) else slide.taps - 1 for slide, n in zip(slides, overhangs, strict=True)]
@@ -153,14 +149,14 @@ def _pooled(context: Context, combine: str, image: Value, slides: Sequence[ops.S
 
 def _maximum(context: Context, image: Value, slides: Sequence[ops.Slide]) -> Value:
     lowest = float(np.finfo("float32").min)  # where Paddle starts, for float64 too
-    result = _pooled(context, "max", image, slides, lowest)
+    result = _pooled("max", image, slides, lowest)
     # Paddle forgets a NaN, and all before it, at the next tap of the window.
     context.checks.append(ops.everywhere(result >= lowest))
     return result
 
 
-def _average(context: Context, image: Value, slides: Sequence[ops.Slide], exclusive: bool) -> Value:
-    sums = _pooled(context, "add", image, slides, 0)
+def _average(image: Value, slides: Sequence[ops.Slide], exclusive: bool) -> Value:
+    sums = _pooled("add", image, slides, 0)
     divisor = ops.const(1, image.dtype)
     for axis, (slide, extent) in enumerate(zip(slides, image.shape[2:], strict=True), 2):
         margin = 0 if exclusive else slide.before
@@ -170,13 +166,13 @@ def _average(context: Context, image: Value, slides: Sequence[ops.Slide], exclus
     return sums / divisor
 
 
-def _adaptive_average(context: Context, image: Value, counts: Ints) -> Value:
+def _adaptive_average(image: Value, counts: Ints) -> Value:
     if all(count == 1 for count in counts):
         return ops.mean(image, range(2, len(image.shape)))
-    extents = [context.fixed(extent) for extent in image.shape[2:]]
+    extents = [constant(extent) for extent in image.shape[2:]]
     if all(extent % count == 0 for extent, count in zip(extents, counts, strict=True)):
         slides = [ops.Slide(n // count, count, n // count) for n, count in zip(extents, counts, strict=True)]
-        return _average(context, image, slides, exclusive=True)
+        return _average(image, slides, exclusive=True)
     for axis, (extent, count) in enumerate(zip(extents, counts, strict=True), 2):
         image = _uneven_average(image, axis, extent, count)
     return image
