@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 
 from sot_kernels.codegen.emitter import Function, Reg
 from sot_kernels.codegen.jit import Code, link
@@ -17,6 +18,8 @@ ALIGNMENT = 64
 CAPACITY = 128 << 20  # bytes that may lie idle
 
 _SMALLEST_POOLED = 1 << 15
+_SMALLEST_HUGE = 4 << 20  # from here on, huge pages save most faults, and most misses of the TLB
+_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 _CLASSES = 4 * 64  # four sizes to each power of two
 _SLOTS = 16  # idle blocks of each class
 # The words just before a block.
@@ -54,6 +57,10 @@ def _emit_acquire() -> Function:
     allocation = fn.call("malloc", "ptr", size + 2 * ALIGNMENT)
     with fn.when(allocation.eq(0)):
         fn.ret(0)
+    if _HUGE_PAGES is not None:
+        with fn.when(size >= _SMALLEST_HUGE):
+            page = allocation.at(-allocation.convert("ptrtoint", "i64") & mmap.PAGESIZE - 1)
+            fn.call("madvise", "i32", page, size - mmap.PAGESIZE, fn.reg(_HUGE_PAGES, "i32"))
     block = allocation.at(-(allocation.convert("ptrtoint", "i64") + 24) & ALIGNMENT - 1).at(24)
     for word, value in ((_ALLOCATION, allocation), (_CLASS, size_class), (_BYTES, size)):
         block.at(word, "i64").store(value)
