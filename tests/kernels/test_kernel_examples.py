@@ -13,7 +13,7 @@ import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
 from sot_kernels.codegen.jit import assembly
 from sot_kernels.codegen.kernels import as_call, emit_kernel, load_kernel
-from sot_kernels.codegen.tiles import Tile
+from sot_kernels.codegen.tiles import ThinTile, Tile
 from sot_kernels.compiler import plan
 from sot_kernels.passes.loops import Band
 from sot_kernels.passes.memory import plan_arena
@@ -222,8 +222,15 @@ def test_threads_and_forked_children_get_the_same_bits():
 def test_code_is_generated_at_the_width_of_each_target(target, instruction):
     x = param("float32", [ROWS])
     (loop,) = plan(Program([x], [ops.cast(ops.apply("exp", x), "int32")]))
-    for function in (emit_kernel(as_call(loop).kernel, target)[0], Tile("float32", 6, 2, ragged=True).emit(target)):
+    tiles = Tile("float32", 6, 2, ragged=True), ThinTile("float32", 3, 2)
+    for function in (emit_kernel(as_call(loop).kernel, target)[0], *(tile.emit(target) for tile in tiles)):
         assert re.search(instruction, assembly(function, target))
+
+    image, slides = param("float32", [1, 4, 20, 20]), [ops.Slide(3, 10, stride=2, before=1)] * 2
+    for groups in (1, 4):  # packed patches, and a stencil
+        filters = param("float32", [4, 4 // groups, 3, 3])
+        (loop,) = plan(Program([image, filters], [ops.apply("exp", ops.convolve(image, filters, slides, groups))]))
+        assert re.search(instruction, assembly(emit_kernel(as_call(loop).kernel, target)[0], target))
 
 
 @pytest.mark.parametrize(
@@ -253,3 +260,12 @@ def test_wrong_arguments_are_refused():
     for lengths in ((3, 4), (0, 0)):
         with pytest.raises(CheckError, match="sizes"):
             kernel(*map(normal, lengths))
+
+
+def test_a_convolution_takes_in_its_norm_its_residual_and_its_activation():
+    image, filters = param("float32", [ROWS, 8, 9, 9]), param("float32", [8, 8, 3, 3])
+    variance = param("float32", [8, 1, 1])
+    convolved = ops.convolve(image, filters, [ops.Slide(3, 9, before=1)] * 2)
+    result = ops.apply("max", convolved * (1 / ops.apply("sqrt", variance)) + image, 0)
+    factors, product = plan(Program([image, filters, variance], [result]))
+    assert (factors.shape, product.shape) == ((8,), (ROWS, 8, 81))
