@@ -17,7 +17,7 @@ def partial_gradients(
     inputs: Sequence[Any], outputs: Sequence[Any], seeds: Sequence[Any], create_graph: bool, allow_unused: bool
 ) -> list[Any]:
     """Whether the graph is retained makes no difference: Paddle runs, and frees, a copy of it."""
-    return paddle.grad(outputs, inputs, list(seeds) or None, create_graph=create_graph, allow_unused=allow_unused)
+    return list(paddle.grad(outputs, inputs, list(seeds) or None, create_graph=create_graph, allow_unused=allow_unused))
 
 
 def was_never_hooked(leaf: Any) -> bool:

@@ -56,7 +56,7 @@ def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], 
     """`result`, as a function of `inputs`. The backward pass fails if one of `watched` is overwritten before it."""
     empty, saved = _EMPTY[result.dtype], _Saved(1, _DTYPES[result.dtype])
     saved.backward, saved.result_shape = backward, result.shape
-    saved.watched, saved.versions = watched, [x.inplace_version for x in watched]
+    saved.watched, saved.versions = watched, [x._inplace_version() for x in watched]
     token = empty._tensor_use_gpudnn(False)  # by far the cheapest way to a new tensor
     token.get_tensor().set(saved, _CPU, True)  # it shares the array's memory, and so keeps it alive
 
@@ -95,12 +95,12 @@ class _Relay:
     def take(self, stacked: Tensor) -> Tensor:
         saved = self._saved()
         assert saved is not None
-        if [x.inplace_version for x in saved.watched] != saved.versions:
+        if [x._inplace_version() for x in saved.watched] != saved.versions:
             self._dividend._bump_inplace_version()  # so that Paddle raises its own error
         else:
             # A `PyLayer` may give no gradient, which Paddle's nodes take for zeros if they can take it at all.
             shape = saved.result_shape
-            gradient = _view(stacked, shape) if stacked.size else paddle._C_ops.full(shape, 0, stacked.dtype, _CPU)
+            gradient = _view(stacked, shape) if stacked._numel() else paddle._C_ops.full(shape, 0, stacked.dtype, _CPU)
             self._pending[:] = [(saved.backward, gradient)]
         return _EMPTY[self._dividend.dtype]
 

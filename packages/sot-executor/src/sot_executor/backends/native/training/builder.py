@@ -131,7 +131,8 @@ class TrainingBuilder(Builder):
             call = _Call(self, context, node, position, operands)
             step = record(item.read(operands[0].value) if isinstance(item, View) else item, operands, call.derivative)
             # Paddle would give a gradient, if only of zeros, where we have none.
-            need(not var.stop_gradient and len(step.edges) == sum(operand.varies for operand in operands))
+            need(len(step.edges) == sum(operand.varies for operand in operands))
+            need(step.value.is_float and not var.stop_gradient)
             steps[var], kept[step] = step, call.kept(step)
         return steps, kept
 

@@ -96,7 +96,7 @@ class _Forward:
         if results is None:
             return None
         tensors = list(map(bridge.frozen, args[self._first_tensor :]))
-        inputs = Inputs(self._program, args[: self._first_tensor], tensors, [x.inplace_version for x in tensors])
+        inputs = Inputs(self._program, args[: self._first_tensor], tensors, [x._inplace_version() for x in tensors])
         return (*results[: self._outputs], _Run(inputs, (*tensors, *results)))
 
 

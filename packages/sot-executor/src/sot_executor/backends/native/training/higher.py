@@ -38,7 +38,7 @@ class Inputs:
         params = [value for value in ancestors(values) if value.op == "param"]
         given = dict(zip(program.params, (*floats, *self.tensors), strict=True)) | dict(seeds)
         versions = dict(zip(program.params[len(floats) :], self.versions, strict=True))
-        if any(x in program.updates or given[x].inplace_version != versions[x] for x in params if x in versions):
+        if any(x in program.updates or given[x]._inplace_version() != versions[x] for x in params if x in versions):
             raise RuntimeError("a higher derivative needs an input of translated code that has been overwritten")
         arrays = evaluate(Program(params, values), *(np.array(given[x]) for x in params), **self.sizes())
         return [paddle.to_tensor(array, place=paddle.CPUPlace()) for array in arrays]

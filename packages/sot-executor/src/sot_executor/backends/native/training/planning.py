@@ -10,9 +10,9 @@ from sot_executor.backends.native.training.builder import TrainingBuilder, Train
 from sot_executor.graph import FunctionGraph, Node
 from sot_executor.ops.gradients import GRAD
 
-# Rough prices, both ways, in microseconds.
-_FOR_A_PIECE, _FOR_A_SOURCE = 40, 6
-_FOR_A_NODE, _FOR_AN_ELEMENT = 10, 0.002
+# Rough prices in microseconds.
+_FOR_A_PIECE, _FOR_A_SOURCE = 70, 6
+_FOR_A_NODE, _FOR_A_STEP, _FOR_AN_ELEMENT = 5, 8, 0.002
 
 
 def plan(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Node]:
@@ -46,5 +46,6 @@ def _is_compiled(graph: FunctionGraph, part: Region | Node, grad_enabled: bool) 
 
 def _pays(region: TrainingRegion) -> bool:
     steps = [step for piece in region.pieces for step in piece.steps]
-    gain = sum(_FOR_A_NODE + _FOR_AN_ELEMENT * region.hint(step.value.size) for step in steps)
+    elements = sum(region.hint(step.value.size) for step in steps)
+    gain = _FOR_A_NODE * len(region.nodes) + _FOR_A_STEP * len(steps) + _FOR_AN_ELEMENT * elements
     return gain >= sum(_FOR_A_PIECE + _FOR_A_SOURCE * len(piece.sources) for piece in region.pieces)
