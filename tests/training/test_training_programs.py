@@ -1,13 +1,26 @@
-"""Training in processes of its own."""
+"""Whole training programs."""
 
 import contextlib
 import os
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 HERE = Path(__file__).parent
+
+
+def test_examples_loss_falls_and_tracks_eagers(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--steps", "200"])
+    runpy.run_path(str(HERE.parents[1] / "examples" / "train.py"), run_name="__main__")
+    _, *rows, eager_time, sot_time = capsys.readouterr().out.splitlines()
+    steps, eager, translated = np.array([row.split() for row in rows], float).T
+    assert steps[-1] == 199 and eager[-1] < eager[0] / 2
+    np.testing.assert_allclose(translated, eager, rtol=2e-3)
+    assert eager_time.startswith("eager: ") and sot_time.startswith("sot: ")
 
 
 def free_endpoints(count):

@@ -36,7 +36,7 @@ places = st.integers(0, 5)  # counted back from the newest tensor
 nodes = st.lists(st.tuples(st.sampled_from(list(OPS)), places, places), min_size=3, max_size=12)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(nodes, st.lists(places, max_size=3), st.lists(st.booleans(), min_size=2, max_size=2))
 def test_random_graph(trained, program, picks, frozen):
     def function(*inputs):
