@@ -58,7 +58,7 @@ def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
     install_tools(session, "test")
     install_project(session)
-    session.run("pytest", "-q", *session.posargs)
+    session.run("pytest", "-q", "--numprocesses=2", *session.posargs)
 
 
 @nox.session(python=PYTHONS)
@@ -117,7 +117,7 @@ def oldest_paddle(session: nox.Session) -> None:
     """Run the tests and the conformance cases on the oldest supported Paddle."""
     install_tools(session, "test")
     install_project(session, f"paddlepaddle=={OLDEST_PADDLE}")
-    session.run("pytest", "-q")
+    session.run("pytest", "-q", "--numprocesses=2")
     session.run("python", CONFORMANCE, *session.posargs)
 
 

@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import numpy as np
@@ -132,6 +133,19 @@ def test_summary_and_the_high_level_model(make):
     fast.set_state_dict(plain.state_dict())
     np.testing.assert_allclose(fit(fast), fit(plain), atol=1e-5)
     assert sot.stats().cache_hits >= 5
+
+
+def test_pickles_name_only_what_later_releases_must_keep():
+    class Names(pickle.Unpickler):
+        found = set()
+
+        def find_class(self, module, name):
+            self.found.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Names(io.BytesIO(pickle.dumps([make() for make in WAYS.values()]))).load()
+    ours = {name for name in Names.found if name.startswith("sot")}
+    assert ours == {"sot_executor.api.symbolic_translate", "sot_executor.drop_in._bind"}
 
 
 def paddles_force_dynamic(target):

@@ -92,9 +92,12 @@ def test_when_sizes_become_symbolic(options, settings, translations):
         assert run(sot.symbolic_translate(f, **options), 2, 3, 4, 1).translations == translations
 
 
-def test_no_size_need_be_specialised():
-    with sot.override(specialized_dim_numbers="no", enable_0_size_fallback=False):
-        assert run(sot.symbolic_translate(f), 2, 3, 0, 1).translations == 2
+@pytest.mark.parametrize(("specialised", "translations"), [("no", 2), ("0", 3)])
+def test_a_size_of_zero_can_be_symbolic(specialised, translations):
+    rows = sot.symbolic_translate(lambda x: x.shape[0] + 1)  # an op would still treat empty tensors apart
+    with sot.override(specialized_dim_numbers=specialised, enable_0_size_fallback=False):
+        assert [rows(paddle.ones([size])) for size in (2, 3, 0, 1)] == [3, 4, 1, 2]
+    assert sot.stats().translations == translations
 
 
 def test_the_unsafe_fast_path_stops_looking():

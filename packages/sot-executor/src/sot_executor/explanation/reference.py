@@ -70,8 +70,7 @@ def ops_page() -> str:
     captured = {op for op, rule in RULES.items() if not rule.data_dependent}
     groups = {
         "Compiled": (
-            "These have a rule in the native backend. A call that its rule does not cover is replayed: "
-            "see [the kernel compiler](kernels.md) and, for gradients, [training](training.md).",
+            "These have a rule in [the native backend](kernels.md). A call that its rule does not cover is replayed.",
             captured & NATIVE_RULES.keys(),
         ),
         "Replayed": ("These are part of the graph, and run on Paddle's own kernels.", captured - NATIVE_RULES.keys()),
