@@ -81,7 +81,7 @@ def _band(loops: Sequence[Loop], users: Counter[Buffer]) -> Band:
     height = max(1, _BAND_ELEMENTS // (width if isinstance(width, int) else _USUAL_ROW))
     inside = Counter(buffer for loop in loops for buffer in loop.reads | loop.writes)
     local = {}
-    for buffer in {buffer for loop in loops for buffer in loop.writes}:
+    for buffer in sorted({buffer for loop in loops for buffer in loop.writes}, key=lambda buffer: buffer.serial):
         if buffer.role == "temporary" and inside[buffer] == users[buffer]:
             local[buffer] = Buffer("scratch", buffer.dtype, height * (_row_length(loops, buffer) or 0))
 
