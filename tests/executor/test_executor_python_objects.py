@@ -248,3 +248,8 @@ def test_one_use_of_locals_is_captured():
 
 def test_locals_of_a_generator_expression_survive_a_fallback(twice):
     assert twice(lambda: list(psdb.fallback() or sorted(locals()) for item in [1])) == [[".0", "item"]]
+
+
+def test_the_difference_of_keys_has_cpythons_order(twice):
+    table = dict.fromkeys([8, 1, 2, 3, 4, 5])
+    assert twice(lambda: list(table.keys() - {2, 3, 4, 5})) == list(table.keys() - {2, 3, 4, 5}) == [1, 8]

@@ -10,7 +10,9 @@ into the translator, which must still give eager's answers.
 import argparse
 import collections
 import gc
+import math
 import sys
+import time
 
 from fuzz_harness import CALLS, find_fault, shrink
 from fuzz_programs import write_program
@@ -26,12 +28,17 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
     parser.add_argument("--shrink", action="store_true", help="print each failing program, made as short as possible")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no more programs after this long")
     parser.add_argument("--backend", default="replay")
     options = parser.parse_args()
     gc.freeze()  # so that collections need not walk all of Paddle
     total, failures = collections.Counter(), 0
+    deadline = time.monotonic() + options.seconds
     with sot.override(backend=options.backend):
         for seed in range(options.first, options.first + options.count):
+            if time.monotonic() > deadline:
+                break
+            total["programs"] += 1
             source, inject = write_program(seed), seed % INJECT_EVERY == 0
             fault = find_fault(source, seed, inject)
             total.update({name: getattr(sot.stats(), name) for name in COUNTERS})
@@ -42,7 +49,8 @@ def main():
                 failures += 1
                 print(f"--- seed {seed}: {fault}", flush=True)
     counters = ", ".join(f"{total[name]} {name.replace('_', ' ')}" for name in COUNTERS)
-    print(f"Python {sys.version.split()[0]}: {options.count} programs of {CALLS} calls, {failures} failed ({counters})")
+    summary = f"{total['programs']} programs of {CALLS} calls, {failures} failed"
+    print(f"Python {sys.version.split()[0]}: {summary} ({counters})")
     return int(failures > 0)
 
 

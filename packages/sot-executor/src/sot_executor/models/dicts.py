@@ -144,6 +144,11 @@ def _view_algebra(method: Any) -> Model:
     def model(t: Trace, view: Value, other: Value, /) -> Result:
         if t.type_of(other) not in cpython.Types(KEYS, set, frozenset):
             raise reasons.OPAQUE_OBJECT(what="this operation on a view of a dict")
+        if method.__name__ == "__rsub__":
+            return apply(t, containers.view_difference, other, view)
+        if method.__name__ == "__sub__":
+            mapping = view_of(view).mapping  # a set that is made of a plain dict is sized for it at once
+            return apply(t, containers.view_difference, mapping if t.type_of(mapping) is dict else view, other)
         return apply(t, containers.view_as_set, const(method.__name__), view, other)
 
     return model

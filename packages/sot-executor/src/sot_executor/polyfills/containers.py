@@ -293,6 +293,13 @@ def view_as_set(method: str, view: Iterable[Any], other: Any) -> Any:
     return getattr(set(view), method)(set(other))
 
 
+def view_difference(keys: Iterable[Any], other: Iterable[Any]) -> set[Any]:
+    """In place, as CPython does it: a new set would have another order."""
+    members = set(keys)
+    members.difference_update(other)
+    return members
+
+
 def namespace_init(namespace: Any, /, **attributes: Any) -> None:
     object.__getattribute__(namespace, "__dict__").update(attributes)
 
