@@ -96,6 +96,14 @@ def test_contiguity_is_guarded_where_it_is_read(same_as_eager):
     same_as_eager(scenario, fullgraph=True)
 
 
+def test_indexing_a_transposed_input_says_nothing_about_other_layouts(same_as_eager):
+    def scenario(jit):
+        columns, base = jit(lambda x, at: list(x[:, at].shape)), paddle.ones([4, 3])
+        return [columns(x, paddle.to_tensor([1, 2])) for x in (base.T, paddle.ones([3, 4]), base.T)]
+
+    same_as_eager(scenario, fullgraph=True)
+
+
 def test_a_logger_is_silent_only_while_it_is_disabled(caplog):
     logger = logging.getLogger("model")
     step = sot.symbolic_translate(lambda x: logger.debug("step") or x + 1)

@@ -10,14 +10,14 @@ import paddle
 
 from sot_executor import reasons
 from sot_executor.errors import asks_for_break
-from sot_executor.graph import Node, Poly, Var
+from sot_executor.graph import Node, Opaque, Poly, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import hint
 from sot_executor.ops import contents, hazards, modes
 from sot_executor.ops.operands import VOID, describe, is_tensor, operand, stops_gradient
 from sot_executor.ops.prediction import predict_shapes
 from sot_executor.ops.shapes.common import Shape
-from sot_executor.ops.table import RULES
+from sot_executor.ops.table import GET_ITEM, RULES
 from sot_executor.trace import fields
 from sot_executor.trace.atoms import is_literal
 from sot_executor.trace.sequences import new_list, new_tuple
@@ -34,6 +34,10 @@ def record(
     if op not in RULES:
         raise reasons.UNKNOWN_OP(op=op)
     return _Recording(t, op, target, args, kwargs).run()
+
+
+def _strides_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.strides)
 
 
 class _Recording:
@@ -59,6 +63,8 @@ class _Recording:
         self._guard_against_refusal()
         fails_on_data = hazards.fails_on_data(t.tape, node, self.rule)
         node.fallible = fails_on_data or hazards.fails_on_numbers(node, self.rule)
+        if node.op == GET_ITEM and fails_on_data:
+            self._guard_layout(node.args[0], node.args[1])
         if node.fallible and t.tape.wrote_input:
             raise reasons.FALLIBLE_AFTER_WRITE(op=node.op)
         try:
@@ -90,6 +96,12 @@ class _Recording:
             if isinstance(leaf, Poly):
                 t.symbols.less(leaf, _SCALAR_RANGE)
                 t.symbols.less(-_SCALAR_RANGE, leaf)
+
+    def _guard_layout(self, var: Var, index: tuple[Any, ...]) -> None:
+        """Paddle mixes up the axes of a transposed tensor when an array indexes any but the first."""
+        is_input = var in self.t.tape.inputs
+        if is_input and any(isinstance(item, (Var, Opaque)) for item in index[1:]) and not self._is_contiguous(var):
+            self.t.specialise_literal(self.t.query(_strides_of, self.tensors[var]))
 
     def _is_contiguous(self, var: Var) -> bool:
         t, tensor = self.t, self.tensors[var]
