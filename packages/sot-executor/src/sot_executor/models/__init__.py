@@ -3,6 +3,7 @@
 from sot_executor.models import (  # noqa: F401
     arrays,
     attributes,
+    callables,
     class_statements,
     composites,
     conversions,

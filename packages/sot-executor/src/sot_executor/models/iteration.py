@@ -18,7 +18,7 @@ import paddle
 from sot_executor import cpython, reasons
 from sot_executor.bytecode.program import Op
 from sot_executor.models.dicts import ITEMS, KEYS, VALUES, View, view_of
-from sot_executor.polyfills import combinators, functions, iterators, opcodes, protocols
+from sot_executor.polyfills import combinators, functions, iterators, opcodes, protocols, sieves
 from sot_executor.polyfills.opcodes import DONE
 from sot_executor.resume.frame import NULL
 from sot_executor.trace import classes, fields, mappings
@@ -314,6 +314,7 @@ _NUMBERS: dict[Any, dict[str, cpython.Types]] = {
     itertools.islice: {"first": _BOUND, "rest": _BOUND},
     itertools.product: {"repeat": _INT},
     itertools.combinations: {"r": _INT},
+    itertools.combinations_with_replacement: {"r": _INT},
     itertools.permutations: {"r": _BOUND},
 }
 _LOOK_ALIKES = {
@@ -322,6 +323,7 @@ _LOOK_ALIKES = {
     map: iterators.Map,
     filter: iterators.Filter,
     **combinators.STANDS_FOR,
+    **sieves.STANDS_FOR,
 }
 for _builtin, _cls in _LOOK_ALIKES.items():
     models.add([_builtin], _look_alike(_builtin, _cls))

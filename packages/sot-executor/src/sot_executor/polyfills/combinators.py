@@ -276,10 +276,19 @@ class Permutations(Selecting):
         self._begin("permutations", (iterable,), r=r)
 
 
+@poses_as(itertools.combinations_with_replacement)
+class Multisets(Selecting):
+    __slots__ = ()
+
+    def __init__(self, iterable: Iterable[Any], r: int) -> None:
+        self._begin("combinations_with_replacement", (iterable,), r=r)
+
+
 STANDS_FOR: dict[Any, Any] = {
     itertools.accumulate: Accumulate,
     itertools.chain: Chain,
     itertools.combinations: Combinations,
+    itertools.combinations_with_replacement: Multisets,
     itertools.count: Count,
     itertools.cycle: Cycle,
     itertools.islice: Slice,

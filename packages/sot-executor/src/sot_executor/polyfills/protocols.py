@@ -189,3 +189,7 @@ def get_attributes(paths: tuple[str, ...], obj: object) -> Any:
 def reduce_plain_object(obj: Any, new: Any) -> tuple[Any, ...]:
     """`object.__reduce_ex__` for an object that is nothing but its class and its `__dict__`."""
     return new, (type(obj),), dict(obj.__dict__) or None, None, None
+
+
+def call_by_name(obj: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(obj, name)(*args, **kwargs)

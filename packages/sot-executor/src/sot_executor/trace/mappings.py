@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,11 @@ _HASHED_BY_IDENTITY = (object, enum.Enum, paddle.Tensor)
 @dataclass(frozen=True, slots=True)
 class Identity:
     address: int
+
+
+@dataclass(frozen=True, slots=True)
+class WeakIdentity:
+    address: int  # of the referent
 
 
 @dataclass(slots=True)
@@ -74,6 +80,8 @@ def token(t: Trace, key: Value) -> Hashable:
         return t.pin(key)  # type: ignore[no-any-return]
     if classes.inherits(t, cls, "__hash__", tuple) and classes.inherits(t, cls, "__eq__", tuple):
         return tuple([token(t, item) for item in items(t, key)])
+    if cls is weakref.ref and (referent := _referent(t, key)) and type(name := token(t, referent)) is Identity:
+        return WeakIdentity(name.address)
     for base in (int, str):
         compares_as_base = cpython.is_subtype(cls, base) and classes.inherits(t, cls, "__eq__", base)
         if compares_as_base and classes.inherits(t, cls, "__hash__", base, enum.Enum):
@@ -87,6 +95,13 @@ def token(t: Trace, key: Value) -> Hashable:
     if (hasher := classes.lookup(t, cls, "__hash__")) and t.is_(hasher, None):
         t.fail(hash, key)
     raise reasons.OPAQUE_OBJECT(what=f"a {cpython.name_of(cls)} as a key")
+
+
+def _referent(t: Trace, reference: Value) -> Value | None:
+    """What a weak reference hashes and compares as, if that is an object from outside with no `__eq__`."""
+    referent = reference.parts() if reference.is_fresh else t.query(weakref.ref.__call__, reference)
+    plain = referent and not referent.is_fresh and classes.inherits(t, t.type_of(referent), "__eq__", object)
+    return referent if plain else None
 
 
 def require_plain_keys(container: Value) -> None:
@@ -109,6 +124,8 @@ def _token_of_real(key: Any) -> Hashable:
     """The token of a key that `token` has accepted."""
     if is_atom_type(cls := type(key)):
         return key  # type: ignore[no-any-return]
+    if cls is weakref.ref:
+        return WeakIdentity(id(key()))
     if cpython.is_subtype(cls, tuple):
         return tuple(map(_token_of_real, tuple.__iter__(key)))
     if cpython.is_subtype(cls, int):
@@ -215,6 +232,8 @@ def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool =
         return None
     if key.is_fresh and is_literal(name):
         key = const(name)
+    elif key.is_fresh and type(name) is WeakIdentity:
+        key = t.query(weakref.ref, key.parts())
     elif key.is_fresh:  # a tuple of objects
         members = items(t, key)
         if any(member.is_fresh and type(token(t, member)) is Identity for member in members):

@@ -160,7 +160,9 @@ def make_function(t: Trace, frame: VirtualFrame, flags: int) -> None:
     function = t.make(opcodes.make_function, code, namespace, defaults, kwdefaults, annotations, closure)
     builtins = variables.namespace(t, frame, "__builtins__")
     fields.with_fields(function, __code__=code, __globals__=namespace, __builtins__=builtins, __closure__=closure)
-    frame.stack.append(fields.with_fields(function, __defaults__=defaults, __kwdefaults__=kwdefaults))
+    fields.with_fields(function, __defaults__=defaults, __kwdefaults__=kwdefaults)
+    function.parts = annotations  # few functions are asked for them, so they become a dict only then
+    frame.stack.append(function)
 
 
 @handles(Op.APPLY)

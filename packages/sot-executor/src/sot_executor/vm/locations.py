@@ -26,8 +26,9 @@ def is_users(code: CodeType) -> bool:
 
 
 def user_location(frames: Sequence[Frame[Any]]) -> Location | None:
-    """The innermost line of the user's; failing that, the outermost line that is not ours."""
+    """The innermost line of the user's; failing that, the outermost `forward`, or line that is not ours."""
     frame = next((frame for frame in reversed(frames) if is_users(frame.program.code)), None)
+    frame = frame or next((frame for frame in frames if frame.program.code.co_name == "forward"), None)
     frame = frame or next((frame for frame in frames if not frame.program.hidden), None)
     if frame is None:
         return None
