@@ -29,6 +29,7 @@ KNOWN = {
     "when an object dies that only a container or a traceback's frame held across a graph break": """
         test_iter.*.test_ref_counting_behavior test_exceptions.*.testExceptionCleanupState
     """,
+    "when the callback of a `weakref.finalize` dies: later than it should": "test_weakref.*.test_all_freed",
     "the frame objects in a traceback, which are copies": """
         test_raise.TestTracebackType.test_attrs test_exceptions.*.testSettingException
         test_exceptions.PEP626Tests.test_lineno_after_other_except test_exceptions.PEP626Tests.test_lineno_in_try
