@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from sot_executor.backends.native.rules.reductions import log_softmax
+from sot_executor.backends.native.rules.reductions import logarithm_of_softmax
 from sot_executor.backends.native.rules.registry import Context, axis_of, lowers, need
 from sot_kernels import Value, ops
 
@@ -22,7 +22,7 @@ def cross_entropy(
     /,
 ) -> list[Value]:
     axis = axis_of(x, axis)
-    logarithms = log_softmax(context, x, axis)
+    logarithms = logarithm_of_softmax(x, axis)
     if is_soft:
         need(label.type == x.type)
         terms = label * logarithms

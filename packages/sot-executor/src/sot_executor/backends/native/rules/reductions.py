@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Literal, TypeAlias
 
+import paddle
 from paddle.base.core import DataType
 
 from sot_executor.backends.native.rules.registry import Context, Ints, axis_of, lowers, need
@@ -13,6 +15,7 @@ from sot_kernels import Value, ops
 
 Axes: TypeAlias = int | Ints | None
 
+_SOFTMAX_LANES = 8
 _LOWEST_LOGIT = -64.0  # Paddle's CPU softmax counts no logit as further than this below the largest
 
 
@@ -81,9 +84,43 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
     return _reduced(function, x, axis, keepdim)
 
 
+@cache
+def _vector_softmax_clips_nan() -> bool:
+    return not math.isnan(
+        paddle._C_ops.softmax(paddle.to_tensor([math.nan] * _SOFTMAX_LANES, "float32", "cpu"), 0).item(0)
+    )
+
+
+def _shifted_logits(x: Value, axis: int) -> Value:
+    """As Paddle's softmax has them, so that a row that is wholly masked gives its even odds and not NaN.
+
+    With AVX it ignores a NaN when it looks for the largest logit, unless that NaN comes first. It then clips whole
+    vectors of differences with an instruction that turns NaN into the floor, and the rest with one that keeps it.
+    """
+    count = x.shape[axis]
+    by_vectors = x.dtype == "float32" and all(size == 1 for size in x.shape[axis + 1 :]) and _vector_softmax_clips_nan()
+    if not by_vectors or (isinstance(count, int) and count < _SOFTMAX_LANES):
+        shifted = x - ops.reduce("max", x, [axis])
+        return ops.where(shifted < _LOWEST_LOGIT, _LOWEST_LOGIT, shifted)
+    places = ops.cast(ops.positions(x, axis), "int32")
+    shifted = x - ops.reduce("max", ops.where(ops.equal(x, x) | ops.equal(places, 0), x, -math.inf), [axis])
+    keep = shifted >= _LOWEST_LOGIT
+    if not (isinstance(count, int) and count % _SOFTMAX_LANES == 0):
+        keep |= ~ops.equal(shifted, shifted) & ((places | (_SOFTMAX_LANES - 1)) >= ops.as_value(count, "int32"))
+    return ops.where(keep, shifted, _LOWEST_LOGIT)
+
+
 @lowers("softmax")
 def softmax(_: Context, x: Value, axis: int = -1) -> Value:
-    return ops.softmax(x, axis_of(x, axis), _LOWEST_LOGIT)
+    axis = axis_of(x, axis)
+    powers = ops.apply("exp", _shifted_logits(x, axis))
+    return powers * (1 / ops.total(powers, [axis]))
+
+
+def logarithm_of_softmax(x: Value, axis: int) -> Value:
+    """What cross-entropy uses. It differs from `log_softmax` on rows that are not finite."""
+    shifted = _shifted_logits(x, axis)
+    return shifted - ops.apply("log", ops.total(ops.apply("exp", shifted), [axis]))
 
 
 @lowers("log_softmax")

@@ -124,7 +124,7 @@ def pad(context: Context, x: Value, widths: Ints, value: float, /) -> Value:
 
 
 _BEYOND_THE_EDGE: dict[str, Callable[[Value, Size], Value]] = {
-    "reflect": lambda places, size: (size - 1) - abs((size - 1) - abs(places)),
+    "reflect": lambda places, size: (last := ops.as_value(size - 1, "int64")) - abs(last - abs(places)),
     "replicate": lambda places, size: places,  # since `take` clamps
     "circular": lambda places, size: ops.remainder(places, ops.as_value(size, "int64")),
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sot_executor.backends.native.rules.losses import is_ignored
-from sot_executor.backends.native.rules.reductions import Axes, log_softmax
+from sot_executor.backends.native.rules.reductions import Axes, logarithm_of_softmax
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of
 from sot_executor.backends.native.training.registry import Gradients, as_spelt, derives
 from sot_kernels import Value, ops
@@ -90,7 +90,7 @@ def cross_entropy(
     /,
 ) -> Gradients:
     """Of the loss. The op's other result, the softmax, passes no gradient on."""
-    chances = ops.apply("exp", log_softmax(context, x, axis))
+    chances = ops.apply("exp", logarithm_of_softmax(x, axis_of(x, axis)))
     if is_soft:
         return {x: g * (chances - label)}  # Paddle takes the labels to add up to 1
     ids = ops.cast(label, "int64")
