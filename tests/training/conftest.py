@@ -3,8 +3,8 @@ import paddle
 import pytest
 
 import sot
+from sot_executor.backends import bridge
 from sot_executor.backends.native import compile_native, native_runs, replayed_nodes
-from sot_executor.backends.native.training import bridge
 
 
 class Trained:

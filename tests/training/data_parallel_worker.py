@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 import sot
-from sot_executor.backends.native.training import bridge
+from sot_executor.backends import bridge
 
 
 def gradients(model, parameters):

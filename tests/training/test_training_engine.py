@@ -10,8 +10,8 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import sot
+from sot_executor.backends import bridge
 from sot_executor.backends.native import native_runs
-from sot_executor.backends.native.training import bridge
 
 needs_bridge = pytest.mark.skipif(bridge.pack_hook() is None, reason="this Paddle keeps its own nodes")
 

@@ -37,7 +37,9 @@ class Function:
 
         self._static: Any = paddle.jit.to_static(
             paddle.jit.not_to_static(program),
-            input_spec=[[InputSpec(*spec, f"x{at}", stop_gradient=at not in records) for at, spec in enumerate(specs)]],
+            input_spec=[
+                [InputSpec(spec[0], spec[1], f"x{at}", at not in records) for at, spec in enumerate(specs)],
+            ],
             full_graph=True,
             backend="CINN" if core.is_compiled_with_cinn() else None,
         )

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sot_executor.backends.native.training import bridge
+from sot_executor.backends import bridge
 from sot_executor.backends.pir import eligibility
 from sot_executor.counters import counts
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var

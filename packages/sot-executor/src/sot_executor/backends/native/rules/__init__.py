@@ -1,6 +1,27 @@
 """How each Paddle op is spelt in the primitives of `sot_kernels`. Importing a module registers its rules."""
 
-from sot_executor.backends.native.rules import arithmetic, functions, indexing, layers, losses, reductions, resampling, shapes, windows
+from sot_executor.backends.native.rules import (
+    arithmetic,
+    functions,
+    indexing,
+    layers,
+    losses,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
 from sot_executor.backends.native.rules.registry import RULES
 
-__all__ = ["RULES", "arithmetic", "functions", "indexing", "layers", "losses", "reductions", "resampling", "shapes", "windows"]
+__all__ = [
+    "RULES",
+    "arithmetic",
+    "functions",
+    "indexing",
+    "layers",
+    "losses",
+    "reductions",
+    "resampling",
+    "shapes",
+    "windows",
+]

@@ -86,9 +86,8 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
 
 @cache
 def _vector_softmax_clips_nan() -> bool:
-    return not math.isnan(
-        paddle._C_ops.softmax(paddle.to_tensor([math.nan] * _SOFTMAX_LANES, "float32", "cpu"), 0).item(0)
-    )
+    row = paddle.to_tensor([math.nan] * _SOFTMAX_LANES, "float32", "cpu")
+    return not math.isnan(paddle.nn.functional.softmax(row).item(0))
 
 
 def _shifted_logits(x: Value, axis: int) -> Value:

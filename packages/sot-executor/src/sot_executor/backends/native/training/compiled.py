@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from sot_executor.backends import bridge
+from sot_executor.backends.bridge import Tensor
 from sot_executor.backends.native.aliases import Alias
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.regions import GRAD_MODE, Region
-from sot_executor.backends.native.training import bridge
-from sot_executor.backends.native.training.bridge import Tensor
 from sot_executor.backends.native.training.builder import Piece, TrainingRegion
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.graph import Node, Var

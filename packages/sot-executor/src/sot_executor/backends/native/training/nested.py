@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle.base import core
 
-from sot_executor.backends.native.training import bridge
+from sot_executor.backends import bridge
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var
 from sot_executor.graph.ir import leaves

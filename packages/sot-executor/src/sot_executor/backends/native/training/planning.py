@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from sot_executor.backends import bridge
 from sot_executor.backends.native.regions import GRAD_MODE, Region, partition
-from sot_executor.backends.native.training import bridge, nested
+from sot_executor.backends.native.training import nested
 from sot_executor.backends.native.training.builder import TrainingBuilder, TrainingRegion
 from sot_executor.graph import FunctionGraph, Node
 from sot_executor.ops.gradients import GRAD
