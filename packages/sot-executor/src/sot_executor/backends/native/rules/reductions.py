@@ -87,7 +87,7 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
 @cache
 def _vector_softmax_clips_nan() -> bool:
     row = paddle.to_tensor([math.nan] * _SOFTMAX_LANES, "float32", "cpu")
-    return not math.isnan(paddle.nn.functional.softmax(row).item(0))
+    return not paddle.nn.functional.softmax(row).isnan()[0]
 
 
 def _shifted_logits(x: Value, axis: int) -> Value:
