@@ -32,6 +32,7 @@ class RandomProgram:
         self.fresh(self.image_shape() if convolutional else [self.length() for _ in range(rng.randint(0, 3))])
         steps = [self.arithmetic] * 3 + [self.reduce, self.transpose, self.reshape, self.window, self.update]
         steps += [self.concat, self.take, self.matmul, self.select, self.normalise, self.pool, self.cumsum]
+        steps += [self.scatter]
         if convolutional:
             steps = [self.convolve] * 4 + [
                 self.convolve_transposed,
@@ -112,6 +113,23 @@ class RandomProgram:
             indices = ops.cast(self.fresh([self.length() for _ in range(self.rng.randint(0, 1))]), "int64")
             return ops.take(x, indices, self.rng.randrange(len(x.shape)))
         return None
+
+    def scatter(self, x):
+        """Its indices repeat and stray, and both they and what is added may come from the base."""
+        if not x.shape:
+            return None
+        axis = self.rng.randrange(len(x.shape))
+        own = x if len(x.shape) == 1 else self.fresh([self.length() for _ in range(self.rng.randint(0, 2))])
+        indices = ops.cast(own, "int64")
+        part = ops.take(self.like(x), indices + 1, axis)
+        part = self.rng.choice(
+            [part, ops.broadcast(self.fresh([self.rng.choice([n, 1]) for n in part.shape]), part.shape)]
+        )
+        if resolve(part.size, self.sizes) > 100_000:
+            return None
+        return ops.clamp(
+            ops.scatter(self.rng.choice([x, ops.scatter(x, indices, part, axis)]), indices, part, axis), -50, 50
+        )
 
     def matmul(self, x):
         if len(x.shape) < 2 or not x.is_float:

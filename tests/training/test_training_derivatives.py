@@ -1,6 +1,7 @@
 """Each op's compiled gradient against Paddle's: its values, its kinks, and the tensors that it needs unchanged."""
 
 import math
+from functools import partial
 
 import numpy as np
 import paddle
@@ -11,13 +12,25 @@ from sot_executor.backends import bridge
 
 KINKS = [0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 25.0, -100.0, 100.0, math.nan, math.inf, -math.inf]
 LABELS = paddle.to_tensor([2, -100, 0, 3])
+INDEX = paddle.to_tensor([2, 0, 2, 3, 2, 0])
 M = (4, 4)
+PADDINGS = ("constant", "reflect", "replicate", "circular")
 
+BY_INDEX = {
+    "embedding": lambda x, i: F.embedding(i.reshape([2, 3]), x),
+    "padded embedding": lambda x, i: F.embedding(i, x, padding_idx=-2),
+    "gather": paddle.gather,
+    "gather columns": lambda x, i: paddle.gather(x, i, 1),
+    "index_select": lambda x, i: paddle.index_select(x, i, 1),
+    "take_along_axis": lambda x, i: paddle.take_along_axis(x, i.reshape([6, 1]).tile([1, 4]), 0),
+    "rows": lambda x, i: x[i],
+    "columns": lambda x, i: x[1:, i.reshape([3, 2])],
+}
 OF_ONE = {
     **{name: getattr(paddle, name) for name in "exp expm1 log log1p sqrt rsqrt reciprocal square tanh erf".split()},
     **{name: getattr(paddle, name) for name in "sin cos abs".split()},
     **{name: getattr(F, name) for name in "sigmoid silu swish relu relu6 hardswish softsign gelu leaky_relu".split()},
-    **{name: getattr(F, name) for name in "elu hardtanh hardsigmoid softplus".split()},
+    **{name: getattr(F, name) for name in "elu hardtanh hardsigmoid softplus mish".split()},
     "tanh gelu": lambda x: F.gelu(x, approximate=True),
     "clip": lambda x: x.clip(0.0, 1.0),
     "x ** 2": lambda x: x**2,
@@ -25,6 +38,10 @@ OF_ONE = {
     "x ** 2.5": lambda x: x**2.5,
     "x ** 1": lambda x: x**1,
     "scaled": lambda x: 3 - (x * 2 + 1) / 4,
+    "2-norms": lambda x: paddle.linalg.vector_norm(x.unsqueeze(1), 2, 1),
+    "1-norms": lambda x: paddle.linalg.vector_norm(x.unsqueeze(1), 1, 1),
+    "prelu": lambda x: F.prelu(x.unsqueeze(0), paddle.full([1], 0.25)),
+    "swiglu": lambda x: paddle._C_ops.swiglu(x, paddle.ones_like(x)),
     "2 / x": lambda x: 2 / x,
 }
 OF_TWO = {name: getattr(paddle, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")} | {
@@ -68,6 +85,28 @@ OF_TENSORS = {
     "padded average": (lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, exclusive=False), (2, 2, 5, 6)),
     "adaptive pool": (lambda x: F.adaptive_avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 1), (2, 2, 4, 6)),
     "group_norm": (lambda x, w, b: F.group_norm(x, 2, weight=w, bias=b), (2, 4, 3, 3), (4,), (4,)),
+    "instance_norm": (lambda x, w, b: F.instance_norm(x, weight=w, bias=b), (2, 4, 3, 3), (4,), (4,)),
+    "pool3d": (lambda x: F.max_pool3d(x, 2) + F.avg_pool3d(x, 2), (1, 2, 4, 2, 6)),
+    "uneven bins": (lambda x: F.adaptive_avg_pool2d(x, [2, 3]), (2, 2, 5, 7)),
+    "transposed conv3d": (lambda x, w: F.conv3d_transpose(x, w, stride=[1, 2, 1]), (1, 2, 2, 3, 2), (2, 3, 2, 2, 2)),
+    "nearest": (lambda x: F.interpolate(x, scale_factor=2), (2, 2, 3, 4)),
+    "uneven nearest": (lambda x: F.interpolate(x, [7, 3], data_format="NHWC"), (2, 3, 5, 2)),
+    "bilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), (2, 2, 3, 4)),
+    "bilinear corners": (lambda x: F.interpolate(x, [3, 9], mode="bilinear", align_corners=True), (2, 2, 5, 4)),
+    "linear resize": (lambda x: F.interpolate(x, [9], mode="linear", align_mode=1, data_format="NCW"), (2, 2, 4)),
+    "trilinear": (lambda x: F.interpolate(x, [3, 4, 5], mode="trilinear", data_format="NCDHW"), (1, 2, 2, 5, 3)),
+    **{f"{how} pad": (partial(F.pad, pad=[1, 2, 2, 0], mode=how), (2, 2, 3, 4)) for how in PADDINGS},
+    "roll": (lambda x: x.roll(1, 1), M),
+    "repeats": (lambda x: x.repeat_interleave(3, 0), M),
+    "expand_as": (lambda x, y: x.expand_as(y.detach()) + y, (4,), M),
+    "channel_shuffle": (lambda x: F.channel_shuffle(x, 2), (1, 6, 2, 2)),
+    "cumsum": (lambda x: x.cumsum(1), M),
+    "lerp": (lambda x, y: paddle.lerp(x, y, 0.25), M, (4,)),
+    "prelu": (F.prelu, (2, 4, 3), (4,)),
+    "swiglu": (paddle._C_ops.swiglu, M, M),
+    "norms": (lambda x: paddle.linalg.vector_norm(x, 1, 0) + paddle.linalg.vector_norm(x, 2), M),
+    "normalize": (F.normalize, M),
+    "norm of zeros": (lambda x: paddle.linalg.vector_norm(x * 0, 2, 1) + paddle.linalg.vector_norm(x * 0, 1, 1), M),
     "cross_entropy": (lambda x: F.cross_entropy(x * 30, LABELS), M),
     "soft labels": (lambda x, y: F.cross_entropy(x, y.detach().abs(), soft_label=True), M, M),
     "binary": (lambda x, y: F.binary_cross_entropy_with_logits(x * 30, y.detach(), reduction="none"), M, M),
@@ -131,6 +170,28 @@ def test_op_on_random_tensors(trained, name):
         return [random_leaf(shape) for shape in shapes]
 
     trained(function).agrees(lambda f: (with_gradients(f, leaves()), refusals(f, leaves)))
+
+
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_reading_by_index(trained, name):
+    # Embeddings refuse a negative index, and the gradient of Paddle's `index_select` writes out of bounds for one.
+    shift = 0 if "embedding" in name or name == "index_select" else -2
+
+    def scenario(f):
+        def overwritten(position):
+            x = random_leaf(M)
+            tensors = [x * 1, INDEX + shift]
+            loss = (f(*tensors) ** 2).sum()
+            with paddle.no_grad():
+                tensors[position].scale_(0)
+            try:
+                return paddle.grad(loss, x)
+            except RuntimeError as error:
+                return "inplace operation" in str(error)
+
+        return with_gradients(lambda x: f(x, INDEX + shift), [random_leaf(M)]), overwritten(0), overwritten(1)
+
+    trained(BY_INDEX[name]).agrees(scenario)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from sot_kernels.autodiff.sliding import of_conv, of_windows
 from sot_kernels.autodiff.sums import sum_to, swapped
-from sot_kernels.ir.primitives import require
+from sot_kernels.ir.primitives import Span, require
 from sot_kernels.ir.sizes import Size
 from sot_kernels.ir.values import (
     Value,
@@ -20,13 +20,17 @@ from sot_kernels.ir.values import (
     broadcast,
     cast,
     const,
+    cumsum,
     equal,
     narrow,
     reduce,
     reshape,
+    scatter,
+    take,
     transpose,
     update,
     where,
+    whole,
     window,
 )
 
@@ -66,6 +70,12 @@ def _reduce(g: Value, y: Value, x: Value) -> list[Value]:
     return [wins * (g / reduce("add", wins, axes))]  # ties share
 
 
+def _cumsum(g: Value, y: Value, x: Value) -> list[Value]:
+    (axis,) = y.attrs
+    backwards = [Span(span.length - 1, span.length, -1) if i == axis else span for i, span in enumerate(whole(x.shape))]
+    return [window(cumsum(window(g, backwards), axis), backwards)]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), lambda g, y, x: [None]),
     "copy": lambda g, y, x: [g],
@@ -95,6 +105,9 @@ RULES: dict[str, Rule] = {
     "transpose": _transpose,
     "slice": lambda g, y, x: [update(const(0, x.dtype, x.shape), y.attrs[0], g)],
     "update": lambda g, y, base, part: [update(g, y.attrs[0], 0), window(g, y.attrs[0])],
+    "take": lambda g, y, x, indices: [scatter(const(0, x.dtype, x.shape), indices, g, *y.attrs), None],
+    "scatter": lambda g, y, base, indices, part: [g, None, take(g, indices, *y.attrs)],
+    "cumsum": _cumsum,
     "windows": of_windows,
     "conv": of_conv,
     "concat": _concat,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sot_kernels.ir.composites import total
 from sot_kernels.ir.primitives import Window
 from sot_kernels.ir.sizes import Shape, Size, volume
-from sot_kernels.ir.values import Value, concat, reshape, transpose, update, whole, window
+from sot_kernels.ir.values import Value, concat, reshape, scatter, transpose, update, whole, window
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
@@ -33,15 +33,19 @@ def swapped(x: Value) -> Value:
 
 
 def add_up(terms: Sequence[Value]) -> Value:
-    """The gradient of a slice is zero outside it, so such a term costs only as much as its window."""
-    parts = [term for term in terms if term.op == "update" and _is_zero(term.operands[0])]
-    rest = [term for term in terms if term not in parts]
-    if len(parts) > 1 and (joined := _joined(parts)) is not None:
-        parts, rest = [], [*rest, joined]
-    result = functools.reduce(operator.add, rest) if rest else parts.pop(0)
-    for part in parts:
-        (spans,) = part.attrs
-        result = update(result, spans, window(result, spans) + part.operands[1])
+    """The gradient of a slice or a `take` is zero outside it, so such a term costs only as much as what was read."""
+    sparse = [term for term in terms if term.op in ("update", "scatter") and _is_zero(term.operands[0])]
+    rest = [term for term in terms if term not in sparse]
+    slices = [term for term in sparse if term.op == "update"]
+    if len(slices) > 1 and (joined := _joined(slices)) is not None:
+        sparse, rest = [term for term in sparse if term not in slices], [*rest, joined]
+    result = functools.reduce(operator.add, rest) if rest else sparse.pop(0)
+    for term in sparse:
+        (where,), (_, *indices, part) = term.attrs, term.operands
+        if indices:
+            result = scatter(result, indices[0], part, where)
+        else:
+            result = update(result, where, window(result, where) + part)
     return result
 
 

@@ -99,6 +99,7 @@ class _Nest:
         while isinstance(length, int) and self.lanes >= 2 * max(length, 2):
             self.lanes //= 2
         by_lane = scattered_accesses(loop, self.axis) or any(map(_divides_integers, loop.body))
+        by_lane = by_lane or (loop.is_scatter and loop.stores[0].access.strides[self.axis] != 1)
         self.interleave = 1 if by_lane else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
         if isinstance(length, int):
             self.interleave = max(1, min(self.interleave, length // self.lanes))
@@ -199,9 +200,27 @@ class _Nest:
         else:
             self._addresses(frame, store.access, start, strip, kind).store(value.splat(self.lanes), strip.mask)
 
+    def _scatter(self, frame: Frame, store: Store, value: Reg, shift: Reg, strip: _Strip) -> None:
+        start, kind = frame.origins[store.access], value.kind
+        if store.access.strides[self.axis] == 1:
+            places = self._addresses(frame, store.access, start.at(shift, kind), strip, kind)
+            places.store(places.load(kind, self.lanes, strip.mask) + value, strip.mask)
+            return
+        # Two lanes may name one element, so they take turns. Those past the end add to a spare one.
+        offsets = (shift + self._lane_offsets(frame, store.access, strip)).splat(self.lanes)
+        places, value = start.at(offsets, kind), value.splat(self.lanes)
+        if strip.mask:
+            places = strip.mask.select(places, self.fn.stack(kind))
+        for lane in range(self.lanes):
+            place = places.lane(lane)
+            place.store(place.load(kind) + value.lane(lane))
+
     def _finish_point(self, frame: Frame, strip: _Strip | None, values: Mapping[int, Reg]) -> None:
         assert strip is not None, "the vector axis has been entered"
         for store in self.loop.stores:
+            if store.shift is not None:
+                self._scatter(frame, store, values[store.value], values[store.shift], strip)
+                continue
             if not store.combine:
                 self._store(frame, store, values[store.value], strip)
                 continue

@@ -162,6 +162,12 @@ def _take(_: Conditions, operands: Sequence[Type], axis: int) -> Type:
     return Type(dtype, shape[:axis] + indices.shape + shape[axis + 1 :])
 
 
+def _scatter(conditions: Conditions, operands: Sequence[Type], axis: int) -> Type:
+    base, indices, part = operands
+    conditions.agree(_take(conditions, [base, indices], axis).shape, part.shape)
+    return Type(_shared_dtype([base, part], "iuf"), base.shape)
+
+
 def _reduce(conditions: Conditions, operands: Sequence[Type], combine: str, axes: tuple[int, ...]) -> Type:
     require(combine in REDUCTIONS, f"cannot reduce with {combine}")
     dtype, shape = PRIMITIVES[combine].infer(conditions, [operands[0]] * 2)
@@ -229,6 +235,13 @@ def _positions(window: Sequence[tuple[int, int, int]]) -> Any:
 def _updated(arrays: Sequence[Array], window: Sequence[tuple[int, int, int]]) -> Array:
     result = np.array(arrays[0])
     result[_positions(window)] = arrays[1]
+    return result
+
+
+def _scattered(arrays: Sequence[Array], axis: int) -> Array:
+    result, indices, part = np.array(arrays[0]), *arrays[1:]
+    places: Any = (*[slice(None)] * axis, np.clip(indices, 0, result.shape[axis] - 1))
+    np.add.at(result, places, part)
     return result
 
 
@@ -311,6 +324,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "concat": Primitive(_concat, np.concatenate),
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
     "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5),
+    "scatter": Primitive(_scatter, _scattered),
     "reduce": Primitive(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
     "cumsum": Primitive(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
     "matmul": Primitive(_matmul, lambda xs: np.matmul(*xs)),

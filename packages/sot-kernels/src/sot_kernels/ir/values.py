@@ -201,6 +201,11 @@ def take(source: Value, indices: Value, axis: int = 0) -> Value:
     return make("take", [source, indices], axis)
 
 
+def scatter(base: Value, indices: Value, part: Value, axis: int = 0) -> Value:
+    """`base`, with `part` added, in order, to the elements that `take` would read."""
+    return make("scatter", [base, indices, part], axis)
+
+
 def reduce(combine: str, x: Value, axes: Iterable[int]) -> Value:
     """Reduce with add, mul, max, min, and or or. The reduced axes stay, with size 1."""
     return make("reduce", [x], combine, tuple(sorted(set(axes))))

@@ -32,7 +32,7 @@ def _in_rows_of(group: Sequence[Loop], loop: Loop) -> Loop | None:
     leader = group[0]
     if not leader.reduced or 0 in leader.reduced or not may_exceed(volume(leader.shape), _SMALL_LOOP):
         return None
-    if loop.dot or transposed_axis(loop) is not None:
+    if loop.dot or loop.is_scatter or transposed_axis(loop) is not None:
         return None
     if 0 in loop.reduced or not any(loop.reads & (other.reads | other.writes) for other in group):
         return None

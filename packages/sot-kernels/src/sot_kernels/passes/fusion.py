@@ -53,7 +53,7 @@ def _must_precede(earlier: Loop | Check, later: Loop) -> bool:
 
 
 def _is_worthwhile(first: Loop, second: Loop) -> bool:
-    if first.shape != second.shape or first.is_scan or second.is_scan:
+    if first.shape != second.shape or any(loop.is_scan or loop.is_scatter for loop in (first, second)):
         return False
     shared = set(first.accesses) & set(second.accesses)
     return (

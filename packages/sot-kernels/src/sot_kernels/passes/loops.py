@@ -82,11 +82,12 @@ class Store(NamedTuple):
     value: int
     combine: str | None = None  # reduces over the loop's reduced axes
     overwrites: bool = False  # otherwise no earlier store of this value touches the same elements
+    shift: int | None = None  # the value is added to the element that is this instruction's result further on
 
 
 @dataclass(frozen=True)
 class Loop:
-    """At each point of `shape`: compute the body, then do the stores. Points may run in any order."""
+    """At each point of `shape`: compute the body, then do the stores. Only a scatter's points have an order."""
 
     shape: Shape
     body: tuple[Instr, ...]
@@ -119,6 +120,10 @@ class Loop:
     def is_scan(self) -> bool:
         """It reduces one axis, in order, and stores the total after every step."""
         return any(s.combine and s.access.strides[axis] != 0 for s in self.stores for axis in self.reduced)
+
+    @property
+    def is_scatter(self) -> bool:
+        return self.stores[0].shift is not None
 
     @cached_property
     def cost(self) -> int:
@@ -222,6 +227,7 @@ def format_steps(steps: Sequence[Step]) -> str:
                 operands = [*(f"%{arg}" for arg in instr.args), *map(place, instr.accesses)]
                 yield f"    %{position} = {instr.op}.{instr.dtype} {', '.join(operands)}".rstrip()
             for store in step.stores:
-                yield f"    {place(store.access)} {store.combine or ''}= %{store.value}"
+                how = store.combine or ("" if store.shift is None else f"at %{store.shift} add")
+                yield f"    {place(store.access)} {how}= %{store.value}"
 
     return "\n".join(line for step in steps for line in lines(step))

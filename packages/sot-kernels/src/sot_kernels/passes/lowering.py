@@ -78,11 +78,18 @@ class _Expression:
 
     def _take(self, value: Value, at: tuple[_Index, ...]) -> int:
         (source, indices), (axis,) = value.operands, value.attrs
-        layout, end = _addressed(self.homes, source), axis + len(indices.shape)
+        layout = _addressed(self.homes, source)
+        return self._load(layout, *self.indexed(layout, source.shape[axis], indices, axis, at))
+
+    def indexed(
+        self, layout: Layout, length: Size, indices: Value, axis: int, at: tuple[_Index, ...]
+    ) -> tuple[tuple[_Index, ...], int]:
+        """The place with 0 along `axis`, and the displacement from there that the clamped index gives."""
+        end = axis + len(indices.shape)
         position = self.read(indices, at[axis:end])
-        for op, size in (("max", 0), ("min", source.shape[axis] - 1), ("mul", layout.strides[axis])):
+        for op, size in (("max", 0), ("min", length - 1), ("mul", layout.strides[axis])):
             position = self.body.add(Instr(op, "int64", (position, self._number((*self._zero[1:], size)))))
-        return self._load(layout, (*at[:axis], self._zero, *at[end:]), position)
+        return (*at[:axis], self._zero, *at[end:]), position
 
     def _combine(self, offset: Size, scales: Shape, at: Sequence[_Index]) -> _Index:
         total = [*self._zero[1:], offset]
@@ -140,11 +147,25 @@ def _lower_concat(homes: _Homes, value: Value) -> Iterator[Loop]:
 
 def _lower_update(homes: _Homes, value: Value) -> Iterator[Loop]:
     (base, part), (spans,) = value.operands, value.attrs
-    layout = layout_of(base, homes)
-    if layout is None or homes[layout.root] is not homes[value]:
+    if not _is_in_place(homes, value):
         for side in _frame(spans, value.shape):
             yield _fill(homes, _target(homes, value, side), window(base, side))
     yield _fill(homes, _target(homes, value, spans), part, overwrites=True)
+
+
+def _lower_scatter(homes: _Homes, value: Value) -> Iterator[Loop]:
+    (base, indices, part), (axis,) = value.operands, value.attrs
+    if not _is_in_place(homes, value):
+        yield _fill(homes, _target(homes, value), base)
+    expression, layout = _Expression(homes, len(part.shape)), _addressed(homes, value)
+    at, shift = expression.indexed(layout, value.shape[axis], indices, axis, expression.point)
+    store = Store(expression.access(layout, at), expression.read(part, expression.point), shift=shift)
+    yield Loop(part.shape, expression.body.finish(), (store,))
+
+
+def _is_in_place(homes: _Homes, value: Value) -> bool:
+    layout = layout_of(value.operands[0], homes)
+    return layout is not None and homes[layout.root] is homes[value]
 
 
 def _frame(hole: Window, shape: Shape) -> Iterator[Window]:
@@ -211,6 +232,7 @@ _RULES: dict[str, Callable[[_Homes, Value], Iterator[Loop]]] = {
     "cumsum": _lower_cumsum,
     "concat": _lower_concat,
     "update": _lower_update,
+    "scatter": _lower_scatter,
     "matmul": _lower_matmul,
     "conv": _lower_conv,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sot_kernels.ir.primitives import PRIMITIVES, VIEWS
@@ -11,7 +12,7 @@ from sot_kernels.passes.layouts import axis_maps, layout_of
 from sot_kernels.passes.loops import Buffer
 from sot_kernels.passes.simplify import count_uses
 
-_ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "conv", "concat", "update"})
+_ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "conv", "concat", "update", "scatter"})
 _ADDRESSED_OPERANDS = {"matmul": 2, "conv": 2, "take": 1}  # how many leading operands are reached through strides
 _CHEAP_TO_REPEAT = 6
 _CHEAP_TO_BROADCAST = 5
@@ -136,7 +137,7 @@ def _assign_buffers(program: Program, stored: set[Value]) -> Placement:
         if (owner := owners.get(buffer)) is None:
             return True
         # Pieces are written one after another, so a later one could read what an earlier one has replaced.
-        in_pieces = value.op == "concat" or (value.op == "update" and dense_base(value) is not owner)
+        in_pieces = value.op in ("concat", "scatter") or (value.op == "update" and dense_base(value) is not owner)
         return time[value] > last_check and last_read.get(owner, -1) <= time[value] - in_pieces
 
     def dense_base(update: Value) -> Value:
@@ -154,14 +155,19 @@ def _assign_buffers(program: Program, stored: set[Value]) -> Placement:
 
     for value in reversed(order):  # backwards, so that a chain of updates is built where its end belongs
         home = homes.setdefault(value, Buffer("temporary", value.dtype, value.size))
-        if value.op != "update":
+        if value.op not in ("update", "scatter"):
             continue
-        base, part = dense_base(value), value.operands[1]
+        base = dense_base(value)
         is_free = base in stored and base not in homes and last_read[base] == time[value] and may_occupy(base, home)
-        # A large part that reads its base is better written beside it than staged and copied back.
-        if is_free and not (base in sources.get(part, ()) and _covers_most(part, base)):
+        if is_free and not _needs_old_contents(value, base, sources):
             homes[base] = home
     return Placement(program, homes, late_updates)
+
+
+def _needs_old_contents(value: Value, base: Value, sources: Mapping[Value, set[Value]]) -> bool:
+    """A small update that reads its base is staged and copied back. Anything else is better written beside it."""
+    readers = [x for x in value.operands[1:] if x is base or base in sources.get(x, ())]
+    return any(value.op == "scatter" or _covers_most(x, base) for x in readers)
 
 
 def _covers_most(part: Value, base: Value) -> bool:

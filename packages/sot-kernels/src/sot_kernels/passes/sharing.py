@@ -27,7 +27,9 @@ def granule(loop: Loop) -> int:
 
 
 def _is_divisible(step: Loop | Band) -> bool:
-    has_rows = (
-        isinstance(step, Band) or bool(step.dot) or (0 not in step.reduced and may_exceed(step.shape[0], granule(step)))
-    )
-    return has_rows and may_exceed(step.work, _WORK_WORTH_SHARING)
+    return (isinstance(step, Band) or bool(step.dot) or _has_rows(step)) and may_exceed(step.work, _WORK_WORTH_SHARING)
+
+
+def _has_rows(loop: Loop) -> bool:
+    adds_rows_up = 0 in loop.reduced or (loop.is_scatter and loop.stores[0].access.strides[0] == 0)
+    return not adds_rows_up and may_exceed(loop.shape[0], granule(loop))

@@ -18,7 +18,7 @@ def _silu(x: Value) -> Value:
     return x / (1 + _exp(-x))
 
 
-def _sign(x: Value) -> Value:
+def sign(x: Value) -> Value:
     return ops.where(ops.equal(x, x), ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype), x)
 
 
@@ -43,7 +43,7 @@ _OF_FLOATS: dict[str, Callable[[Value], Value]] = {
 _OF_ANY_DTYPE: dict[str, Callable[[Value], Value]] = {
     "abs": abs,
     "square": lambda x: x * x,
-    "sign": _sign,
+    "sign": sign,
     "bitwise_not": operator.invert,
 }
 _IN_PLACE = frozenset({"exp", "log", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid", "relu", "floor", "ceil", "abs"})

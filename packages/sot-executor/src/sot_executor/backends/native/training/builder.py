@@ -20,7 +20,7 @@ from sot_executor.backends.native.rules.registry import Context, Lowered, Rule, 
 from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
 from sot_executor.backends.native.training.registry import Gradients
 from sot_executor.graph import Node, Var
-from sot_executor.graph.ir import map_leaves
+from sot_executor.graph.ir import leaves, map_leaves
 from sot_executor.ops.gradients import GRAD
 from sot_kernels import Size, Value, ops
 from sot_kernels.autodiff import Step, differentiate, gradients, history, record, sum_to
@@ -215,7 +215,7 @@ class _Call:
         bound = self.builder.rules[self.node.op].bind(self.context, *self.builder.arguments(self.node, tensors))
         arguments = {**bound.arguments, "out": out}
         named = map(arguments.get, DERIVATIVES[self.node.op].keeps(arguments).split())
-        return [steps[x] for x in named if isinstance(x, Value)]
+        return [steps[x] for x in leaves(tuple(named)) if isinstance(x, Value)]
 
 
 def _listed(lowered: Lowered) -> Sequence[Value | View]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from sot_executor.backends.native.rules import arithmetic
+from sot_executor.backends.native.rules import arithmetic, functions
 from sot_executor.backends.native.rules.registry import Context, Number, need
 from sot_executor.backends.native.training.registry import Arguments, Gradients, as_spelt, derives
 from sot_kernels import Value, ops
@@ -42,6 +42,8 @@ as_spelt("multiply Tensor.__mul__ Tensor.__rmul__", keeps=_factors)
 as_spelt("divide Tensor.__truediv__ Tensor.__rtruediv__", keeps=_quotient)
 as_spelt("where", keeps="condition")
 as_spelt("masked_fill", keeps="mask")
+as_spelt("lerp", keeps="x y weight out")
+as_spelt("prelu", keeps="x slopes")
 as_spelt("log log1p erf sin cos", keeps="x")
 
 # What the node keeps, and the gradient from (g, out, x).
@@ -137,3 +139,15 @@ def hardsigmoid(context: Context, g: Value, out: Value, x: Value, slope: Number,
 def softplus(context: Context, g: Value, out: Value, /, x: Value, beta: float = 1, threshold: float = 20) -> Gradients:
     scaled = x * context.setting(beta)
     return {x: ops.where(scaled > context.setting(threshold), g, g / (1 + _exp(-scaled)))}
+
+
+@derives("mish", keeps="x")
+def mish(context: Context, g: Value, out: Value, x: Value, threshold: float, /) -> Gradients:
+    soft = functions.softplus(context, x, 1, threshold)
+    gate = ops.apply("tanh", soft)
+    return {x: g * (gate + x * (1 - gate * gate) * (1 - _exp(-soft)))}
+
+
+@derives("swiglu", keeps="x y")
+def swiglu(_: Context, g: Value, out: Value, x: Value, y: Value, /) -> Gradients:
+    return {x: g * y * _swish_slope(x), y: g * x * ops.sigmoid(x)}

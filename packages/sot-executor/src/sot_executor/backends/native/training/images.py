@@ -7,18 +7,21 @@ from typing import Literal, TypeAlias
 from sot_executor.backends.native.rules import layers, windows
 from sot_executor.backends.native.rules.registry import Context, Number, Rule, axis_of, need
 from sot_executor.backends.native.training.layers import through_normalize
-from sot_executor.backends.native.training.registry import OWN_RULES, Gradients, as_spelt, derives
+from sot_executor.backends.native.training.registry import OWN_RULES, Gradients, as_spelt, derives, pulled_back
 from sot_kernels import Value, ops, volume
-from sot_kernels.autodiff import ancestors, gradients
+from sot_kernels.autodiff import ancestors
 
 Layout: TypeAlias = Literal["NCHW", "NHWC"]
 
-as_spelt("conv2d conv3d depthwise_conv2d conv2d_transpose", keeps="x filters")
+as_spelt(
+    "conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", keeps="x filters"
+)
+as_spelt("instance_norm", keeps="x scale")
 as_spelt("group_norm", keeps="x scale bias out")
 
 
 # An adaptive pool is given a copy of its operand, which has a version of its own.
-@derives("pool2d", keeps=lambda arguments: "out" if arguments["is_adaptive"] else "x out")
+@derives("pool2d pool3d", keeps=lambda arguments: "out" if arguments["is_adaptive"] else "x out")
 def pool(context: Context, g: Value, out: Value, x: Value, *settings: object) -> Gradients:
     spelt = Rule(windows.pool, in_place=False)(context, (x, *settings), {})
     assert isinstance(spelt, Value)
@@ -29,14 +32,8 @@ def pool(context: Context, g: Value, out: Value, x: Value, *settings: object) ->
             taps = patches.shape[axes[0] :]
             order = ops.reshape(ops.cast(ops.iota(volume(taps)), "int32"), taps)
             first = ops.reduce("min", ops.where(ops.equal(patches, largest), order, volume(taps)), axes)
-            spelt, g = patches, ops.where(ops.equal(order, first), _gradient(spelt, g, largest), 0)
-    return {x: _gradient(spelt, g, x)}
-
-
-def _gradient(result: Value, g: Value, x: Value) -> Value:
-    (gradient,) = gradients(result, g, [x])
-    assert gradient is not None
-    return gradient
+            spelt, g = patches, ops.where(ops.equal(order, first), pulled_back(spelt, g, largest), 0)
+    return {x: pulled_back(spelt, g, x)}
 
 
 def _other_axes(x: Value, layout: Layout) -> list[int]:

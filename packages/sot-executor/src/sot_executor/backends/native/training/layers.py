@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from sot_executor.backends.native.rules import functions
 from sot_executor.backends.native.rules.losses import is_ignored
 from sot_executor.backends.native.rules.reductions import Axes, logarithm_of_softmax
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of
@@ -13,8 +14,10 @@ from sot_kernels import Value, ops
 from sot_kernels.autodiff import sum_to
 
 as_spelt("reshape flatten squeeze unsqueeze transpose slice unbind unstack split split_with_num concat stack")
-as_spelt("Tensor._getitem_dygraph Tensor.__getitem__ expand tile flip pad triu tril sum mean mean_all")
+as_spelt("expand tile flip pad triu tril sum mean mean_all")
 as_spelt("matmul bmm Tensor.__matmul__", keeps="x y")
+as_spelt("expand_as roll channel_shuffle pad3d")
+as_spelt("repeat_interleave cumsum", keeps="x")
 as_spelt("linear", keeps="x weight")
 
 
@@ -35,6 +38,14 @@ def extreme(_: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, ke
 @derives("logsumexp", keeps="x out")
 def logsumexp(_: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
     return {x: _aligned(g, x, axis) * ops.apply("exp", x - _aligned(out, x, axis))}
+
+
+@derives("p_norm", keeps="x out")
+def p_norm(
+    _: Context, g: Value, out: Value, x: Value, order: float, axis: int, epsilon: float, keep: bool, as_vector: bool, /
+) -> Gradients:
+    g, out = (_aligned(reduced, x, None if as_vector else axis) for reduced in (g, out))
+    return {x: g * (ops.where(ops.equal(out, 0), 0, x / out) if order == 2 else functions.sign(x))}
 
 
 @derives("softmax", keeps="out")

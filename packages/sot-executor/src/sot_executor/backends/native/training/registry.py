@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from sot_executor.backends.native.rules.registry import Rule
 from sot_kernels import Value
+from sot_kernels.autodiff import gradients
 
 Gradients: TypeAlias = Mapping[Any, Value]  # by argument; one that is None or a number is ignored
 Arguments: TypeAlias = Mapping[str, object]  # by their names in the lowering rule, and the result as "out"
@@ -44,6 +45,13 @@ def derives(names: str, keeps: _Keeps = "", result: int = 0) -> Callable[[_F], _
         return formula
 
     return register
+
+
+def pulled_back(result: Value, g: Value, x: Value) -> Value:
+    """The gradient of `x`, by the derivatives of the primitives between it and `result`."""
+    (gradient,) = gradients(result, g, [x])
+    assert gradient is not None
+    return gradient
 
 
 def _register(names: str, keeps: _Keeps, formula: Rule | None, result: int) -> None:

@@ -1,0 +1,21 @@
+"""Derivatives of reading by index. They are scatters, which add up the gradients of an index that repeats."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from sot_executor.backends.native.rules import layers
+from sot_executor.backends.native.rules.registry import Context
+from sot_executor.backends.native.training.registry import Gradients, as_spelt, derives, pulled_back
+from sot_kernels import Value
+
+as_spelt("Tensor._getitem_dygraph Tensor.__getitem__", keeps="index")
+as_spelt("gather index_select take_along_axis", keeps="index")
+as_spelt("nearest_interp linear_interp bilinear_interp trilinear_interp")
+
+
+@derives("embedding", keeps="x")
+def embedding(
+    context: Context, g: Value, out: Value, x: Value, weight: Value, padding_idx: int, sparse: Literal[False], /
+) -> Gradients:
+    return {weight: pulled_back(layers.embedding(context, x, weight, padding_idx, sparse), g, weight)}
