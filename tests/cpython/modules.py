@@ -26,19 +26,15 @@ KNOWN = {
     "reference counts, and the number of objects in the process": """
         test_enumerate.*.test_bug1229429 test_descr.ClassPropertiesAndMethods.test_slots
     """,
-    "when an object dies that only a container or a traceback's frame held across a graph break": """
-        test_iter.*.test_ref_counting_behavior test_exceptions.*.testExceptionCleanupState
+    "when an object dies that only a traceback's frame held across a graph break": """
+        test_exceptions.*.testExceptionCleanupState
     """,
-    "when the callback of a `weakref.finalize` dies: later than it should": "test_weakref.*.test_all_freed",
     "the frame objects in a traceback, which are copies": """
         test_raise.TestTracebackType.test_attrs test_exceptions.*.testSettingException
         test_exceptions.PEP626Tests.test_lineno_after_other_except test_exceptions.PEP626Tests.test_lineno_in_try
         test_exceptions.PEP626Tests.test_missing_lineno_shows_as_none
     """,
     "a recursion limit that leaves the translator no room": "test_exceptions.*.test_recursion_in_except_handler",
-    "they replace or delete built-in functions that the translator itself calls": """
-        test_iter.*.test_reduce_mutating_builtins_iter test_functools.*.test_lru_reentrancy_with_len
-    """,
     "CPython functions whose C entry point has been swapped": "test_call.*.test_setvectorcall*",
     "a bug of CPython's, which the test expects to meet": "test_descr.*.test_restored_object_new",
 }

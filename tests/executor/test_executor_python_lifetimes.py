@@ -21,13 +21,6 @@ def results_of(function, *args):
 
 
 def test_a_finaliser_runs_where_the_object_is_dropped():
-    class Mortal:
-        def __init__(self, log):
-            self.log = log
-
-        def __del__(self):
-            self.log.append("died")
-
     def function():
         log = []
         mortal = Mortal(log)
@@ -107,3 +100,52 @@ def test_raising_an_earlier_exception_again_leaves_no_cycle():
             return type(error.__context__), error.__context__.__context__
 
     assert results_of(function) == [(OSError, None)] * 2
+
+
+class Mortal:
+    def __init__(self, log):
+        self.log = log
+
+    def __del__(self):
+        self.log.append("died")
+
+
+def in_an_attribute(mortal):
+    holder = Plain()
+    holder.mortal = mortal
+    return holder
+
+
+@pytest.mark.parametrize(
+    ("hold", "let_go"),
+    [
+        (lambda mortal: {"key": (mortal,)}, None),
+        (lambda mortal: [mortal], list.clear),
+        (lambda mortal: [mortal], lambda holder: holder.pop() and None),
+        (in_an_attribute, None),
+        (in_an_attribute, lambda holder: setattr(holder, "mortal", None)),
+    ],
+)
+def test_an_object_that_crossed_a_break_inside_another_dies_when_that_lets_go(hold, let_go):
+    def function():
+        log = []
+        holder = hold(Mortal(log))
+        psdb.breakgraph()
+        before = len(log)
+        if let_go:
+            let_go(holder)
+        else:
+            del holder
+        return before, len(log)
+
+    assert results_of(function) == [(0, 1)] * 2
+
+
+def test_any_callable_is_called_back_where_the_object_is_dropped():
+    def function():
+        plain, log = Plain(), []
+        reference = weakref.ref(plain, log.append)
+        del plain
+        return log == [reference]
+
+    assert results_of(function) == [True, True]

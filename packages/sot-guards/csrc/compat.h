@@ -41,6 +41,17 @@ dict_version(PyObject *dict)
 #endif
 }
 
+/* How many more Python frames the recursion limit allows. */
+static inline int
+frames_remaining(void)
+{
+#if PY_VERSION_HEX >= 0x030C0000
+    return PyThreadState_Get()->py_recursion_remaining;
+#else
+    return PyThreadState_Get()->recursion_remaining;
+#endif
+}
+
 /* From 3.12, entering the interpreter from C is charged to a fixed budget
    that sys.setrecursionlimit does not change. Add to it the cost of that
    many entries. */

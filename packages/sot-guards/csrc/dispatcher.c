@@ -2,6 +2,9 @@
 
 #include "native.h"
 
+/* An entry that ran out of frames halfway could not even unwind the call. */
+#define FRAMES_FOR_AN_ENTRY 30
+
 static PyObject *
 call_target(const Call *call)
 {
@@ -48,7 +51,8 @@ dispatcher_vectorcall(PyObject *callable, PyObject *const *args, size_t nargsf,
     if (token < 0) {
         return NULL;
     }
-    PyObject *result = cache_serve(self, &call);
+    PyObject *result = frames_remaining() < FRAMES_FOR_AN_ENTRY
+                       ? Py_NewRef(declined) : cache_serve(self, &call);
     if (result == declined) {
         /* This target is the user's own, so its result is never an order. */
         Py_SETREF(result, call_target(&call));

@@ -1,6 +1,6 @@
 """The opcode executor, its graphs and its backends. Most users import `sot` instead."""
 
-from sot_executor import psdb
+from sot_executor import builtin_names, psdb
 from sot_executor.api import reset, stats, symbolic_translate
 from sot_executor.automatic import enabled
 from sot_executor.drop_in import to_static
@@ -28,3 +28,5 @@ __all__ = [
     "symbolic_translate",
     "to_static",
 ]
+
+builtin_names.bind_in("sot_env", "sot_executor", "sot_guards", "sot_hook")

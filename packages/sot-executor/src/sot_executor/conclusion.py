@@ -70,7 +70,9 @@ class Conclusion:
             if isinstance(ending, Returned):
                 return self._returned(ending.value)
             return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
-        except (GraphBreakError, InternalError, Warning, KeyboardInterrupt) as error:
+        except KeyboardInterrupt as error:
+            return Translation((), None, self._throwing(error), cacheable=False)
+        except (GraphBreakError, InternalError, Warning) as error:
             return Translation(
                 (), None, functools.partial(_abort, self.resumer, self._real_frames(), error), cacheable=False
             )
@@ -109,7 +111,7 @@ class Conclusion:
         finish = functools.partial(way_out.go_on, self.objects)
         if stop.reason.scope is Scope.CALL:
             self.history[GAVE_UP] = stop.reason is not reasons.ZERO_SIZE
-            return Translation(self.t.guards(), None, finish)
+            return Translation(self.t.guards(), None, finish, interrupt=self._thrower())
         return self._entry(
             finish, self.values, lambda e: f"return {e.script.constant(way_out.go_on, 'go_on')}({e.names(self.values)})"
         )
@@ -157,7 +159,7 @@ class Conclusion:
         self.reporter.tell(events.Guarded(guards))
         if self.t.settings.log_level >= GUARDS:
             self.reporter.log(GUARDS, "guards:\n    %s", "\n    ".join(map(str, guards)))
-        return Translation(guards, code, finish)
+        return Translation(guards, code, finish, interrupt=self._thrower())
 
     def _real_frames(self) -> list[Frame[Any]]:
         """The frames, each with the instruction that is to raise under way."""
@@ -166,9 +168,16 @@ class Conclusion:
             frames[-1].pc += 1
         return frames
 
+    def _thrower(self) -> Callable[[BaseException], Callable[[], Any]]:
+        return functools.partial(_throwing_into, self.resumer, self._real_frames())
+
     def _throwing(self, error: BaseException) -> Callable[[], Any]:
-        resumer, frames, errors = self.resumer, self._real_frames(), [error]
-        return lambda: resumer.throw(frames, 0, errors.pop())()  # noqa: PLW0108 - it must not throw yet
+        return self._thrower()(error)
+
+
+def _throwing_into(resumer: Resumer, frames: list[Frame[Any]], error: BaseException) -> Callable[[], Any]:
+    errors = [error]
+    return lambda: resumer.throw(frames, 0, errors.pop())()  # noqa: PLW0108 - it must not throw yet
 
 
 def _at_the_root(stop: reasons.Stop) -> reasons.Stop:

@@ -60,6 +60,22 @@ def c_name_of(cls: type) -> str:
     return (ctypes.c_char_p.from_address(id(cls) + _NAME_OFFSET).value or b"").decode()
 
 
+class _SetHeader(ctypes.Structure):
+    _fields_ = (
+        ("head", ctypes.c_byte * object.__basicsize__),
+        *((name, ctypes.c_ssize_t) for name in ("fill", "used", "mask")),
+        ("table", ctypes.POINTER(ctypes.c_ssize_t)),  # of pairs: a key and its hash
+    )
+
+
+def layout_of_set(members: set[Any] | frozenset[Any]) -> tuple[int, ...]:
+    """The hash in each slot of the table, which is -1 where a member has been removed."""
+    if not is_instance(members, (set, frozenset)):
+        raise TypeError("only a set has such a table")
+    header = _SetHeader.from_address(id(members))
+    return tuple(header.table[1 : 2 * header.mask + 2 : 2])  # with no call in between, so no other thread runs
+
+
 def shares_slot(cls: type, other: type, name: str) -> bool:
     """Whether one C function implements this part of the attribute protocol for both types."""
     return bool(_get_slot(cls, _SLOT_NUMBERS[name]) == _get_slot(other, _SLOT_NUMBERS[name]))

@@ -16,7 +16,7 @@ import paddle
 import sot_env
 import sot_executor.models  # noqa: F401 - fills the registries
 import sot_hook
-from sot_executor import cpython, events, progress, reasons
+from sot_executor import builtin_names, cpython, events, progress, reasons
 from sot_executor.conclusion import Conclusion
 from sot_executor.counters import counts
 from sot_executor.graph import Location
@@ -57,7 +57,7 @@ def translate(request: Request) -> Translation:
     settings = sot_env.settings()
     if settings.disable:
         return _LEAVE_ALONE
-    if not paddle.in_dynamic_mode() or not _has_stack_to_spare():
+    if not paddle.in_dynamic_mode() or not _has_stack_to_spare() or not builtin_names.are_intact():
         return _NOT_THIS_TIME
     reporter, history = Reporter(settings, request.options), request.table.history
     counts["translations"] += 1
@@ -97,7 +97,8 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
             for index, (name, arg) in enumerate(zip(names, request.args, strict=True))
         ]
         call = Invoke(t.track(Callee(), target), args[:split], dict(zip(request.keywords, args[split:], strict=True)))
-    ending = Machine(t, deadline).run(call)
+    machine = Machine(t, deadline)  # while it lives, so do the objects whose finalisers are due
+    ending = machine.run(call)
     return Conclusion(t, resumer, request.table.history).of(ending)
 
 

@@ -88,8 +88,13 @@ class OpcodeExecutorCache(CacheBase):
 
         self.translate_count += 1
         translation = self._translator(request)
-        if translation.cacheable:
-            store(request, translation, policy)
+        try:
+            if translation.cacheable:
+                store(request, translation, policy)
+        except BaseException as error:
+            if translation.interrupt is None:
+                raise
+            return translation.interrupt(error)
         if translation.finish is not None:
             return translation.finish
         return None if translation.code is None else run_once(translation.code)

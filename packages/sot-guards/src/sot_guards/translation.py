@@ -29,12 +29,14 @@ class Translation:
         code: What to run then; None leaves such calls to the target.
         finish: For a translator that has already begun to execute the call: gives its result, instead of `code`.
         cacheable: False uses the answer for this call only.
+        interrupt: Is given what was raised while the entry was being stored, and returns what replaces `finish`.
     """
 
     guards: Sequence[Guard]
     code: CustomCode | None
     finish: Callable[[], object] | None = None
     cacheable: bool = True
+    interrupt: Callable[[BaseException], Callable[[], object]] | None = None
 
 
 @dataclass(frozen=True, slots=True)

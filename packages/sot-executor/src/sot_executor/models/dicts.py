@@ -110,7 +110,7 @@ def remover(method: Any) -> Model:
 def _clear(method: Any) -> Model:
     def model(t: Trace, container: Value, /) -> Value:
         t.edit(container, method, container)
-        container.parts = mappings.Entries(complete=True)
+        container.parts = mappings.Entries(complete=True, layout=())
         return const(None)
 
     return model

@@ -10,13 +10,12 @@ import itertools
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from types import FunctionType, GeneratorType
+from types import GeneratorType
 from typing import Any, TypeAlias
 
 import paddle
 
 from sot_executor import cpython, reasons
-from sot_executor.bytecode.program import Op
 from sot_executor.models.dicts import ITEMS, KEYS, VALUES, View, view_of
 from sot_executor.polyfills import combinators, functions, iterators, opcodes, protocols, sieves
 from sot_executor.polyfills.opcodes import DONE
@@ -28,7 +27,6 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Thrown, Value, const
 from sot_executor.vm import generators, raising
 from sot_executor.vm.calls import apply, call, call_method, opaque
-from sot_executor.vm.libraries import module_of
 from sot_executor.vm.registry import Model, Result, consumers, methods, models, substitutes
 from sot_guards import MISSING, Call, Constant, Is, IsNot, Item
 
@@ -79,23 +77,11 @@ def get_reversed(t: Trace, sequence: Value, /) -> Result:
     cls = t.type_of(sequence)
     if method := classes.lookup(t, cls, "__reversed__"):
         return t.fail(reversed, sequence) if t.is_(method, None) else call_method(t, method, sequence, ())
-    length = classes.lookup(t, cls, "__len__")
-    if not (classes.lookup(t, cls, "__getitem__") and length):
+    if not (classes.lookup(t, cls, "__getitem__") and classes.lookup(t, cls, "__len__")):
         t.fail(reversed, sequence)
-    if type(length.obj) is FunctionType and not (_is_paddles(length.obj) or _is_looped_over_at_once(t)):
-        raise opaque(reversed)  # a look-alike could become real only by calling `__len__` again
     if cls is tuple:
         return t.make(reversed, sequence, parts=_in_step(reversed(items(t, sequence))))
     return apply(t, iterators.Backwards, sequence)
-
-
-def _is_paddles(function: FunctionType) -> bool:
-    return module_of(function).startswith("paddle.")
-
-
-def _is_looped_over_at_once(t: Trace) -> bool:
-    following = [frame.program.instrs[frame.pc : frame.pc + 2] for frame in t.frames[-1:]]
-    return [instr.op is Op.APPLY and instr.arg.function for pair in following for instr in pair] == [iter, next]
 
 
 def _in_step(twin: Iterator[Value]) -> Cursor:
@@ -114,8 +100,10 @@ def _over_atom(method: Any) -> Model:
 def _over_set(method: Any) -> Model:
     def model(t: Trace, members: Value, /) -> Value:
         mappings.read_all(t, members)
-        if not all(map(is_literal, method(members.obj))) or (t.is_edited(members) and not members.is_fresh):
+        if not all(map(is_literal, method(members.obj))):
             raise reasons.OPAQUE_OBJECT(what="the order of this set")
+        if t.is_edited(members):
+            mappings.pin_layout(t, members)
         return t.make(method, members, parts=const)
 
     return model

@@ -133,7 +133,7 @@ models.add_missing(
 )
 models.add_missing(
     [
-        *(ord, bytes, complex, opcodes.build_string, primitives.order, primitives.total),
+        *(ord, bytes, complex, opcodes.build_string, primitives.total),
         *(re.compile, re.match, re.fullmatch, re.search, re.findall, re.split, re.sub, re.escape),
         *(np.dtype, np.issubdtype, np.result_type, *NUMPY_SCALARS, *PLACES, *LIMITS),
         *(GenericAlias, *(vars(cls)["__class_getitem__"] for cls in (list, tuple, dict, set))),

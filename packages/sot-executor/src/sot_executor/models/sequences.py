@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sot_executor import cpython, reasons
-from sot_executor.models.objects import allocate
-from sot_executor.polyfills import containers, functions, opcodes, primitives
+from sot_executor.models.objects import allocate, new_slice
+from sot_executor.polyfills import containers, functions, opcodes, primitives, protocols
 from sot_executor.trace import classes, fields
 from sot_executor.trace.atoms import is_atom_type
 from sot_executor.trace.folding import freeze
@@ -17,7 +17,7 @@ from sot_executor.trace.paddle_size import SHAPES_ARE_LISTS, Size
 from sot_executor.trace.sequences import MAX_ITEMS, Unread, is_unread, items, length, new_list, new_tuple, storage_of
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
-from sot_executor.vm.calls import apply, enter, opaque, refuse_opaque_iterator
+from sot_executor.vm.calls import C_METHODS, apply, enter, opaque, refuse_opaque_iterator
 from sot_executor.vm.registry import Model, Result, methods, models, substitutes
 
 _SEQUENCES = (list, tuple, deque, Size)
@@ -35,9 +35,32 @@ def known_items(t: Trace, iterable: Value) -> list[Value] | None:
     cls = t.type_of(iterable)
     storage = storage_of(cls)
     refuse_opaque_iterator(iterable)
-    if not cpython.is_immutable(cls) and classes.lookup(t, cls, "__length_hint__"):
-        raise reasons.OPAQUE_OBJECT(what="when `__length_hint__` is called")
-    return list(items(t, iterable)) if storage and classes.inherits(t, cls, "__iter__", storage) else None
+    plain = storage and classes.inherits(t, cls, "__iter__", storage) and not _measures_itself(t, cls)
+    return list(items(t, iterable)) if plain else None
+
+
+def _measures_itself(t: Trace, cls: type) -> bool:
+    """Whether asking for its length can run Python code."""
+    if cpython.is_immutable(cls):
+        return False
+    method = classes.lookup(t, cls, "__len__") or classes.lookup(t, cls, "__length_hint__")
+    return method is not None and t.type_of(method) not in C_METHODS
+
+
+@models(primitives.ask_length)
+def ask_length(t: Trace, iterable: Value) -> Result:
+    return apply(t, protocols.guess_length, iterable) if _measures_itself(t, t.type_of(iterable)) else const(None)
+
+
+@models(primitives.arrange)
+def arrange(t: Trace, positions: Value, keys: Value, reverse: Value) -> Value:
+    order = list(positions.obj)
+    try:
+        primitives.arrange(order, freeze(t, keys), freeze(t, reverse))
+    except (TypeError, ValueError):
+        raise reasons.OPAQUE_OBJECT(what="a sort that fails") from None
+    set_item(t, positions, new_slice(t, const(None)), const(tuple(order)))
+    return const(None)
 
 
 def _position(t: Trace, key: Value) -> Value:
@@ -48,7 +71,7 @@ def _position(t: Trace, key: Value) -> Value:
     return key
 
 
-models.add([opcodes.build_tuple], lambda t, /, *members: new_tuple(t, members))
+models.add([opcodes.build_tuple, primitives.row_of], lambda t, /, *members: new_tuple(t, members))
 models.add([opcodes.build_list], lambda t, /, *members: new_list(t, members))
 models.add([primitives.stored_items], lambda t, sequence: new_tuple(t, items(t, sequence)))
 models.add(methods("__len__", *_SEQUENCES), length)
@@ -245,10 +268,9 @@ _set_one = _mirrored(list.__setitem__, "pi")
 def set_item(t: Trace, sequence: Value, key: Value, value: Value, /) -> Result:
     if t.type_of(key) is not slice:
         return _set_one(t, sequence, key, value)
-    members = known_items(t, value)
-    if members is None:
+    if t.type_of(value) not in cpython.Types(list, tuple):
         return apply(t, containers.list_assign_slice, sequence, key, value)
-    twin = items(t, sequence)
+    members, twin = list(items(t, value)), items(t, sequence)
     t.edit(sequence, list.__setitem__, sequence, _position(t, key), new_list(t, members))
     twin[key.obj] = members
     return const(None)

@@ -61,6 +61,7 @@ def _change_by_constants(t: Trace, method: Any, members: Value, others: tuple[Va
         raise opaque(method)
     for other in others:
         freeze(t, other)
+    mappings.note_layout(members)
     result = t.edit(members, method, members, *others)
     twin.values = dict.fromkeys(set.__iter__(members.obj), mappings.PRESENT)
     return members if result is members.obj else const(result)

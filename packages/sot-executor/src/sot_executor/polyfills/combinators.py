@@ -10,7 +10,7 @@ from typing import Any
 
 from sot_executor.polyfills.iterators import Advancing, begin_each, begun, poses_as
 from sot_executor.polyfills.opcodes import DONE
-from sot_executor.polyfills.primitives import index_rows, refuse
+from sot_executor.polyfills.primitives import index_rows, refuse, row_of
 
 _REAL_ISLICE = itertools.islice
 
@@ -223,7 +223,7 @@ class Pairwise(Advancing):
         if item is DONE:
             return DONE
         self._items, self._last = items, item
-        return last, item
+        return row_of(last, item)
 
     def real(self) -> Iterator[Any]:
         items = begun(self._items)

@@ -12,8 +12,18 @@ from operator import eq, index, ne, setitem
 from sys import maxsize
 from typing import Any
 
-from sot_executor.polyfills.opcodes import is_iterable
-from sot_executor.polyfills.primitives import defines, has_type, matches, refuse, special, stored_items, stored_pairs
+from sot_executor.polyfills.opcodes import DONE, is_iterable
+from sot_executor.polyfills.primitives import (
+    arrange,
+    ask_length,
+    defines,
+    has_type,
+    matches,
+    refuse,
+    special,
+    stored_items,
+    stored_pairs,
+)
 from sot_guards import MISSING
 
 # Sequences
@@ -80,8 +90,19 @@ def list_init(items: list[Any], iterable: Iterable[Any] = (), /) -> None:
 
 
 def list_extend(items: list[Any], iterable: Iterable[Any], /) -> None:
-    for item in iterable:
+    iterator = iter(iterable)
+    ask_length(iterable)
+    while (item := next(iterator, DONE)) is not DONE:
         list.append(items, item)
+
+
+def listed(iterable: Any) -> Any:
+    """As C code gets a sequence: it asks the iterator for the length, and not the iterable."""
+    return iterable if type(iterable) is list or type(iterable) is tuple else list(iter(iterable))
+
+
+def _drained(iterable: Iterable[Any]) -> list[Any]:
+    return [item for item in iterable]  # noqa: C416 - `list` would ask for the length
 
 
 def list_iadd(items: list[Any], iterable: Iterable[Any], /) -> list[Any]:
@@ -97,7 +118,7 @@ def list_imul(items: list[Any], times: int, /) -> list[Any]:
 def list_assign_slice(items: list[Any], where: slice, iterable: Iterable[Any]) -> None:
     if not is_iterable(iterable):
         refuse(list.__setitem__, items, where, iterable)
-    list.__setitem__(items, where, list(iterable))
+    list.__setitem__(items, where, listed(iterable))
 
 
 def list_remove(items: list[Any], wanted: object, /) -> None:
@@ -108,16 +129,13 @@ def list_remove(items: list[Any], wanted: object, /) -> None:
 
 
 def list_sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
-    if key is None:
-        list.__setitem__(items, slice(None), sorted(stored_items(items), reverse=reverse))
-        return
-    members = list.copy(items)
-    list.clear(items)  # as `key` would find it
+    members, positions = list.copy(items), list(range(list.__len__(items)))
+    list.clear(items)  # as `key` and the comparisons would find it
     try:
-        members = sorted(members, key=key, reverse=reverse)
+        arrange(positions, members if key is None else [key(item) for item in members], reverse)
     finally:
         changed = list.__len__(items)
-        list.__setitem__(items, slice(None), members)
+        list.__setitem__(items, slice(None), [members[position] for position in positions])
     if changed:
         raise ValueError("list modified during sort")
 
@@ -150,7 +168,7 @@ def _store_pairs(store: Callable[[Any, Any, Any], None], target: Any, source: An
     else:
         position = 0
         for pair in source.items() if ordered and hasattr(source, "items") else source:
-            if not is_iterable(pair) or len(pair := tuple(pair)) != 2:
+            if not is_iterable(pair) or len(pair := _drained(pair) if ordered else listed(pair)) != 2:
                 refuse(OrderedDict if ordered else dict, [*[(0, 0)] * position, pair])
             store(target, pair[0], pair[1])
             position += 1  # noqa: SIM113 - cheaper to interpret than `enumerate`
@@ -326,4 +344,6 @@ def set_discard(members: set[Any], item: object, /) -> None:
 
 def with_listed(function: Callable[..., Any], receiver: tuple[Any, ...], iterables: tuple[Any, ...]) -> Any:
     """Call a pure function again, once its lazy arguments have been turned into lists."""
-    return function(*receiver, *[item if type(item) in (set, frozenset, dict) else list(item) for item in iterables])
+    return function(
+        *receiver, *[each if type(each) in (set, frozenset, dict) else _drained(each) for each in iterables]
+    )

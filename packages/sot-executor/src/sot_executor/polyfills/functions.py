@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from operator import gt, lt
 from typing import Any
 
+from sot_executor.polyfills.containers import list_extend, list_sort, listed
 from sot_executor.polyfills.opcodes import DONE, is_iterable
-from sot_executor.polyfills.primitives import has_type, order, refuse, total
+from sot_executor.polyfills.primitives import has_type, refuse, total
 
 
 def to_list(iterable: Iterable[Any]) -> list[Any]:
-    items = []
-    for item in iterable:
-        items.append(item)  # noqa: PERF402 - `list` is what this implements
+    items: list[Any] = []
+    list_extend(items, iterable)
     return items
 
 
@@ -87,8 +87,8 @@ def max_(first: Any, /, *rest: Any, key: Any = None, default: Any = DONE) -> Any
 
 def sorted_(iterable: Iterable[Any], /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     items = list(iterable)
-    keys = items if key is None else [key(item) for item in items]
-    return [items[position] for position in order(keys, reverse)]
+    list_sort(items, key=key, reverse=reverse)
+    return items
 
 
 def reduce(function: Callable[[Any, Any], Any], iterable: Iterable[Any], result: Any = DONE, /) -> Any:
@@ -104,7 +104,7 @@ def reduce(function: Callable[[Any, Any], Any], iterable: Iterable[Any], result:
 def join(separator: str, iterable: Iterable[str]) -> str:
     if not is_iterable(iterable):
         refuse(str.join, separator, iterable)
-    return separator.join(list(iterable))
+    return separator.join(listed(iterable))
 
 
 def divide_with_remainder(left: int, right: int) -> tuple[int, int]:

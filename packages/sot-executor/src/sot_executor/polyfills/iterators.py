@@ -11,6 +11,7 @@ from typing import Any
 
 from sot_executor.cpython import c_name_of, is_heap_type
 from sot_executor.polyfills.opcodes import DONE
+from sot_executor.polyfills.primitives import defines, row_of
 
 
 class Advancing:
@@ -101,7 +102,7 @@ class Enumerate(Advancing):
             return DONE
         count = self._count
         self._count = count + 1
-        return count, item
+        return row_of(count, item)
 
     def real(self) -> Iterator[Any]:
         return enumerate(begun(self._items), self._count)
@@ -204,6 +205,9 @@ class ByIndex(Advancing):
         self._sequence = DONE
         return DONE
 
+    def __length_hint__(self) -> int:
+        return max(len(self._sequence) - self._position, 0) if defines(self._sequence, "__len__") else 0
+
     def real(self) -> Iterator[Any]:
         if self._sequence is DONE:
             return _exhausted(iter(_Empty()))
@@ -220,20 +224,41 @@ class Backwards(Advancing):
         self._sequence, self._position = sequence, len(sequence) - 1
 
     def advance(self) -> Any:
-        position, self._position = self._position, -1
+        sequence, position = self._sequence, self._position
+        self._sequence, self._position = DONE, -1  # an error ends it for good
+        if position < 0:
+            return DONE
         try:
-            item = self._sequence[position] if position >= 0 else DONE
+            item = sequence[position]
         except (IndexError, StopIteration):
             return DONE
-        self._position = position - 1
+        self._sequence, self._position = sequence, position - 1
         return item
 
+    def __length_hint__(self) -> int:
+        return self._position + 1 if self._sequence is not DONE and len(self._sequence) > self._position else 0
+
     def real(self) -> Iterator[Any]:
-        if self._position < 0:
+        if self._sequence is DONE:
             return _exhausted(reversed(""))
+        if is_heap_type(type(self._sequence)):
+            return reversed(_Measured(self._sequence, self._position + 1))
         iterator: Any = reversed(self._sequence)
         iterator.__setstate__(self._position)
         return iterator  # type: ignore[no-any-return]
+
+
+class _Measured:
+    """Gives a sequence to `reversed`, which would otherwise call the sequence's `__len__` a second time."""
+
+    def __init__(self, sequence: Any, length: int) -> None:
+        self.sequence, self.answers = sequence, [length]
+
+    def __len__(self) -> int:
+        return self.answers.pop() if self.answers else len(self.sequence)
+
+    def __getitem__(self, position: int) -> Any:
+        return self.sequence[position]
 
 
 def _exhausted(empty: Iterator[Any]) -> Iterator[Any]:

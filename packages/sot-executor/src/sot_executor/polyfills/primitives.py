@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from operator import length_hint
 from typing import Any, NoReturn
 
 from sot_executor import cpython
@@ -50,8 +51,19 @@ def matches(item: object, wanted: object) -> bool:
     return item is wanted or bool(item == wanted)
 
 
-def order(keys: list[Any], reverse: bool) -> list[int]:
-    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+def ask_length(iterable: object) -> None:
+    """CPython asks before it fills a list or a tuple, which user code can notice."""
+    length_hint(iterable)
+
+
+def arrange(positions: list[int], keys: list[Any], reverse: bool) -> None:
+    """In place, so that a comparison that fails leaves the order that was reached."""
+    positions.sort(key=keys.__getitem__, reverse=reverse)
+
+
+def row_of(*items: Any) -> tuple[Any, ...]:
+    """A tuple that the program gets to see."""
+    return items
 
 
 def total(numbers: list[Any]) -> Any:

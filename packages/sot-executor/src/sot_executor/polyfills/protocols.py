@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from operator import index
+from operator import index, length_hint
 from sys import maxsize, version_info
 from typing import Any
 
@@ -113,6 +113,21 @@ def checked(convert: Any, obj: object, name: str, cls: type, *args: object) -> A
 def length(obj: object) -> int:
     count = index(special(obj, "__len__")())
     return count if 0 <= count <= maxsize else convert_result(len, obj, "__len__", count)
+
+
+def guess_length(obj: Any) -> None:
+    try:
+        if defines(obj, "__len__"):
+            len(obj)
+            return
+    except TypeError:
+        pass
+    try:
+        hint = special(obj, "__length_hint__")() if defines(obj, "__length_hint__") else 0
+    except TypeError:
+        return
+    if type(hint) is not int or not 0 <= hint <= maxsize:
+        convert_result(length_hint, obj, "__length_hint__", hint)
 
 
 def has_items(obj: Any) -> bool:

@@ -15,6 +15,9 @@ from sot_executor.resume.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.resume.real_frames import Action, add_traceback, beneath, rest_of
 from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation
 
+# Together within what a dispatcher makes sure of before it runs an entry.
+_FRAMES_THAT_ALWAYS_FIT, _FRAMES_FOR_A_STEP = 8, 20
+
 # Whatever a translation was given lives until it returns. Steps are taken from here, after it has.
 _untranslated = OpcodeExecutorCache(lambda _: Translation((), None))
 
@@ -36,11 +39,13 @@ class Resumer:
         `action` is the call that the innermost frame is waiting for, if it is waiting.
         """
         while action or len(frames) > keep:
-            call = beneath(frames, action or _next_action(frames))
+            action = action or _next_action(frames)
+            first = _first_that_fits(len(frames))
+            call = beneath(frames[first:], action)
             result, failed = _attempt(call, [frame for frame in frames if frame.running])
             action = call = None  # type: ignore[assignment]
             if failed:
-                _drop_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames))
+                _drop_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames[first:]))
                 _unwind(frames, result.pop())
             elif frames:
                 frames[-1].stack.append(result.pop())
@@ -105,6 +110,20 @@ class Exit:
             _drop_entries(error, 1)
             rest = self.resumer.throw(unflatten(self.layouts, values), self.keep, error)
         return rest()
+
+
+def _first_that_fits(count: int) -> int:
+    """Translated frames do not count towards the recursion limit, so there may be no room for all their stand-ins."""
+    if count <= _FRAMES_THAT_ALWAYS_FIT:
+        return 0
+    return min(count + _FRAMES_FOR_A_STEP - _room_for(count + _FRAMES_FOR_A_STEP), count)
+
+
+def _room_for(frames: int) -> int:
+    try:
+        return frames and 1 + _room_for(frames - 1)
+    except RecursionError:
+        return 0
 
 
 def _attempt(call: Action, generators: list[Frame[Any]]) -> tuple[list[Any], bool]:

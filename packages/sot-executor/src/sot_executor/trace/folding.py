@@ -38,6 +38,7 @@ def freeze(t: Trace, value: Value, path: tuple[Value, ...] = ()) -> Any:
         parts = items(t, value)
     elif cls in (dict, set, frozenset):
         parts = [part for pair in mappings.pairs(t, value) for part in pair]
+        mappings.pin_layout(t, value)
     elif cls is slice:
         parts = [fields.get(t, value, name) for name in SLICE_PARTS]
     else:

@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from sot_executor import cpython, reasons
+from sot_executor import builtin_names, cpython, reasons
 from sot_executor.polyfills.opcodes import build_dict, build_tuple
 from sot_executor.trace import classes
 from sot_executor.trace.atoms import is_atom_type, is_literal
@@ -20,7 +20,7 @@ from sot_executor.trace.fields import plain
 from sot_executor.trace.sequences import MAX_ITEMS, items
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
-from sot_guards import MISSING, Is, IsNot, Item, KeysAre, Lookup
+from sot_guards import MISSING, Call, Equals, Is, IsNot, Item, KeysAre, Lookup
 
 PRESENT = const(True)
 _STORAGES = (OrderedDict, dict, set, frozenset)
@@ -46,6 +46,7 @@ class Entries:
     keys: dict[Hashable, Value] = field(default_factory=dict)
     complete: bool = False
     original: tuple[Any, ...] | None = None  # the keys before the first change
+    layout: tuple[int, ...] | None = None  # of a set from outside, likewise; empty once it does not matter
 
 
 def storage_of(cls: type) -> Any:
@@ -198,6 +199,21 @@ def read_all(t: Trace, container: Value) -> Entries:
     return twin
 
 
+def note_layout(container: Value) -> None:
+    twin = entries(container)
+    if twin.layout is None:
+        from_outside = cpython.is_instance(container.obj, (set, frozenset)) and not container.is_fresh
+        constant = container.known and type(container.obj) is frozenset
+        twin.layout = cpython.layout_of_set(container.obj) if from_outside and not constant else ()
+
+
+def pin_layout(t: Trace, container: Value) -> None:
+    """Equal sets in the same order can have different tables, and then what is made of them has different orders."""
+    note_layout(container)
+    if layout := entries(container).layout:
+        t.assume(Equals(Call(cpython.layout_of_set, (container.source,)), layout))
+
+
 def key_value(twin: Entries, key: Any) -> Value:
     """The value for a key of the real container, all of which has been read."""
     return const(key) if is_literal(key) else twin.keys[_token_of_real(key)]
@@ -219,7 +235,10 @@ def _keys_of(container: Any) -> tuple[Any, ...]:
 
 
 def _before_change(container: Value) -> Entries:
+    if container.obj is builtin_names.NAMESPACE:
+        raise reasons.OPAQUE_OBJECT(what="a change to the module `builtins`")
     twin = entries(container)
+    note_layout(container)
     if not twin.complete and twin.original is None:
         if cpython.is_instance(container.obj, OrderedDict):  # which hashes its keys as it lists them
             require_plain_keys(container)

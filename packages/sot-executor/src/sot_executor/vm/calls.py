@@ -23,6 +23,7 @@ from paddle.base import core
 
 from sot_executor import cpython, polyfills, reasons
 from sot_executor.bytecode.decoder import decode
+from sot_executor.polyfills.primitives import row_of
 from sot_executor.polyfills.protocols import call_descriptor
 from sot_executor.resume.frame import NULL, Frame
 from sot_executor.trace import classes, fields, mappings
@@ -77,7 +78,7 @@ def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_K
 
 def _may_keep_arguments(t: Trace, function: object) -> bool:
     if t.frames and t.frames[-1].program.hidden:  # a polyfill keeps only what it adds to a container
-        return function is list.append or function is dict.__setitem__
+        return function is list.append or function is dict.__setitem__ or function is row_of
     return not consumers.get(function)
 
 

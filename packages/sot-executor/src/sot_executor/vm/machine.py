@@ -50,7 +50,7 @@ class Machine:
         self.t = t
         self._deadline = deadline
         self._count = 0
-        self._mortal = lifetimes.with_finalisers(t)
+        self._mortals = lifetimes.Mortals(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
@@ -85,7 +85,7 @@ class Machine:
                     self._check_limits()
                 if t.suspended_in_handlers and generators.any_abandoned(t):
                     raise reasons.ABANDONED_GENERATOR()
-                if self._mortal and instr.first and not all(lifetimes.is_held(t, value) for value in self._mortal):
+                if self._mortals.chains and instr.first and self._mortals.any_dropped():
                     raise reasons.FINALISER()
             frame.pc += 1
             request = HANDLERS[instr.op](t, frame, instr.arg)
