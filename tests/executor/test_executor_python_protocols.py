@@ -146,6 +146,15 @@ def test_sets_with_one_order_and_different_tables(same_as_eager, order):
     same_as_eager(scenario, fullgraph=True)
 
 
+def test_a_set_is_removed_as_a_frozenset(same_as_eager):
+    same_as_eager(lambda jit: jit(lambda sets: (sets.remove({1}), sets))({frozenset({1})}))
+
+
+def test_a_frozenset_is_its_own_copy():
+    function = sot.symbolic_translate(lambda members: members.copy(), fullgraph=True)
+    assert all(function(members) is members for members in (frozenset({1}), frozenset([1])))
+
+
 def test_an_iterator_inside_another_ones_item_is_real():
     function = sot.symbolic_translate(lambda: next(enumerate(map(zip, ["ab"]))))
     assert [type(function()[1]) for _ in range(2)] == [zip, zip]

@@ -7,7 +7,7 @@ import sys  # noqa: F401
 from collections import Counter, OrderedDict, defaultdict, deque  # noqa: F401
 from contextlib import contextmanager, suppress  # noqa: F401
 from functools import cached_property, partial, reduce  # noqa: F401
-from itertools import accumulate, chain, count, cycle, islice, pairwise, product, repeat, starmap, zip_longest  # noqa: F401  # noqa: F401
+from itertools import accumulate, chain, count, cycle, islice, pairwise, product, repeat, starmap, zip_longest  # noqa: F401
 from operator import attrgetter, itemgetter  # noqa: F401
 from types import SimpleNamespace
 
@@ -118,6 +118,7 @@ class Indexed:
         self.size = size % 3
 
     def __len__(self):
+        log.append("len")
         return self.size
 
     def __getitem__(self, index):

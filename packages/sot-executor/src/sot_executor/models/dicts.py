@@ -33,6 +33,12 @@ def view_of(view: Value) -> View:
     return parts
 
 
+def _refuse_set(key: Value) -> None:
+    """A set looks for one as a frozenset, where a dict raises."""
+    if cpython.is_instance(key.obj, set):
+        raise reasons.OPAQUE_OBJECT(what="a set as a key")
+
+
 @models(opcodes.build_dict)
 def build_dict(t: Trace, /, *flat: Value) -> Value:
     return mappings.new_dict(t, zip(flat[::2], flat[1::2], strict=True))
@@ -77,8 +83,7 @@ def get(t: Trace, mapping: Value, key: Value, default: Value | None = None, /) -
 
 @models(*methods("__contains__", dict, set, frozenset))
 def contains(t: Trace, container: Value, key: Value, /) -> Value:
-    if cpython.is_instance(key.obj, set):
-        raise reasons.OPAQUE_OBJECT(what="a set as a key")
+    _refuse_set(key)
     return const(mappings.get(t, container, key) is not None)
 
 
@@ -101,6 +106,7 @@ def _set_item(method: Any) -> Model:
 
 def remover(method: Any) -> Model:
     def model(t: Trace, container: Value, key: Value, /) -> Value:
+        _refuse_set(key)
         mappings.remove(t, container, method, key)
         return const(None)
 
@@ -161,8 +167,7 @@ def by_key(polyfill: Any) -> Model:
     """A polyfill hashes its key more often than CPython does, so it is not given one whose hash is the user's code."""
 
     def model(t: Trace, container: Value, key: Value, /, *more: Value) -> Result:
-        if cpython.is_instance(key.obj, set):
-            raise reasons.OPAQUE_OBJECT(what="a set as a key")
+        _refuse_set(key)
         mappings.token(t, key)
         return apply(t, polyfill, container, key, *more)
 

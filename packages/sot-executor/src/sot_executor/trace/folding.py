@@ -68,9 +68,9 @@ def fold(
     for arg in (*args, *kwargs.values()):
         freeze(t, arg)
     result = t.run(function, args, kwargs)
-    if is_literal(result):
-        return const(result)
     same = next((arg for arg in args if arg.obj is result), None)
+    if is_atom_type(type(result)) or (is_literal(result) and same is None):
+        return const(result)
     return same or adopt(t, Value(result, t.statement(function, args, kwargs)))
 
 
