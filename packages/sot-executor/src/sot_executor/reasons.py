@@ -105,6 +105,11 @@ FALLIBLE_AFTER_WRITE = _reason(
     Scope.NOTHING,
     "{op} can fail, and an earlier write to an input could not be taken back",
 )
+RESHAPED_INPUT = _reason(
+    "reshaped-input",
+    Scope.NOTHING,
+    "the shape or dtype of an input was changed in place, and this tensor may share them, as one from `detach` does",
+)
 FRAME_INSPECTION = _reason(
     "frame-inspection",
     Scope.FRAME,

@@ -77,6 +77,7 @@ class Node:
     fallible: bool = False  # may raise on some data, so it runs even if its result is unused
     random: bool = False  # draws from Paddle's generator
     stateful: bool = False  # changes a mode, such as whether gradients are recorded
+    by_strides: bool = False  # its result depends on how an operand is laid out, so only `target` can give it
     location: Location | None = None  # the user's line
 
     def operands(self) -> Iterator[Input]:

@@ -76,8 +76,9 @@ def from_array(t: Trace, /, **kwargs: Value) -> Value:
 
 @models(_MEMBERS["_tensor_use_gpudnn"])
 def choose_library(t: Trace, tensor: Value, flag: Value, /) -> Value:
-    """Paddle's pooling asks for an alias that avoids cuDNN. On the CPU, the tensor itself serves."""
-    if tensor_ref(t, tensor).var.device == "cpu":
+    """Pooling asks for an alias that avoids cuDNN. On the CPU only `backward` can tell, by its separate version."""
+    var = tensor_ref(t, tensor).var
+    if var.device == "cpu" and var.stop_gradient:
         return tensor
     return record(t, "Tensor._tensor_use_gpudnn", _MEMBERS["_tensor_use_gpudnn"], (tensor, flag))
 

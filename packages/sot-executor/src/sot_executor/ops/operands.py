@@ -25,6 +25,7 @@ VOID = "void"  # the dtype of a result that the graph can pass on, but knows not
 _LEAST_SYMBOLIC_SIZE = {"no": 0, "0": 1, "01": 2}
 _has_storage = vars(paddle.Tensor)["_is_initialized"]
 _has_allocation = vars(paddle.Tensor)["_is_dense_tensor_hold_allocation"]
+_shares_buffer = vars(paddle.Tensor)["_is_shared_buffer_with"]
 _GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "place", "stop_gradient")}
 
 
@@ -57,6 +58,8 @@ def is_tensor(obj: object) -> bool:
 
 
 def tensor_ref(t: Trace, tensor: Value) -> TensorRef:
+    if t.tape.reshaped:
+        _require_own_metadata(t, tensor)
     if tensor.parts is None:
         var = _new_input(t, tensor)
         tensor.parts = TensorRef(var, borrowed=True)
@@ -68,6 +71,19 @@ def tensor_ref(t: Trace, tensor: Value) -> TensorRef:
     if t.tape.reshaped and describe(tensor.obj)[:2] != (ref.var.dtype, tuple(map(hint, ref.var.shape))):
         raise reasons.OP_ARGUMENT(kind="tensor whose shape was changed through an alias")
     return ref
+
+
+def _require_own_metadata(t: Trace, tensor: Value) -> None:
+    """On another call, it could be what `detach` gave for an input that has been reshaped since the guards ran."""
+    t.type_of(tensor)
+    reshaped = t.tape.inputs_behind(t.tape.reshaped)
+    for own in t.tape.inputs_behind([tensor.parts.var]) if isinstance(tensor.parts, TensorRef) else [tensor]:
+        if any(other is not own and t.pin(t.query(_share_storage, own, other)) for other in reshaped):
+            raise reasons.RESHAPED_INPUT()
+
+
+def _share_storage(*tensors: paddle.Tensor) -> bool:
+    return all(map(paddle.Tensor.is_dense, tensors)) and bool(_shares_buffer(*tensors))
 
 
 def _new_input(t: Trace, tensor: Value) -> Var:

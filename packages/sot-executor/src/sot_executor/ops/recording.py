@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -99,9 +100,12 @@ class _Recording:
 
     def _guard_layout(self, var: Var, index: tuple[Any, ...]) -> None:
         """Paddle mixes up the axes of a transposed tensor when an array indexes any but the first."""
-        is_input = var in self.t.tape.inputs
-        if is_input and any(isinstance(item, (Var, Opaque)) for item in index[1:]) and not self._is_contiguous(var):
+        if not any(isinstance(item, (Var, Opaque)) for item in index[1:]) or self._is_contiguous(var):
+            return
+        if var in self.t.tape.inputs:
             self.t.specialise_literal(self.t.query(_strides_of, self.tensors[var]))
+        strides = _strides_of(self.tensors[var].obj)
+        self.node.by_strides = any(outer <= inner for outer, inner in itertools.pairwise(strides))
 
     def _is_contiguous(self, var: Var) -> bool:
         t, tensor = self.t, self.tensors[var]
@@ -150,7 +154,8 @@ class _Recording:
         for var, new in node.renames.items():
             self.tensors[var].parts.var = new
             t.tape.note_view(new, [var])
-            t.tape.reshaped |= (var.dtype, var.shape) != (new.dtype, new.shape)
+            if (var.dtype, var.shape) != (new.dtype, new.shape):
+                t.tape.reshaped.append(var)
             if not self.tensors[var].is_fresh:
                 t.tape.wrote_input = True
                 t.note_edit(self.tensors[var])

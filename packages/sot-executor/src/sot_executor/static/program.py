@@ -61,6 +61,7 @@ _STATIC_FORMS: dict[str, Callable[..., Any]] = {
     "full": lambda shape, value, dtype, place: paddle.full(shape, value, dtype),
     "zeros": _filled(0),
     "ones": _filled(1),
+    "Tensor._tensor_use_gpudnn": lambda x, use_cudnn: paddle.assign(x),
     "reshape": paddle.reshape,
     "expand": paddle.expand,
     "tile": paddle.tile,

@@ -31,7 +31,7 @@ class Tape:
         self.own_arrays: set[Source] = set()  # those that no array from outside went into
         self.serials = itertools.count()  # for telling apart equal calls that the guards make
         self.wrote_input = False
-        self.reshaped = False  # an op has changed the shape or dtype of a tensor in place
+        self.reshaped: list[Var] = []  # those whose shape or dtype an op has changed in place
         self._vars: list[Var] = []
         self._bases: dict[Var, frozenset[Var]] = {}
 
@@ -51,13 +51,17 @@ class Tape:
         """For a tensor that the graph made. Inputs may overlap one another besides."""
         return isinstance(name, Var) and any(self._bases_of(name) & self._bases_of(other) for other in others)
 
+    def inputs_behind(self, some: Iterable[Var]) -> list[Value]:
+        """The inputs whose storage these may share."""
+        bases = sorted({base for var in some for base in self._bases_of(var)}, key=str)
+        return [self.inputs[base] for base in bases if base in self.inputs]
+
     def _bases_of(self, var: Var) -> frozenset[Var]:
         return self._bases.get(var) or frozenset([var])
 
     def opaque(self, value: Value, shape: Iterable[Size] = ()) -> Opaque:
         if value.parts is None:
             value.parts = Opaque(f"o{len(self.inputs)}", type(value.obj).__name__, tuple(shape))
-            value.parts.dtype = value.obj.dtype.name if value.parts.kind == "ndarray" else ""
             value.parts.dtype = value.obj.dtype.name if value.parts.kind == "ndarray" else ""
             self.inputs[value.parts] = value
         name: Opaque = value.parts

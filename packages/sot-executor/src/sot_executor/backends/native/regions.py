@@ -81,7 +81,7 @@ class Builder:
         return True
 
     def _add(self, node: Node, grad_enabled: bool) -> None:
-        need(node.op in self.rules and not node.renames and not node.stateful)
+        need(node.op in self.rules and not node.renames and not node.stateful and not node.by_strides)
         rule = self.rules[node.op]
         operands = [name for name in node.operands() if isinstance(name, Var)]
         results = operands[:1] if rule.in_place else list(node.results())

@@ -24,6 +24,7 @@ def _problems(graph: FunctionGraph, node: Node) -> dict[str, bool]:
     return {
         "draws random numbers": node.random,
         "changes a mode": node.stateful and node.op != GRAD.op,
+        "depends on the strides of a tensor": node.by_strides,
         "calls `paddle.grad`": node.op == "grad",
         "checks a condition": node.op == "expect",
         "takes a float that varies": any(isinstance(x, Symbol) and isinstance(x.hint, float) for x in operands),

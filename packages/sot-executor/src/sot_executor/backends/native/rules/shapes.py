@@ -11,6 +11,7 @@ import numpy as np
 from sot_executor.backends.native.rules.registry import (
     PADDLE_3_2,
     Context,
+    Float,
     Ints,
     Number,
     View,
@@ -46,6 +47,11 @@ def change_unit_axes(context: Context, x: Value, axes: int | Ints, /) -> View:
 @lowers("Tensor.detach")
 def detach(_: Context, x: Value, /) -> View:
     return _reshaped(x.shape, may_copy=False)
+
+
+@lowers("Tensor._tensor_use_gpudnn")
+def choose_library(context: Context, x: Value, use_cudnn: bool, /) -> View:
+    return detach(context, x)
 
 
 @lowers("transpose")
@@ -205,6 +211,8 @@ def full_like(context: Context, x: Value, value: Number, dtype: object, place: o
 
 @lowers(in_place=["fill_"])
 def fill(context: Context, x: Value, value: Number, /) -> Value:
+    if isinstance(value, Float):
+        context.checks.append(ops.equal(value.value, value.value))  # Paddle refuses NaN
     return full(context, x.shape, value, None, None)
 
 

@@ -15,6 +15,7 @@ from sot_kernels.autodiff import sum_to
 
 as_spelt("reshape flatten squeeze unsqueeze transpose slice unbind unstack split split_with_num concat stack")
 as_spelt("expand tile flip pad triu tril sum mean mean_all")
+as_spelt("Tensor._tensor_use_gpudnn")
 as_spelt("matmul bmm Tensor.__matmul__", keeps="x y")
 as_spelt("expand_as roll channel_shuffle pad3d")
 as_spelt("repeat_interleave cumsum", keeps="x")
