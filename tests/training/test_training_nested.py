@@ -1,5 +1,7 @@
 """`paddle.grad` inside translated code."""
 
+from types import SimpleNamespace
+
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -17,6 +19,7 @@ SMOOTH = {
     "quotient": lambda h: h / (1 + h * h),
     "reductions": lambda h: h * h.sum(1, keepdim=True) * h.mean(0).unsqueeze(0),
     "views": lambda h: paddle.concat([h[:, 1:], h.T.reshape([3, 5, 1]).squeeze(2).T[:, :1]], 1) * h,
+    "parts": lambda h: paddle.concat(paddle.split(h, 3, 1)[::-1], 1) * paddle.split(h, [1, 2], 1)[0],
     "linear": lambda h: h,
     "without a rule": paddle.atan,
     "without a second derivative": F.hardswish,
@@ -62,6 +65,23 @@ def test_physics_informed_loss_is_one_compiled_graph(trained):
         u = F.linear(paddle.tanh(F.linear(x, w, b)), v, c)
         (slope,) = paddle.grad(u, x, create_graph=True)
         return u, (paddle.grad(slope, [x], x.detach(), create_graph=True)[0] + u * slope).square().mean()
+
+    trained(function, fullgraph=True).agrees(one_step, rtol=1e-8, atol=1e-10)
+
+
+def test_fields_that_are_split_from_one_network_and_memoised(trained):
+    memo = SimpleNamespace(slopes={})
+
+    def slope_of(field, x):
+        if (field, x) not in memo.slopes:
+            (memo.slopes[field, x],) = paddle.grad(field, x, create_graph=True)
+        return memo.slopes[field, x]
+
+    def function(x, w, b, v, c):
+        u, p, _ = paddle.split(paddle.tanh(F.linear(x, w, b)), 3, 1)
+        residual = slope_of(slope_of(u, x), x) + u * slope_of(u, x) + slope_of(p, x)
+        memo.slopes = {}
+        return v + c, residual.square().mean()
 
     trained(function, fullgraph=True).agrees(one_step, rtol=1e-8, atol=1e-10)
 

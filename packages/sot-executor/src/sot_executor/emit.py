@@ -16,6 +16,7 @@ from sot_executor.ops.modes import GRAD
 from sot_executor.polyfills import opcodes
 from sot_executor.reporting import CODE, GRAPHS, Reporter
 from sot_executor.script import Script, tuple_of
+from sot_executor.trace.scratch import Scratch
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Origin, Statement, TensorRef, Value
 from sot_guards import DECLINED, Constant, CustomCode, Source
@@ -34,7 +35,8 @@ class Emitter:
         self.script = Script("translated")
         self._inputs: dict[Source, str] = {}
         self._names: dict[Statement, str] = {}
-        statements, outputs = _live([*t.effects, *(value.origin for value in needed)])
+        results = [value.origin for value in needed]
+        statements, outputs = _live([*_visible_effects(t, results), *results])
         if t.tape.nodes:
             self._write_graph(outputs)
         for statement in statements:
@@ -109,6 +111,26 @@ class Emitter:
 def _began_with_gradients(graph: FunctionGraph) -> bool:
     """Only changes of the mode are recorded, so the first one tells what it was before."""
     return next((not node.args[0] for node in graph.nodes if node.op == GRAD.op), bool(GRAD.get()))
+
+
+def _visible_effects(t: Trace, results: Sequence[Origin]) -> list[Statement]:
+    """Without the filling of scratch containers."""
+
+    def without(scratches: Iterable[Scratch]) -> list[Statement]:
+        skipped = {statement for scratch in scratches for statement in scratch.filling(t.effects)}
+        return [effect for effect in t.effects if effect not in skipped]
+
+    def dropped(scratches: list[Scratch]) -> list[Scratch]:
+        """They are tried together, since one may go into another."""
+        statements, _ = _live([*without(scratches), *results]) if scratches else ([], [])
+        unseen = [scratch for scratch in scratches if scratch.is_dropped_unseen(statements, results)]
+        return unseen if unseen == scratches else dropped(unseen)
+
+    # One that is shared is guarded too, so that a later call that has it alone gets a translation of its own.
+    scratches = dropped([scratch for scratch in t.scratches if scratch.filling(t.effects)])
+    for scratch in scratches:
+        t.assume_ahead_of(scratch.source, scratch.guard)
+    return without(dropped([scratch for scratch in scratches if scratch.was_unshared]))
 
 
 def _live(roots: Sequence[Origin]) -> tuple[list[Statement], list[Var]]:

@@ -17,6 +17,7 @@ from sot_executor.polyfills.opcodes import build_dict, build_tuple
 from sot_executor.trace import classes
 from sot_executor.trace.atoms import is_atom_type, is_literal
 from sot_executor.trace.fields import plain
+from sot_executor.trace.scratch import Scratch, holds_empty_container, is_unshared
 from sot_executor.trace.sequences import MAX_ITEMS, items
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
@@ -263,6 +264,8 @@ def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool =
         if listed or (container.known and storage is frozenset):
             return PRESENT if storage.__contains__(container.obj, key.obj) else None
         return PRESENT if t.pin(t.query(storage.__contains__, container, key)) else None
+    if not listed and is_literal(key.obj) and holds_empty_container(container.obj, key.obj):
+        t.scratches.append(Scratch(container.source, key.obj, is_unshared(container.obj, key.obj)))
     found = dict.get(container.obj, key.obj, MISSING)
     source = Item(container.source, key.obj) if is_literal(key.obj) else Lookup(container.source, key.source)
     if not listed:

@@ -14,6 +14,7 @@ from sot_executor import cpython, reasons
 from sot_executor.options import Options
 from sot_executor.resume.frame import NULL, Frame
 from sot_executor.trace.atoms import SINGLETONS, is_atom_type
+from sot_executor.trace.scratch import Scratch
 from sot_executor.trace.symbols import Symbols
 from sot_executor.trace.tape import Tape
 from sot_executor.trace.value import Statement, TensorRef, Thrown, Value, const
@@ -33,6 +34,7 @@ class Trace:
         self.options = options
         self.frames: list[Frame[Value]] = []
         self.effects: list[Statement] = []  # changes to what existed before the call
+        self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
         self.symbols = Symbols(self.assume, history, self.dynamic)
         self.tape = Tape()
@@ -45,6 +47,7 @@ class Trace:
         self._guards: list[Guard] = []
         self._assumed: set[Guard] = set()
         self._ranked: dict[Source, list[int]] = {}
+        self._ahead: dict[int, Guard] = {}  # by the position of the guard that each goes before
         self._by_source: dict[Source, Value] = {}
         self._by_identity: dict[int, Value] = {}
         self._edited: dict[int, Value] = {}
@@ -53,6 +56,8 @@ class Trace:
 
     def close(self) -> None:
         """Let go of every object at once, without waiting for the collector."""
+        for value in self._by_identity.values():
+            value.parts = value.fields = None  # they form cycles, as a function and its globals do
         vars(self.symbols).clear()
         vars(self).clear()
 
@@ -70,9 +75,16 @@ class Trace:
             earlier.append(len(self._guards))
         self._guards.append(guard)
 
+    def assume_ahead_of(self, source: Source, guard: Guard) -> None:
+        """For a guard that must be tested before the first one on `source`."""
+        self._ahead[self._ranked[source][0]] = guard
+
     def guards(self) -> list[Guard]:
         """All that was assumed, and that no change would have been seen through another name."""
-        return [*self._guards, *self._no_new_aliases()]
+        guards = [*self._guards, *self._no_new_aliases()]
+        for position in sorted(self._ahead, reverse=True):
+            guards.insert(position, self._ahead[position])
+        return guards
 
     def track(self, source: Source, obj: Any) -> Value:
         """The value at `source`, with nothing yet assumed but which earlier value it is."""

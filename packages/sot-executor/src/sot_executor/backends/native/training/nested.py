@@ -17,7 +17,8 @@ from sot_kernels.autodiff import history
 _SMOOTH = frozenset(
     f"""
     {GRAD} linear matmul add subtract multiply divide scale pow square exp log sqrt sin cos tanh sigmoid relu
-    sum mean reshape unsqueeze squeeze transpose concat Tensor._getitem_dygraph Tensor.__matmul__
+    sum mean reshape unsqueeze squeeze transpose concat split split_with_num
+    Tensor._getitem_dygraph Tensor.__matmul__
     {" ".join(f"Tensor.__{name}__" for name in "add radd sub rsub mul rmul truediv pow".split())}
     """.split()
 )
