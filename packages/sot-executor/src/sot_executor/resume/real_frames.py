@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any, TypeAlias
@@ -34,6 +35,26 @@ def beneath(frames: Sequence[Frame[Any]], action: Action) -> Action:
             code = _assembled(stand_in_code, frame.program, max(frame.pc - 1, 0), presence(frame.slots))
             action = _instantiate(code, frame.function, _carriers(*frame.slots, action, ()))
     return action
+
+
+class StandIns:
+    """`beneath` for frames in their flat form, with all that depends only on the layouts done once."""
+
+    def __init__(self, layouts: Iterable[Layout]) -> None:
+        self._plans: list[tuple[CodeType, int, slice]] = []  # innermost first: where its function and its slots are
+        for frame in reversed(unflatten(layouts, itertools.count())):
+            if not frame.program.hidden:
+                code = _assembled(stand_in_code, frame.program, max(frame.pc - 1, 0), bound := presence(frame.slots))
+                first = frame.function + 1 + sum(presence(frame.running or ()))
+                self._plans.append((code, frame.function, slice(first, first + sum(bound))))
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def above(self, action: Action, values: Sequence[Any]) -> Action:
+        for code, function, slots in self._plans:
+            action = _instantiate(code, values[function], map(CellType, (*values[slots], action, ())))
+        return action
 
 
 def add_traceback(error: BaseException, frame: Frame[Any]) -> None:

@@ -12,7 +12,7 @@ from sot_executor.bytecode.program import Literal, Op
 from sot_executor.cpython import reraise, set_handled_exception, traceback_of
 from sot_executor.polyfills.opcodes import leaving_generator
 from sot_executor.resume.frame import NULL, Frame, Layout, flatten, unflatten
-from sot_executor.resume.real_frames import Action, add_traceback, beneath, rest_of
+from sot_executor.resume.real_frames import Action, StandIns, add_traceback, beneath, rest_of
 from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation
 
 # Together within what a dispatcher makes sure of before it runs an entry.
@@ -89,6 +89,10 @@ class Exit:
         return self.resumer.dispatcher(self.layouts)
 
     @functools.cached_property
+    def _stand_ins(self) -> StandIns:
+        return StandIns(self.layouts)
+
+    @functools.cached_property
     def after_step(self) -> Any:
         *outer, inner = self.layouts
         return self.resumer.dispatcher((*outer, inner._replace(stack=(*inner.stack, True))))
@@ -100,7 +104,17 @@ class Exit:
 
     def step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         action = functools.partial(function, *args, **kwargs)
+        if self.keep == len(self.layouts) and not _first_that_fits(self.keep):
+            return TailCall(_STEP_IN_PLACE, (self, values, action))
         return self.resumer.run_later(unflatten(self.layouts, values), self.keep, action)
+
+    def step_in_place(self, values: tuple[Any, ...], action: Action) -> Any:
+        """All the frames go on in a translation, so they can stay flat unless the step fails."""
+        result, failed = _attempt(self._stand_ins.above(action, values), [])
+        if not failed:
+            return TailCall(self.after_step, (*values, result.pop()))
+        _drop_entries(result[0], 1 + len(self._stand_ins))
+        return self.resumer.throw(unflatten(self.layouts, values), self.keep, result.pop())()
 
     def blind_step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A step that never looks at its callers, and so needs no stand-ins unless it fails."""
@@ -110,6 +124,9 @@ class Exit:
             _drop_entries(error, 1)
             rest = self.resumer.throw(unflatten(self.layouts, values), self.keep, error)
         return rest()
+
+
+_STEP_IN_PLACE = _untranslated.dispatcher(Exit.step_in_place, _untranslated.new_table("steps"), None)
 
 
 def _first_that_fits(count: int) -> int:
