@@ -74,7 +74,8 @@ class Settings(BaseSettings):
         default=False, description="On every call, check the guards' C evaluator against a Python reference."
     )
     enable_compile_time_limit: Flag = Field(
-        default=True, description="Stop translating a code object after 40 s, and everything after 15 min."
+        default=True,
+        description="Stop translating a code object after 40 s of processor time, and everything after 15 min.",
     )
     log_level: Count = Field(
         default=0,

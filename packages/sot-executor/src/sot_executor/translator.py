@@ -70,7 +70,7 @@ def translate(request: Request) -> Translation:
         reporter.tell(events.Started(_name_of(request), failure))
         if failure:
             reporter.log(EVENTS, "translating %s again: %s", _name_of(request), failure)
-    start = time.monotonic()
+    start = time.thread_time()
     seconds = min(SECONDS_FOR_ONE_CODE - history.get("seconds", 0), SECONDS_IN_ALL - counts["milliseconds"] / 1000)
     t = Trace(settings, request.options, history)
     try:
@@ -78,8 +78,8 @@ def translate(request: Request) -> Translation:
             return _trace(t, request, start + seconds if settings.enable_compile_time_limit else math.inf)
     finally:
         t.close()
-        history["seconds"] = history.get("seconds", 0) + time.monotonic() - start
-        counts["milliseconds"] += round((time.monotonic() - start) * 1000)
+        history["seconds"] = history.get("seconds", 0) + time.thread_time() - start
+        counts["milliseconds"] += round((time.thread_time() - start) * 1000)
 
 
 def _trace(t: Trace, request: Request, deadline: float) -> Translation:

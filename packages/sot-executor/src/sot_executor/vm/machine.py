@@ -115,7 +115,7 @@ class Machine:
             raise reasons.LIMIT(limit=f"{MAX_INSTRUCTIONS:,} instructions")
         if len(self.t.tape.nodes) > MAX_OPS:
             raise reasons.LIMIT(limit=f"{MAX_OPS:,} ops")
-        if time.monotonic() > self._deadline:
+        if time.thread_time() > self._deadline:
             raise reasons.LIMIT(limit="time")
 
     def _stopped(self, stop: Stop) -> Stopped:
