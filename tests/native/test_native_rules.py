@@ -108,6 +108,7 @@ OF_A_BLOCK = {
     "lengths": lambda x: (F.normalize(x), x.norm(p=1, axis=0), x.norm(), paddle.linalg.norm(x, "fro", [0, 2])),
     "moves": lambda x: (x.roll([1, -5], [0, 2]), x.repeat_interleave(2, 1), F.channel_shuffle(x[None], 3) + 1),
     "picks": lambda x: (x.take_along_axis(x.argmax(1, keepdim=True), 1), x[0] * paddle.arange(1, 39, 2, "float32")),
+    "grids": lambda x: (paddle.meshgrid(x[0, 0], x[:, 0, 0], x[0, 0, 0]), paddle.shape(x), paddle.shape(x[0, 0])),
     "einsum": lambda x: (paddle.einsum("bqd,bkd->bkq", x, x), paddle.einsum("abc,dbc->da", x, x[1:])),
     "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None] * 2, x[None], is_causal=True),
     "padding": lambda x: F.pad(x, [0, 1, 2, 0, 1, 1], value=0.5),
@@ -152,18 +153,47 @@ def test_aliases_of_keywords_give_the_same_answers(compiled):
 def test_lookups(compiled):
     def function(table, ids):
         picked = table[ids - 2], table[:, ids], paddle.gather(table, ids[0] - 1), paddle.index_select(table, ids[1], 1)
+        picked += paddle.gather_nd(table, ids.T - 2), paddle.gather_nd(table, ids[0, :1].astype("int32"))
         return F.embedding(ids, table), F.embedding(ids, table, padding_idx=1), F.one_hot(ids, 6), picked
 
     check_all_native(compiled, function, normal(5, 20), np.array([[0, 4, 1], [1, 3, 2]]))
+
+
+def test_one_hot_with_a_varying_number_of_classes(compiled):
+    subject = compiled(lambda x: F.one_hot(x.argmax(1), x.shape[1]), dynamic=True)
+    assert [subject.check(tensors(normal(3, classes))) for classes in (4, 21)] == [1, 1]
+    assert (subject.graphs, subject.replayed) == (1, [])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_cross_entropy_of_chances(compiled, dtype):
+    def function(x, label):
+        return F.binary_cross_entropy(x, label, reduction="none")
+
+    grid = np.meshgrid(np.array([0, 1, 0.3, 1e-30, 0.999], dtype), np.array([0, 1, 0.2, 2, math.nan], dtype))
+    check_all_native(compiled, function, *grid, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x: F.binary_cross_entropy(x, x), [0.5], [[-0.1], [1.1], [math.nan]]),
+        (lambda x: paddle.gather_nd(paddle.ones([2, 3]), x), [[1, 2]], [[[0, 3]], [[-3, 0]], [[2, -3]]]),
+    ],
+)
+def test_paddle_raises_for_data_out_of_range(compiled, function, good, bad):
+    subject = compiled(function)
+    assert subject.check(tensors(np.array(good))) == 1
+    for data in bad:
+        with pytest.raises(ValueError, match="InvalidArgument"):
+            subject.fast(paddle.to_tensor(np.array(data)))
 
 
 @pytest.mark.parametrize(
     ("function", "op"),
     [
         (lambda x: (x + 1).cumprod(0) * 2, "cumprod"),
-        (lambda x: (x + 1).sum() * paddle.arange(0, 1, 0.1), "arange"),
         (lambda x: (x + 1).astype("float16").astype("float32") * 2, "cast"),
-        (lambda x: (x + 1).sum() * paddle.full([2], 1, "bfloat16").astype("float32"), "full cast"),
         (lambda x: paddle.round(x + 1, decimals=1) * 2, "round"),
         (lambda x: paddle.matmul(x + 1, paddle.ones([6, 50_000])) * 2, "matmul"),
         (lambda x: (x + 1).argsort() * 2, "argsort"),
@@ -173,3 +203,43 @@ def test_what_is_not_understood_is_replayed_between_regions(compiled, function, 
     subject = compiled(function)
     assert subject.check(tensors(normal(6))) == 2
     assert set(subject.replayed) == set(op.split())
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda x: (x + 1).sum() * paddle.full([2], 1, "bfloat16").astype("float32"), "full cast"),
+        (lambda x: (x + 1) * x.cumprod(0), "cumprod"),
+        (lambda x: paddle.where(x > 0, 0.0, -9.0) * 2, "Tensor"),
+    ],
+)
+def test_what_needs_nothing_from_a_region_is_replayed_ahead_of_it(compiled, function, op):
+    subject = compiled(function)
+    assert subject.check(tensors(normal(6))) == 1
+    assert set(subject.replayed) <= set(op.split())
+
+
+def test_steps_that_are_not_whole_are_left_to_paddle(compiled):
+    subject = compiled(lambda x: (x + 1).sum() * paddle.arange(0, 1, 0.1))
+    assert (subject.check(tensors(normal(6))), subject.replayed) == (2, ["arange"])
+
+
+def test_nothing_is_replayed_ahead_of_a_write_to_its_operand(compiled):
+    def function(x):
+        alias = x[1:].cumprod(0), x.as_strided([2], [2])
+        x.scale_(2.0)
+        return alias[1].cumprod(0), x.cumprod(0)
+
+    compiled(function).check(tensors(normal(6)))
+
+
+def test_auto_cast_does_not_end_a_region(compiled):
+    def function(x):
+        y = x * 2
+        with paddle.amp.auto_cast(False, custom_white_list=["softmax"]):
+            y = F.softmax(y)
+        return y + 1
+
+    lists = paddle.base.core._get_amp_op_list()
+    assert compiled(function).check(tensors(normal(6))) == 1
+    assert paddle.base.core._get_amp_op_list() == lists

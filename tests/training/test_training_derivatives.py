@@ -109,6 +109,8 @@ OF_TENSORS = {
     "norm of zeros": (lambda x: paddle.linalg.vector_norm(x * 0, 2, 1) + paddle.linalg.vector_norm(x * 0, 1, 1), M),
     "cross_entropy": (lambda x: F.cross_entropy(x * 30, LABELS), M),
     "soft labels": (lambda x, y: F.cross_entropy(x, y.detach().abs(), soft_label=True), M, M),
+    "chances": (lambda x, y: F.binary_cross_entropy((x + 0.5).clip(0, 1), y.detach(), reduction="none"), M, M),
+    "gather_nd": (lambda x: paddle.gather_nd(x, paddle.stack([LABELS % 4, LABELS % 2 - 1], 1)), (4, 3, 2)),
     "binary": (lambda x, y: F.binary_cross_entropy_with_logits(x * 30, y.detach(), reduction="none"), M, M),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -43,10 +44,14 @@ def partition(graph: FunctionGraph, grad_enabled: bool, kind: type[Builder] | No
 
     builder = kind(hint, last_use)
     for position, node in enumerate(graph.nodes):
-        if node.op == GRAD_MODE:
-            grad_enabled = node.args[0] is not False
+        if node.stateful:  # `auto_cast` leaves the CPU's ops alone
+            grad_enabled = node.args[0] is not False if node.op == GRAD_MODE else grad_enabled
             builder.nodes.append(node)
-        elif not builder.try_add(node, grad_enabled):
+        elif builder.try_add(node, grad_enabled):
+            continue
+        elif builder.can_wait_for(node):
+            yield node
+        else:
             yield from close(position)
             builder = kind(hint, last_use)
             # What stood in the way may have been a view in the old region, which is a real tensor by now.
@@ -80,8 +85,18 @@ class Builder:
         self.nodes.append(node)
         return True
 
+    def can_wait_for(self, node: Node) -> bool:
+        """Whether a node that is left to replay may run before the region, and so need not end it."""
+        operands = [name for name in node.operands() if isinstance(name, Var)]
+        return (
+            not (node.writes or node.renames or node.random)
+            and all(var.stop_gradient and var.device == "cpu" for var in (*operands, *node.results()))
+            and all(var in self._tensors or var not in self._aliases for var in operands)
+            and not (operands and any(earlier.writes for earlier in self.nodes))
+        )
+
     def _add(self, node: Node, grad_enabled: bool) -> None:
-        need(node.op in self.rules and not node.renames and not node.stateful and not node.by_strides)
+        need(node.op in self.rules and not node.renames and not node.by_strides)
         rule = self.rules[node.op]
         operands = [name for name in node.operands() if isinstance(name, Var)]
         results = operands[:1] if rule.in_place else list(node.results())
@@ -158,7 +173,7 @@ class Builder:
 
         storages = {var: self._aliases[var].storage for var in (*self._tensors, *outputs)}
         updates = {value: storages[var].contents for var, value in self._tensors.items() if storages[var].writes}
-        afterwards = _without_idle_modes([node for node in self.nodes if node in views or node.op == GRAD_MODE])
+        afterwards = _without_idle_modes([node for node in self.nodes if node in views or node.stateful])
         if not (outputs or updates or self._checks):
             yield from self.nodes
             return
@@ -183,9 +198,11 @@ def _confirm(context: Context, value: Value, var: Var) -> None:
 
 
 def _without_idle_modes(nodes: Sequence[Node]) -> list[Node]:
-    """Of several changes of mode in a row, only the last matters."""
-    following = [*nodes[1:], None]
-    return [a for a, b in zip(nodes, following, strict=False) if not (b and a.op == b.op == GRAD_MODE)]
+    """Of the changes to one mode that have no op between them, only the last matters."""
+    runs = itertools.groupby(nodes, lambda node: node.stateful)
+    return [
+        node for are_modes, run in runs for node in ({node.op: node for node in run}.values() if are_modes else run)
+    ]
 
 
 def _shape(var: Var) -> tuple[Size, ...]:

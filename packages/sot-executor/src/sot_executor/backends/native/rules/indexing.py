@@ -12,10 +12,11 @@ from sot_executor.backends.native.rules.registry import (
     UnsupportedError,
     View,
     axis_of,
+    constant,
     lowers,
     need,
 )
-from sot_kernels import Dim, Size, Value, ops
+from sot_kernels import Dim, Size, Value, ops, volume
 
 
 @dataclass(frozen=True)
@@ -127,23 +128,37 @@ def slice_axes(
 
 @lowers("gather", "index_select")
 def gather(context: Context, x: Value, index: Value, axis: int = 0) -> Value:
-    need(index.dtype in ("int32", "int64"))
-    axis, index = axis_of(x, axis), ops.cast(index, "int64")
-    size = x.shape[axis]
-    context.checks.append(ops.in_range(index, 0 - size, size))
-    return ops.take(x, ops.where(index < 0, index + size, index), axis)
+    axis = axis_of(x, axis)
+    return ops.take(x, _places(context, index, x.shape[axis]), axis)
+
+
+@lowers("gather_nd")
+def gather_points(context: Context, x: Value, index: Value, /) -> Value:
+    need(bool(index.shape))
+    *points, rank = index.shape
+    sizes, rest = x.shape[: constant(rank)], x.shape[constant(rank) :]
+    columns = (ops.reshape(ops.narrow(index, len(points), axis, 1), points) for axis in range(len(sizes)))
+    places = [_places(context, column, size) for column, size in zip(columns, sizes, strict=True)]
+    return ops.take(ops.reshape(x, (volume(sizes), *rest)), _flat(places, sizes))
 
 
 @lowers("take_along_axis")
 def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> Value:
     axis = axis_of(x, axis)
-    need(
-        index.dtype in ("int32", "int64") and index.shape == (*x.shape[:axis], index.shape[axis], *x.shape[axis + 1 :])
-    )
-    index, size = ops.cast(index, "int64"), x.shape[axis]
+    need(index.shape == (*x.shape[:axis], *index.shape[axis : axis + 1], *x.shape[axis + 1 :]))
+    picked = _places(context, index, x.shape[axis])
+    places = [picked if i == axis else ops.positions(x, i) for i in range(len(x.shape))]
+    return ops.take(ops.reshape(x, [x.size]), _flat(places, x.shape))
+
+
+def _places(context: Context, index: Value, size: Size) -> Value:
+    """Checked, and counted from the start."""
+    need(index.dtype in ("int32", "int64"))
+    index = ops.cast(index, "int64")
     context.checks.append(ops.in_range(index, 0 - size, size))
-    places = [
-        ops.where(index < 0, index + size, index) if i == axis else ops.positions(x, i) for i in range(len(x.shape))
-    ]
-    flat = functools.reduce(lambda outer, i: outer * x.shape[i] + places[i], range(1, len(places)), places[0])
-    return ops.take(ops.reshape(x, [x.size]), flat)
+    return ops.where(index < 0, index + size, index)
+
+
+def _flat(places: Sequence[Value], sizes: Sequence[Size]) -> Value:
+    need(bool(places))
+    return functools.reduce(lambda outer, i: outer * sizes[i] + places[i], range(1, len(places)), places[0])

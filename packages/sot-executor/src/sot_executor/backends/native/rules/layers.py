@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of, lowers, need
-from sot_kernels import Value, ops, volume
+from sot_kernels import Size, Value, ops, volume
 
 _LARGEST_CACHED_MATRIX = 1 << 18  # elements
 
@@ -147,7 +147,7 @@ def embedding(context: Context, x: Value, weight: Value, padding_idx: int, spars
 
 
 @lowers("one_hot")
-def one_hot(context: Context, x: Value, classes: int, /) -> Value:
+def one_hot(context: Context, x: Value, classes: Size, /) -> Value:
     ids = ops.cast(x, "int64")
     context.checks.append(ops.in_range(ids, 0, classes))
     return ops.cast(ops.equal(ops.reshape(ids, (*x.shape, 1)), ops.iota(classes)), context.dtype)

@@ -8,6 +8,8 @@ from sot_executor.backends.native.rules.reductions import logarithm_of_softmax
 from sot_executor.backends.native.rules.registry import Context, axis_of, lowers, need
 from sot_kernels import Value, ops
 
+_LOWEST_LOGARITHM = -100
+
 
 @lowers("cross_entropy_with_softmax")
 def cross_entropy(
@@ -41,6 +43,14 @@ def binary_cross_entropy(
     need(x.is_float and len(label.shape) == len(x.shape))
     loss = ops.where(x > 0, x, 0) - x * label + ops.apply("log", 1 + ops.apply("exp", -abs(x)))
     return ops.where(is_ignored(label, ignored), 0, loss)
+
+
+@lowers("bce_loss")
+def binary_cross_entropy_of_chances(context: Context, x: Value, label: Value, /) -> Value:
+    need(x.is_float and label.type == x.type)
+    context.checks.append(ops.everywhere((x >= 0) & (x <= 1)))
+    of_no, of_yes = (ops.apply("max", ops.apply("log", chance), _LOWEST_LOGARITHM) for chance in (1 - x, x))
+    return (label - 1) * of_no - label * of_yes
 
 
 def is_ignored(label: Value, ignored: int) -> Value:

@@ -108,6 +108,13 @@ def expand_as(context: Context, x: Value, y: Value, shape: object = None, /) -> 
     return ops.broadcast(x, context.shape)
 
 
+@lowers("meshgrid")
+def meshgrid(context: Context, lines: Sequence[Value], /) -> list[Value]:
+    rank = len(lines)
+    spread = (ops.reshape(x, (x.size if i == axis else 1 for i in range(rank))) for axis, x in enumerate(lines))
+    return [ops.broadcast(x, context.shape) for x in spread]
+
+
 @lowers("tile")
 def tile(context: Context, x: Value, repeats: Sequence[Size], /) -> Value:
     rank = len(context.shape)
@@ -219,6 +226,12 @@ def fill(context: Context, x: Value, value: Number, /) -> Value:
 @lowers("numel")
 def numel(_: Context, x: Value, /) -> Value:
     return ops.as_value(x.size, "int64")
+
+
+@lowers("shape", "shape64")
+def shape_of(context: Context, x: Value, /) -> Value:
+    need(bool(x.shape))
+    return ops.concat([ops.reshape(ops.as_value(size, context.dtype), [1]) for size in x.shape], 0)
 
 
 @lowers("arange")

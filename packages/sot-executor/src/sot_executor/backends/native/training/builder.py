@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from sot_executor.backends.native.aliases import Alias, Storage
-from sot_executor.backends.native.regions import GRAD_MODE, Builder, Region
+from sot_executor.backends.native.regions import Builder, Region
 from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.registry import Context, Lowered, Rule, View, need
 from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
@@ -158,7 +158,7 @@ class TrainingBuilder(Builder):
         roots = {steps[var] for var in region.outputs if var in steps and steps[var].edges}
         if not roots and all(node.op != GRAD for node in region.nodes):
             return region
-        views = [node for node in region.afterwards if node.op != GRAD_MODE]
+        views = [node for node in region.afterwards if not node.stateful]
         made_by_paddle = {steps[var] for node in views for var in node.results() if var in steps}
         names = {step: var for var, step in steps.items()}
         pieces = []

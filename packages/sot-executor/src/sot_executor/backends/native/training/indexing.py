@@ -10,7 +10,7 @@ from sot_executor.backends.native.training.registry import Gradients, as_spelt, 
 from sot_kernels import Value
 
 as_spelt("Tensor._getitem_dygraph Tensor.__getitem__", keeps="index")
-as_spelt("gather index_select take_along_axis", keeps="index")
+as_spelt("gather index_select gather_nd take_along_axis", keeps="index")
 as_spelt("nearest_interp linear_interp bilinear_interp trilinear_interp")
 
 

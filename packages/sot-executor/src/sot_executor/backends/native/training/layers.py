@@ -115,3 +115,8 @@ def binary_cross_entropy(
     _: Context, g: Value, out: Value, x: Value, label: Value, weight: None, normalize: Literal[False], ignored: int, /
 ) -> Gradients:
     return {x: ops.where(is_ignored(label, ignored), 0, g * (ops.sigmoid(x) - label))}
+
+
+@derives("bce_loss", keeps="x label")
+def binary_cross_entropy_of_chances(_: Context, g: Value, out: Value, x: Value, label: Value, /) -> Gradients:
+    return {x: g * (x - label) / ops.apply("max", (1 - x) * x, 1e-12)}
