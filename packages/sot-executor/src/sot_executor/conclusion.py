@@ -17,14 +17,14 @@ from sot_executor.reasons import Scope
 from sot_executor.reporting import GUARDS, Reporter
 from sot_executor.resume.frame import NULL, Frame, flatten, unflatten
 from sot_executor.resume.resumer import Exit, Resumer
-from sot_executor.trace.symbols import VARIES
+from sot_executor.trace import foresight
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value
 from sot_executor.vm import generators, look_alikes, raising
 from sot_executor.vm.handlers import Invoke
 from sot_executor.vm.locations import user_location
 from sot_executor.vm.machine import Ending, Raised, Returned, Stopped
-from sot_guards import Argument, CustomCode, Translation
+from sot_guards import CustomCode, Translation
 
 GAVE_UP = "gave up"  # in a table's history: calls like the last one run whole in the interpreter
 
@@ -119,8 +119,8 @@ class Conclusion:
     def _with_step(self, way_out: Exit, step: Invoke, ending: Stopped) -> Translation:
         blind = ending.stop.reason.blind and way_out.keep == len(self.layouts)
         take_step = way_out.blind_step if blind else way_out.step
-        if ending.stop.reason is reasons.TENSOR_VALUE and blind:
-            way_out.after_step.table.history[Argument(len(self.values))] = VARIES
+        if way_out.keep == len(self.layouts):
+            foresight.after_step(self.t, self.values, ending.stop, way_out.after_step.table.history)
         if ending.error is not None:
             finish = self._throwing(ending.error)
         elif ending.outcome is not NULL:

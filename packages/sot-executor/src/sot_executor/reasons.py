@@ -37,6 +37,14 @@ class Stop(Exception):
         self.reason = reason
 
 
+class LengthUnknown(Stop):
+    """Only data can tell how long the step's result is along `axis`."""
+
+    def __init__(self, stop: Stop, axis: int) -> None:
+        super().__init__(stop.reason, str(stop))
+        self.axis = axis
+
+
 class StepFailed(Stop):
     """An op was run for real and raised. Running it once more could repeat what it did before failing."""
 
@@ -85,6 +93,12 @@ OPAQUE_CALL = _reason(
     Scope.STEP,
     "{name} is not code that the translator can follow",
     "Move the call out of the translated function, if it need not be there.",
+)
+HIDDEN_STATE = _reason(
+    "hidden-state",
+    Scope.STEP,
+    "{name} reads or sets the state of a random generator or of autograd, which the ops around it depend on",
+    blind=True,
 )
 OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
 LEFT_TO_INTERPRETER = _reason(

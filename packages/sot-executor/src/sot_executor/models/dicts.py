@@ -168,7 +168,8 @@ def by_key(polyfill: Any) -> Model:
 
     def model(t: Trace, container: Value, key: Value, /, *more: Value) -> Result:
         _refuse_set(key)
-        mappings.token(t, key)
+        if t.type_of(key) is not int:
+            mappings.token(t, key)
         return apply(t, polyfill, container, key, *more)
 
     return model

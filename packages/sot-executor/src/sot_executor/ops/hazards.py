@@ -22,18 +22,20 @@ def tensors_in(tree: Any) -> list[Var]:
 
 def size_tensors(tape: Tape, node: Node, rule: Rule) -> set[Var]:
     """The tensors that stand for sizes. The graph breaks if one of them, or anything else, leaves a shape to data."""
-    by_data = rule.data_dependent
+    if rule.data_dependent:
+        raise reasons.LengthUnknown(reasons.DATA_DEPENDENT_SHAPE(op=node.op), axis=0)
     if node.op in (GET_ITEM, SET_ITEM):
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         sizes = [item for item in index if isinstance(item, slice)]
-        by_data = node.op == GET_ITEM and any(_is_mask(tape, item) for item in index)
+        if node.op == GET_ITEM and (masks := [at for at, item in enumerate(index) if _is_mask(tape, item)]):
+            axis = sum(item is None or isinstance(item, slice) for item in index[: masks[0]])
+            raise reasons.LengthUnknown(reasons.DATA_DEPENDENT_SHAPE(op=node.op), axis)
     elif rule.tensors == ANY:
         sizes = []
     else:
         sizes = [arg for at, arg in enumerate(node.args) if at >= rule.tensors and at not in rule.values]
         sizes += [arg for name, arg in node.kwargs.items() if name not in _TENSOR_KEYWORDS]
-    if node.op == "sequence_mask" and not isinstance(node.args[1], Var):
-        by_data = hint(node.args[1]) < 0
+    by_data = node.op == "sequence_mask" and not isinstance(node.args[1], Var) and hint(node.args[1]) < 0
     found = set(tensors_in(sizes))
     if by_data or not found <= tape.contents.keys():
         raise reasons.DATA_DEPENDENT_SHAPE(op=node.op)

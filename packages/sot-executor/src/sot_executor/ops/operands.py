@@ -95,7 +95,9 @@ def _new_input(t: Trace, tensor: Value) -> Var:
     least = _LEAST_SYMBOLIC_SIZE[t.settings.specialized_dim_numbers]
     may_vary = not (t.dynamic and cls is EagerParamBase)
     varying = [
-        may_vary and t.symbols.has_varied((source, len(shape), axis), size) and size >= least
+        may_vary
+        and (t.symbols.has_varied((source, len(shape), axis), size) or t.symbols.is_foretold((source, axis)))
+        and size >= least
         for axis, size in enumerate(shape)
     ]
     t.assume(

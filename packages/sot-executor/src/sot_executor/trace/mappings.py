@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any
 
 import paddle
@@ -39,12 +39,17 @@ class WeakIdentity:
     address: int  # of the referent
 
 
+_NEVER_AN_INT = cpython.Types(str, tuple, NoneType, Identity, WeakIdentity)  # tokens
+_MOST_RIVALS = 16  # of a key that varies: each costs a guard
+
+
 @dataclass(slots=True)
 class Entries:
     """Values by token, with None for a key known to be absent. Order is the real container's."""
 
     values: dict[Hashable, Value | None] = field(default_factory=dict)
     keys: dict[Hashable, Value] = field(default_factory=dict)
+    counters: dict[int, Value] = field(default_factory=dict)  # the keys that are ints which vary
     complete: bool = False
     original: tuple[Any, ...] | None = None  # the keys before the first change
     layout: tuple[int, ...] | None = None  # of a set from outside, likewise; empty once it does not matter
@@ -99,6 +104,30 @@ def token(t: Trace, key: Value) -> Hashable:
     raise reasons.OPAQUE_OBJECT(what=f"a {cpython.name_of(cls)} as a key")
 
 
+def _token_in(t: Trace, container: Value, key: Value) -> Hashable:
+    """As `token`. An int that varies and is new to a dict, as a hook's id is, need only differ from the other keys."""
+    twin = entries(container)
+    if not _is_counter(t, container, key):
+        name = token(t, key)
+        for counter in twin.counters.values() if type(name) not in _NEVER_AN_INT else ():
+            t.symbols.equal(counter.parts, name) if type(name) is int else t.pin(counter)
+        return name
+    for name in (*twin.values, *twin.counters):
+        if type(name) is int:
+            t.symbols.equal(key.parts, twin.counters[name].parts if name in twin.counters else name)
+    twin.counters.setdefault(key.obj, key)
+    return key.obj  # type: ignore[no-any-return]
+
+
+def _is_counter(t: Trace, container: Value, key: Value) -> bool:
+    if type(key.obj) is not int or not cpython.is_instance(container.obj, dict) or not t.symbols.varies(key):
+        return False
+    twin = entries(container)
+    if len(twin.values) > _MOST_RIVALS or not all(type(name) in _NEVER_AN_INT | (int,) for name in twin.values):
+        return False
+    return key.obj in twin.counters or not (key.obj in twin.values or dict.__contains__(container.obj, key.obj))
+
+
 def _referent(t: Trace, reference: Value) -> Value | None:
     """What a weak reference hashes and compares as, if that is an object from outside with no `__eq__`."""
     referent = reference.parts() if reference.is_fresh else t.query(weakref.ref.__call__, reference)
@@ -137,7 +166,7 @@ def _token_of_real(key: Any) -> Hashable:
 
 def get(t: Trace, container: Value, key: Value) -> Value | None:
     """The value under `key`, or for a member of a set, PRESENT."""
-    twin, name = entries(container), token(t, key)
+    twin, name = entries(container), _token_in(t, container, key)
     if name not in twin.values and not twin.complete:
         twin.values[name] = _read(t, container, key, name)
     return twin.values.get(name)
@@ -150,19 +179,21 @@ def get_named(t: Trace, container: Value, name: str) -> Value | None:
 
 def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
     """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
-    name, twin = token(t, key), _before_change(container)
-    if not is_literal(key.obj) and get(t, container, key) is None:
+    name, twin = _token_in(t, container, key), _before_change(container)
+    if (name in twin.counters or not is_literal(key.obj)) and get(t, container, key) is None:
         twin.keys[name] = key
     t.edit(container, setter, container, key, *value)
+    if value and not container.is_fresh and is_literal(key.obj):
+        t.symbols.note_first(Item(container.source, key.obj), value[0].obj)
     twin.values[name] = value[0] if value else PRESENT
 
 
 def remove(t: Trace, container: Value, remover: Any, key: Value) -> None:
     """`remover` must raise if the key is absent."""
     get(t, container, key)
-    twin = _before_change(container)
+    name, twin = _token_in(t, container, key), _before_change(container)
     t.edit(container, remover, container, key)
-    twin.values[name := token(t, key)] = None
+    twin.values[name] = None
     twin.keys.pop(name, None)
 
 
@@ -217,6 +248,8 @@ def pin_layout(t: Trace, container: Value) -> None:
 
 def key_value(twin: Entries, key: Any) -> Value:
     """The value for a key of the real container, all of which has been read."""
+    if type(key) is int and key in twin.counters:
+        return twin.counters[key]
     return const(key) if is_literal(key) else twin.keys[_token_of_real(key)]
 
 
@@ -264,6 +297,9 @@ def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool =
         if listed or (container.known and storage is frozenset):
             return PRESENT if storage.__contains__(container.obj, key.obj) else None
         return PRESENT if t.pin(t.query(storage.__contains__, container, key)) else None
+    if type(name) is int and name in entries(container).counters:
+        t.assume(Is(Lookup(container.source, t.symbols.source_of(key)), MISSING))
+        return None
     if not listed and is_literal(key.obj) and holds_empty_container(container.obj, key.obj):
         t.scratches.append(Scratch(container.source, key.obj, is_unshared(container.obj, key.obj)))
     found = dict.get(container.obj, key.obj, MISSING)

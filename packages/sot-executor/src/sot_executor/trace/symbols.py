@@ -58,6 +58,15 @@ class Symbols:
         self._history[key] = now
         return False
 
+    def is_foretold(self, key: object) -> bool:
+        """Whether an earlier translation has said that what is at `key` will vary."""
+        return self._dynamic is None and self._history.get(key) is VARIES
+
+    def note_first(self, source: Source, obj: object) -> None:
+        """A number that this call has put where there was none. If the next finds another, it is a counter."""
+        if type(obj) in (int, float):
+            self._history.setdefault(source, obj)
+
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
         cls = type(value.obj)
