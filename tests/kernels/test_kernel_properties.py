@@ -252,3 +252,23 @@ def test_columns_after_the_last_vector_are_summed_along_the_depth(target, dtype,
     numbers = np.random.default_rng(0)
     arrays = [fenced(numbers.integers(-4, 5, x.shape).astype(dtype), at_end=True) for x in program.params]
     assert np.array_equal(compile_program(program, target)(*arrays), evaluate(program, *arrays))
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(
+    target=st.sampled_from(TARGETS),
+    rows=st.sampled_from([dim("n"), 70, 2001]),
+    length=st.sampled_from([7, 20, 35]),
+    axes=st.sampled_from([(), (1,), (0, 1)]),
+)
+def test_costly_loops_over_short_rows_run_as_one_long_row(target, rows, length, axes):
+    x, by_row, by_column = params = [param("float32", s) for s in ((rows, length), (rows, 1), (length,))]
+    y = x + ops.cast(ops.equal(ops.cast(by_row, "int64"), ops.positions(x, 1)), "float32")
+    for _ in range(8):
+        y = ops.apply("rint", ops.apply("sqrt", abs(y * by_row + by_column))) - x
+    program = Program(params, [ops.reduce("add", y, axes)], {x: y})
+    numbers = np.random.default_rng(0)
+    arrays = [numbers.integers(-4, 5, [resolve(n, {"n": 333}) for n in p.shape]).astype("float32") for p in params]
+    copies, compiled = [fenced(array, at_end=True) for array in arrays], compile_program(program, target)
+    assert np.array_equal(compiled(*copies), evaluate(program, *arrays)) and np.array_equal(copies[0], arrays[0])
+    assert not any("sqrt" in loop and "index" in loop for loop in str(compiled).split("loop"))

@@ -89,3 +89,13 @@ def test_only_what_is_dear_is_saved():
     saved = evaluate(parts.forward, *arrays[:2])[1:]
     actual = evaluate(Program([*parts.saved, seed], parts.backwards[0]), *saved, arrays[2])
     np.testing.assert_array_equal(actual, evaluate(Program([x, w, seed], backward), *arrays))
+
+
+def test_nothing_is_repeated_before_it_is_read():
+    x, w, seed = param("float32", (64, 8)), param("float32", (8, 8)), param("float32", (64, 8))
+    result = x
+    for _ in range(3):
+        result = ops.apply("sin", result) @ w
+    parts = split(Program([x, w], [result]), [gradients(result, seed, [x, w])], int)
+    order = [value.op for value in Program((), parts.backwards[0]).body if value.op in ("sin", "cos")]
+    assert order == ["sin", "cos"] * 3

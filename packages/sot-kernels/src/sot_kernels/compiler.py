@@ -18,6 +18,7 @@ from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
 from sot_kernels.ir.sizes import Size, resolve
 from sot_kernels.passes.banding import form_bands
+from sot_kernels.passes.flattening import flatten
 from sot_kernels.passes.fusion import fuse
 from sot_kernels.passes.loops import Step, format_steps
 from sot_kernels.passes.lowering import lower
@@ -31,7 +32,7 @@ _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p
 
 def plan(program: Program) -> list[Step]:
     """Every pass up to code generation. None of them depends on the target."""
-    return form_bands(schedule(fuse(lower(place(simplify(program))))))
+    return form_bands(flatten(schedule(fuse(lower(place(simplify(program)))))))
 
 
 def compile_program(program: Program, target: Target | None = None, team: Team | None = None) -> Executable:

@@ -37,10 +37,12 @@ def ancestors(values: Sequence[Value]) -> list[Value]:
     return Program((), values).body
 
 
-def substitute(values: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
-    """The same expressions of other parameters."""
+def substitute(
+    values: Sequence[Value], replacements: Mapping[Value, Value], order: Sequence[Value] = ()
+) -> list[Value]:
+    """The same expressions of other parameters. A program computes them in the `order` of their ancestors here."""
     new = dict(replacements)
-    for value in ancestors(values):
+    for value in order or ancestors(values):
         if value in new or not any(operand in new for operand in value.operands):
             continue
         operands = tuple(new.get(operand, operand) for operand in value.operands)

@@ -38,11 +38,25 @@ def split(forward: Program, backwards: Sequence[Sequence[Value]], hint: Callable
     joint = share_equal_values(replace(forward, params=[*forward.params, *free], outputs=outputs))
     forward, later = replace(joint, params=forward.params, outputs=joint.outputs[:own]), list(joint.outputs[own:])
 
-    kept = _cheapest_cut({*forward.params, *forward.body}, later, hint)
+    available = {*forward.params, *forward.body}
+    kept = _cheapest_cut(available, later, hint)
     saved = [param(*value.type) for value in kept]
-    results = iter(substitute(later, dict(zip(kept, saved, strict=True))))
+    results = iter(substitute(later, dict(zip(kept, saved, strict=True)), _on_demand(later, available, set(kept))))
     rewritten = [[next(results) for _ in values] for values in backwards]
     return Split(replace(forward, outputs=[*forward.outputs, *kept]), rewritten, saved)
+
+
+def _on_demand(results: Sequence[Value], available: set[Value], kept: set[Value]) -> list[Value]:
+    """An order in which nothing is repeated before it is read, or all of it would be in memory at once."""
+    order = dict.fromkeys(kept)
+    for value in (*(value for value in ancestors(results) if value not in available), *results):
+        pending = [value]
+        while pending:
+            if missing := [x for x in pending[-1].operands if x not in order and pending[-1] not in order]:
+                pending += reversed(missing)
+            else:
+                order[pending.pop()] = None
+    return list(order)
 
 
 def _can_repeat(value: Value) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -17,10 +18,11 @@ from sot_kernels.codegen.team import Share
 from sot_kernels.ir.sizes import Dim, Size, dim
 from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
 from sot_kernels.passes.memory import Arena, plan_arena
+from sot_kernels.passes.scheduling import collapsed
 from sot_kernels.passes.sharing import WORK_WORTH_A_TEAM, granule
 
 _LARGEST_STACK_ARENA = 4096
-_ROWS = dim("rows of this call")
+_FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
 
 
 class Status(enum.IntEnum):
@@ -37,6 +39,11 @@ class SizeReader:
 
     def __call__(self, size: Size) -> Int:
         return computed(size, self._named)
+
+    def knowing(self, more: Mapping[str, Reg]) -> SizeReader:
+        reader = copy.copy(self)
+        reader._named = {**self._named, **more}
+        return reader
 
 
 def emit_measure(names: Sequence[str], nonnegative: Sequence[Dim], wanted: Sequence[Size]) -> Function:
@@ -141,31 +148,37 @@ class _Calls:
             self._band(step)
         elif step.is_shared and not step.dot:
             start, stop = self._share.of(self.fn, self._size(step.shape[0]), granule(step))
-            self._call(replace(step, shape=(_ROWS, *step.shape[1:]), is_shared=False), start, stop - start)
+            self._call_on_rows(replace(step, is_shared=False), start, stop - start)
         else:
-            self._call(step)
+            self._call(step, self._size)
 
     def _band(self, band: Band) -> None:
         length = band.loops[0].shape[0]
         is_even = isinstance(length, int) and length % band.height == 0
         start, stop = (self._share if band.is_shared else Share()).of(self.fn, self._size(length), band.height)
         with self.fn.loop(stop, start, band.height) as first:
-            rows = self.fn.minimum(stop - first, band.height)
+            rows = band.height if is_even else self.fn.minimum(stop - first, band.height)
             for loop in band.loops:
-                self._call(replace(loop, shape=(band.height if is_even else _ROWS, *loop.shape[1:])), first, rows)
+                self._call_on_rows(loop, first, rows)
 
-    def _call(self, loop: Loop, first: Int = 0, rows: Int = 0) -> None:
+    def _call_on_rows(self, loop: Loop, first: Int, rows: Int) -> None:
+        def moved(access: Access) -> Access:
+            is_local = access.buffer and access.buffer.role == "scratch"
+            return access if is_local else access._replace(offset=access.offset + _FIRST * access.strides[0])
+
+        part = replace(loop.map_accesses(moved), shape=(rows if isinstance(rows, int) else _ROWS, *loop.shape[1:]))
+        size = self._size.knowing({str(_FIRST): self.fn.reg(first), str(_ROWS): self.fn.reg(rows)})
+        self._call(part if loop.reduced else collapsed(part), size)
+
+    def _call(self, loop: Loop, size: SizeReader) -> None:
         def argument(place: Access) -> Int:
-            offset = self._size(place.offset)
-            if isinstance(first, Reg) and not (place.buffer and place.buffer.role == "scratch"):
-                offset += first * self._size(place.strides[0])
+            offset = size(place.offset)
             return self._start(place.buffer).at(offset, IN_MEMORY[place.buffer.dtype]) if place.buffer else offset
 
         call = as_call(loop)
         name = self._kernels.setdefault(call.kernel, f"kernel{len(self._kernels)}")
-        sizes = [rows if size == _ROWS else self._size(size) for size in call.sizes]
         share = (self._share.member, self._share.members) if loop.is_shared else ()
-        self.fn.call(name, "void", *map(argument, call.places), *sizes, *share)
+        self.fn.call(name, "void", *map(argument, call.places), *map(size, call.sizes), *share)
 
     def _start(self, buffer: Buffer) -> Reg:
         if buffer.role in self._places:

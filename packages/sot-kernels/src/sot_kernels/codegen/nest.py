@@ -20,7 +20,7 @@ from sot_kernels.passes.loops import Access, Instr, Loop, Store
 from sot_kernels.passes.scheduling import WIDEST_SHUFFLE, scattered_accesses, vector_axis
 
 _INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
-_LONG_BODY = 120  # a body this costly has enough parallel work of its own, and is slow to compile
+_LONG_BODY = 200  # a body this costly has enough parallel work of its own, and is slow to compile
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import Size, inner_product, may_exceed, volume
+from sot_kernels.passes.flattening import idle_share
 from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
 from sot_kernels.passes.scheduling import transposed_axis
 
@@ -30,7 +31,9 @@ def form_bands(steps: Sequence[Loop | Check]) -> list[Step]:
 def _in_rows_of(group: Sequence[Loop], loop: Loop) -> Loop | None:
     """The loop with the group's rows as its first axis, if it may run band by band with the group."""
     leader = group[0]
-    if not leader.reduced or 0 in leader.reduced or not may_exceed(volume(leader.shape), _SMALL_LOOP):
+    if leader.is_scatter or transposed_axis(leader) is not None or not (leader.reduced or idle_share(leader)):
+        return None
+    if 0 in leader.reduced or not may_exceed(volume(leader.shape), _SMALL_LOOP):
         return None
     if loop.dot or loop.is_scatter or transposed_axis(loop) is not None:
         return None

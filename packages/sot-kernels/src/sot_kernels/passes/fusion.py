@@ -16,9 +16,13 @@ _MOST_COST = 400
 def fuse(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
     fused: list[Loop | Check] = []
     for step in steps:
-        if isinstance(step, Check) or not _join(fused, step):
-            fused.append(step)
+        _append(fused, step)
     return _without_dead_stores(fused)
+
+
+def _append(steps: list[Loop | Check], step: Loop | Check) -> None:
+    if isinstance(step, Check) or not _join(steps, step):
+        steps.append(step)
 
 
 def _join(steps: list[Loop | Check], loop: Loop) -> bool:
@@ -33,7 +37,9 @@ def _join(steps: list[Loop | Check], loop: Loop) -> bool:
         if any(_must_precede(earlier, later) for later in carried):
             is_needed = True
         elif isinstance(earlier, Loop) and _is_worthwhile(earlier, loop) and _is_legal(earlier, loop):
-            steps[position:] = [*carried, _merged(earlier, loop), *passed]
+            steps[position:] = carried
+            _append(steps, _merged(earlier, loop))  # together they may have enough in common with a third
+            steps += passed
             return True
         else:
             is_needed = _must_precede(earlier, loop)

@@ -53,6 +53,10 @@ class Instr(NamedTuple):
     def is_plain_load(self) -> bool:
         return self.op == "load" and not self.args
 
+    @property
+    def cost(self) -> int:
+        return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op != "const")
+
 
 class Patches(NamedTuple):
     """The right operand of a convolution, as a matrix: a row for each channel and tap, a column for each window."""
@@ -127,7 +131,7 @@ class Loop:
 
     @cached_property
     def cost(self) -> int:
-        return sum(PRIMITIVES[instr.op].cost if instr.op in PRIMITIVES else 1 for instr in self.body)
+        return sum(instr.cost for instr in self.body)
 
     @cached_property
     def work(self) -> Size:

@@ -78,7 +78,7 @@ def _gathers(loop: Loop, axis: int) -> int:
 
 def _ordered(loop: Loop) -> Loop:
     axes = sorted(range(len(loop.shape)), key=lambda axis: axis in loop.reduced)
-    loop = _collapsed(loop.with_axes(axes) if loop.reduced else loop, len(axes))
+    loop = collapsed(loop.with_axes(axes) if loop.reduced else loop)
     if loop.is_scan and (len(loop.shape) == 1 or loop.stores[0].access.strides[-2] != 1):
         return _with_unit_axis(loop, len(loop.shape) - 1)  # one lane is faster than gathering across the rows
     return loop if loop.shape else _with_unit_axis(loop, 0)
@@ -111,13 +111,13 @@ def _with_unit_axis(loop: Loop, at: int) -> Loop:
     return replace(wider, shape=(*loop.shape[:at], 1, *loop.shape[at:]), reduced=reduced)
 
 
-def _collapsed(loop: Loop, count: int) -> Loop:
-    """Make one axis of neighbours, among the first `count`, that every access walks as one."""
+def collapsed(loop: Loop, spared: int = 0) -> Loop:
+    """Make one axis of neighbours, but for the last `spared`, that every access walks as one."""
     axes: list[int] = []
     shape: list[Size] = []
     for axis, size in enumerate(loop.shape):
         if (
-            0 < axis < count
+            0 < axis < len(loop.shape) - spared
             and (axis in loop.reduced) == (axis - 1 in loop.reduced)
             and all(access.strides[axis - 1] == size * access.strides[axis] for access in loop.accesses)
         ):
@@ -130,7 +130,7 @@ def _collapsed(loop: Loop, count: int) -> Loop:
 
 
 def _with_product_axes(loop: Loop) -> Loop:
-    loop = _collapsed(loop, len(loop.shape) - 1)
+    loop = collapsed(loop, spared=1)
     assert loop.dot is not None
     has_rows = len(loop.shape) > 1 and loop.dot.accesses[1].strides[-2] == 0
     return loop if has_rows else _with_unit_axis(loop, len(loop.shape) - 1)
