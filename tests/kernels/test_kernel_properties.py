@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sot_kernels import Program, Target, Team, compile_program, dim, evaluate, ops, param
+from sot_kernels.autodiff import gradients
 from sot_kernels.ir.sizes import resolve, volume
 
 LENGTHS = (1, 2, 3, 5, 16, 17, 70)
@@ -36,6 +37,8 @@ class RandomProgram:
         if convolutional:
             steps = [self.convolve] * 4 + [
                 self.convolve_transposed,
+                self.filter_gradient,
+                self.filter_gradient,
                 self.pool,
                 self.arithmetic,
                 self.select,
@@ -170,6 +173,15 @@ class RandomProgram:
         space = [slide.reach for slide in slides]
         return ops.clamp(ops.convolve_transposed(x, filters, slides, space, self.groups(x)), -20, 20)
 
+    def filter_gradient(self, x):
+        slides, groups = [self.slide(size) for size in x.shape[2:]], self.groups(x)
+        count = groups * self.rng.choice([1, 2, 7, 70 if groups == 1 else 1])
+        if any(s.stride > 1 and not isinstance(s.reach + n, int) for s, n in zip(slides, x.shape[2:])):
+            return None  # the derivative takes it that such windows end near the edge
+        filters = self.fresh([count, x.shape[1] // groups, *(slide.taps for slide in slides)])
+        result = ops.convolve(x, filters, slides, groups)
+        return ops.clamp(gradients(result, self.fresh(result.shape), [filters])[0], -20, 20)
+
     def pool(self, x):
         if not x.shape:
             return None
@@ -272,3 +284,28 @@ def test_costly_loops_over_short_rows_run_as_one_long_row(target, rows, length, 
     copies, compiled = [fenced(array, at_end=True) for array in arrays], compile_program(program, target)
     assert np.array_equal(compiled(*copies), evaluate(program, *arrays)) and np.array_equal(copies[0], arrays[0])
     assert not any("sqrt" in loop and "index" in loop for loop in str(compiled).split("loop"))
+
+
+def _filter_gradient(image, filters, g):
+    return gradients(ops.convolve(image, filters, [ops.Slide(3, 19, before=1)] * 2), g, [filters])[0]
+
+
+DEEP = {
+    "product": (lambda x, y: x @ y + 1, (55, dim("n")), (dim("n"), 70)),
+    "transposed": (lambda x, y: ops.transpose(x, (1, 0)) @ ops.transpose(y, (1, 0)), (2100, 7), (20, 2100)),
+    "small images": (lambda x, w: ops.convolve(x, w, [ops.Slide(3, 4, 1, 1, 1)] * 2), (5, 130, 4, 4), (26, 130, 3, 3)),
+    "strided": (lambda x, w: ops.convolve(x, w, [ops.Slide(3, 4, 2, 1, 1)] * 2), (1, 130, 8, 8), (5, 130, 3, 3)),
+    "filter gradient": (_filter_gradient, (4, 6, 19, 19), (20, 6, 3, 3), (4, 20, 19, 19)),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_products_are_summed_in_slabs(target, name):
+    function, *shapes = DEEP[name]
+    params = [param("float32", shape) for shape in shapes]
+    program = Program(params, [function(*params)])
+    compiled, numbers = compile_program(program, target), np.random.default_rng(0)
+    for n in (3, 1024, 2050) if program.size_names else (0,):
+        arrays = [numbers.integers(-4, 5, [resolve(s, {"n": n}) for s in shape]).astype("float32") for shape in shapes]
+        assert np.array_equal(compiled(*(fenced(x, at_end=True) for x in arrays)), evaluate(program, *arrays))

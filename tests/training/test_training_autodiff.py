@@ -29,6 +29,8 @@ CASES = {
     "cumsum": (lambda x: ops.cumsum(x, 1), M),
     "reduce": (lambda x: ops.reduce("add", x, [0]) * ops.reduce("max", x, [1]), M),
     "matmul": (lambda x, y: x @ y, (2, 3, 4), (4, 2)),
+    "contract": (lambda x, y: ops.contract(x, y, 2), (2, 3, 2, 2, 2), (2, 4, 3)),
+    "depthwise": (lambda x, w: ops.convolve(x, w, [Slide(2, 3), Slide(3, 3, 2, 1, 1)], 2), (2, 2, 4, 5), (2, 1, 2, 3)),
     "windows": (lambda x: ops.windows(x, [Slide(2, 2), Slide(2, 2, 2, 2)]), (2, 3, 5)),
     "conv": (lambda x, w: ops.convolve(x, w, [Slide(3, 3, 2, 1, 1)], 2), (2, 4, 5), (4, 2, 3)),
     "softmax": (lambda x: ops.softmax(x, 1), M),

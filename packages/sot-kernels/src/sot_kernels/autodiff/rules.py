@@ -76,6 +76,11 @@ def _cumsum(g: Value, y: Value, x: Value) -> list[Value]:
     return [window(cumsum(window(g, backwards), axis), backwards)]
 
 
+def _contract(g: Value, y: Value, left: Value, right: Value) -> list[Value]:
+    matrices = reshape(left, (*y.shape[:2], right.shape[1]))
+    return [reshape(g @ swapped(right), left.shape), swapped(matrices) @ g]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), lambda g, y, x: [None]),
     "copy": lambda g, y, x: [g],
@@ -112,5 +117,6 @@ RULES: dict[str, Rule] = {
     "conv": of_conv,
     "concat": _concat,
     "reduce": _reduce,
+    "contract": _contract,
     "matmul": lambda g, y, left, right: [g @ swapped(right), swapped(left) @ g],
 }

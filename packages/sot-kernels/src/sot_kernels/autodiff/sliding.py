@@ -7,12 +7,26 @@ from collections.abc import Sequence
 from typing import cast
 
 from sot_kernels.autodiff.sums import add_up, swapped
+from sot_kernels.ir.composites import total
 from sot_kernels.ir.primitives import Slide, Span, require
 from sot_kernels.ir.sizes import Size, may_exceed, volume
 from sot_kernels.ir.sliding import convolve_transposed, pad, windows
-from sot_kernels.ir.values import Value, const, reshape, transpose, update, whole, window
+from sot_kernels.ir.values import (
+    Value,
+    concat,
+    const,
+    contract,
+    narrow,
+    reduce,
+    reshape,
+    transpose,
+    update,
+    whole,
+    window,
+)
 
 _MOST_TAPS = 64  # each becomes a loop
+_MOST_SUMS = 7
 
 
 def of_windows(g: Value, y: Value, x: Value) -> list[Value]:
@@ -29,17 +43,35 @@ def of_windows(g: Value, y: Value, x: Value) -> list[Value]:
 
 def of_conv(g: Value, y: Value, image: Value, filters: Value) -> list[Value]:
     slides, groups = y.attrs
-    rank = len(image.shape)
-    lengths, taps = range(2, rank), range(rank, 2 * rank - 2)
     margins = [(_at_least_zero(s.before), _overhang(s, size)) for s, size in zip(slides, image.shape[2:], strict=True)]
     placed = (slide._replace(before=slide.before - before) for slide, (before, _) in zip(slides, margins, strict=True))
-    patches = transpose(windows(pad(image, margins), placed), (1, *taps, 0, *lengths))
-    # One product for each group, over all the windows of the batch.
-    count, each = volume((y.shape[0], *y.shape[2:])), filters.shape[0] // groups if groups > 1 else filters.shape[0]
-    left = reshape(patches, (groups, volume(filters.shape[1:]), count))
-    right = transpose(reshape(transpose(g, (0, *lengths, 1)), (count, groups, each)), (1, 0, 2))
-    by_filters = reshape(swapped(left @ right), filters.shape)
-    return [convolve_transposed(g, filters, slides, image.shape[2:], groups), by_filters]
+    each = filters.shape[0] // groups if groups > 1 else filters.shape[0]
+    # Both are [batch, group, channel or filter, *windows], and the patches then have their taps.
+    padded = pad(image, margins)
+    patches = windows(reshape(padded, (y.shape[0], groups, filters.shape[1], *padded.shape[2:])), placed)
+    grouped = reshape(g, (y.shape[0], groups, each, *y.shape[2:]))
+    by_filters = (_along_windows if each == 1 else _along_filters)(patches, grouped)
+    return [convolve_transposed(g, filters, slides, image.shape[2:], groups), reshape(by_filters, filters.shape)]
+
+
+def _along_filters(patches: Value, g: Value) -> Value:
+    """One product for each group, over all the windows of the batch."""
+    (batch, groups, each, *space), rank = g.shape, len(g.shape)
+    lengths, taps = range(3, rank), range(rank, len(patches.shape))
+    right = reshape(transpose(g, (1, 0, *lengths, 2)), (groups, volume((batch, *space)), each))
+    return swapped(contract(transpose(patches, (1, 2, *taps, 0, *lengths)), right, 1 + len(taps)))
+
+
+def _along_windows(patches: Value, g: Value) -> Value:
+    """For one filter to a group. The taps in a row have a sum each, so that one loop can do them together."""
+    rank, taps = len(g.shape), patches.shape[-1]
+    g = reshape(g, (*g.shape, *[1] * (len(patches.shape) - rank)))
+    parts = (
+        [patches]
+        if may_exceed(taps, _MOST_SUMS)
+        else [narrow(patches, len(g.shape) - 1, i, 1) for i in range(cast(int, taps))]
+    )
+    return concat([total(reduce("add", part * g, range(3, rank)), [0]) for part in parts], len(g.shape) - 1)
 
 
 def _at_least_zero(size: Size) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.epilogue import block_access, emit_block, emit_epilogue
+from sot_kernels.codegen.folding import tabulate
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.team import Share
@@ -16,14 +18,16 @@ from sot_kernels.codegen.tiles import LINE_BYTES, LINES_AHEAD, ThinTile, Tile, w
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import may_exceed, volume
 from sot_kernels.passes.loops import Access, Depth, Instr, Loop, Store
-from sot_kernels.passes.scheduling import thin_remainder
+from sot_kernels.passes.scheduling import DEEPEST_SLAB, packed_lines, slab_depth, thin_remainder
 
 AnyTile: TypeAlias = Tile | ThinTile
 # The tiles that can fill a block, tallest first, and their last arguments, given how many rows of the panel are done.
 _Filling: TypeAlias = tuple[Sequence[AnyTile], Callable[[Int], Sequence[Int]]]
 
 _TILE_ROWS = 6
-_TILE_HEIGHTS = (12, _TILE_ROWS, 4, 2, 1)  # the tallest is for one vector, where six sums could not hide the latency
+_TILE_HEIGHTS = (_TILE_ROWS, 4, 2, 1)
+_NARROW_ROWS = 12  # for one vector, where six sums could not hide the latency
+_NARROW_TABLED_ROWS = 8  # whose addresses must all fit in registers
 _THIN_HEIGHTS = (_TILE_ROWS, 3, 1)
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
 _PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
@@ -54,6 +58,16 @@ def _divided(frame: Frame, panels: Int, rows: Int) -> tuple[Share, Share]:
     return share.only_if(by_panels), share.only_if(~by_panels)
 
 
+class _Slab(NamedTuple):
+    """Some rows of a panel: where they start and how many they are, where they lie, and where tiles read them."""
+
+    above: Int
+    length: Int
+    source: Reg
+    right: Reg
+    stride: Int
+
+
 class _Product:
     def __init__(self, frame: Frame, loop: Loop, workspace: Reg | None) -> None:
         assert loop.dot is not None
@@ -64,7 +78,10 @@ class _Product:
         self.lanes, self.panel = widths(frame.target, self.dtype)
         self.block = frame.fn.stack(self.kind, _BLOCK_ROWS * self.panel)
         self.tiles: set[AnyTile] = set()
-        self.thin = thin_remainder(loop, self.lanes) if workspace else 0
+        self.packed, self.slab = packed_lines(loop), slab_depth(loop)
+        self.thin = thin_remainder(loop, self.lanes) if self.packed != 0 and not self.slab else 0
+        if self.depth.folds:
+            self.row_table, self.depth_table = (frame.fn.stack("i64", n) for n in (_BLOCK_ROWS, DEEPEST_SLAB))
 
     def panels(self, width: Int) -> Iterator[tuple[Int, Int]]:
         """The start and width of each. Where the whole width is known, so is every part."""
@@ -82,31 +99,65 @@ class _Product:
             yield width - self.thin, self.thin
 
     def emit_panel(self, frame: Frame, start: Int, columns: Int, top: Int, bottom: Int) -> None:
-        right, stride = frame.origins[self.right], frame.size(self.depth.right_stride)
-        if self.workspace:
-            pitch = -(-columns // self.lanes) * self.lanes if isinstance(columns, int) else self.panel
-            self._pack(frame, start, columns, self.workspace, pitch)
-            right, stride = self.workspace, pitch
+        fn, depth = self.fn, frame.size(self.depth.length)
+        for above, length in self._slabs(depth):
+            slab = self._prepared(frame, start, columns, above, length)
+            with fn.loop(bottom, top, _BLOCK_ROWS) as first:
+                rows = fn.minimum(bottom - first, _BLOCK_ROWS)
+                here, block = frame.moved(-2, first), self._block(depth, first)
+                if self.depth.folds:
+                    tabulate(frame, self.depth.folds[0], first, rows, self.row_table)
+                for filling in self._fillings(frame, columns, slab):
+                    self._fill_block(here, slab, block, rows, first - top, filling)
+                with fn.when(fn.reg(above + length).eq(depth)) if self.slab else nullcontext():
+                    emit_epilogue(here, self.loop, block, self.panel, rows, columns)
+
+    def _slabs(self, depth: Int) -> Iterator[tuple[Int, Int]]:
+        if not self.slab:
+            yield 0, depth
+            return
+        with self.fn.loop(depth, step=self.slab) as above:
+            yield above, self.fn.minimum(depth - above, self.slab)
+
+    def _prepared(self, frame: Frame, start: Int, columns: Int, above: Int, length: Int) -> _Slab:
+        stride = frame.size(self.depth.right_stride)
+        right = source = frame.origins[self.right].at(self._channels(frame, above) * stride, self.kind)
+        if self.workspace and self.packed != 0:
+            right, stride = self.workspace, self.panel
+            if isinstance(columns, int):
+                stride = -(-columns // self.lanes) * self.lanes
+            self._pack(frame, source, start, length, columns, right, stride)
         if columns == self.thin:
             right, stride = self._turned(frame, right)
-        with self.fn.loop(bottom, top, _BLOCK_ROWS) as first:
-            rows = self.fn.minimum(bottom - first, _BLOCK_ROWS)
-            here = frame.moved(-2, first)
-            for filling in self._fillings(frame, columns, right, stride):
-                self._fill_block(here, rows, first - top, filling)
-            emit_epilogue(here, self.loop, self.block, self.panel, rows, columns)
+        if self.depth.folds:
+            tabulate(frame, self.depth.folds[1], above, length, self.depth_table)
+        return _Slab(above, length, source, right, stride)
 
-    def _fillings(self, frame: Frame, columns: Int, right: Reg, stride: Int) -> Iterator[_Filling]:
+    def _channels(self, frame: Frame, lines: Int) -> Int:
+        return lines // frame.size(self.depth.patches.taps) if self.depth.patches else lines
+
+    def _block(self, depth: Int, first: Int) -> Reg:
+        """Where the sums of some rows are. They outlast a slab only if another follows."""
+        if not (self.workspace and self.slab):
+            return self.block
+        assert isinstance(self.packed, int)
+        lasting = self.workspace.at((self.packed + first) * self.panel, self.kind)
+        return (self.fn.reg(depth) > self.slab).select(lasting, self.block)
+
+    def _fillings(self, frame: Frame, columns: Int, slab: _Slab) -> Iterator[_Filling]:
+        along = self.depth_table if self.depth.folds else frame.size(self.depth.left_stride)
+
         def arguments(done: Int) -> Sequence[Int]:
-            return right, stride, frame.size(self.depth.left_stride), columns, *self._ahead(frame, done, right)
+            return along, columns, slab.above, *self._ahead(frame, done, slab)
 
         if columns == self.thin:
             fitting = [rows for rows in _THIN_HEIGHTS if rows * (self.thin + 1) < frame.target.registers]
-            yield [ThinTile(self.dtype, rows, self.thin) for rows in fitting], lambda _: (right, stride)
+            yield [ThinTile(self.dtype, rows, self.thin) for rows in fitting], lambda _: ()
             return
         for vectors, ragged in self._tile_widths(columns):
-            heights = _TILE_HEIGHTS if vectors == 1 else _TILE_HEIGHTS[1:]
-            yield [Tile(self.dtype, height, vectors, ragged) for height in heights], arguments
+            tallest = _NARROW_TABLED_ROWS if self.depth.folds else _NARROW_ROWS
+            heights = (tallest, *_TILE_HEIGHTS) if vectors == 1 else _TILE_HEIGHTS
+            yield [Tile(self.dtype, height, vectors, ragged, bool(self.depth.folds)) for height in heights], arguments
 
     def _tile_widths(self, columns: Int) -> Iterator[tuple[int, bool]]:
         if isinstance(columns, int):
@@ -117,9 +168,9 @@ class _Product:
             with self.fn.when(needed.eq(vectors)):
                 yield vectors, True
 
-    def _fill_block(self, frame: Frame, rows: Int, above: Int, filling: _Filling) -> None:
+    def _fill_block(self, frame: Frame, slab: _Slab, block: Reg, rows: Int, before: Int, filling: _Filling) -> None:
         tiles, arguments = filling
-        row_stride, depth = map(frame.size, (self.left.strides[-2], self.depth.length))
+        origin = frame.origins[self.left].at(slab.above * frame.size(self.depth.left_stride), self.kind)
         done: Int = 0
         for tile in tiles:
             end = rows - (rows - done) % tile.rows
@@ -129,19 +180,23 @@ class _Product:
             with self.fn.loop(end, done, tile.rows) as row:
                 if tile.rows >= _TILE_ROWS and isinstance(tile, Tile):
                     self._prefetch_epilogue(frame.moved(-2, row), tile)
-                left = frame.advance(self.left, frame.origins[self.left], -2, row)
-                block = self.block.at(row * self.panel, self.kind)
-                self.fn.call(tile.name, "void", left, row_stride, depth, block, *arguments(above + row))
+                down = self.row_table.at(row, "i64") if self.depth.folds else frame.size(self.left.strides[-2])
+                left, sums = frame.advance(self.left, origin, -2, row), block.at(row * self.panel, self.kind)
+                operands = left, down, slab.length, sums, slab.right, slab.stride
+                self.fn.call(tile.name, "void", *operands, *arguments(before + row))
             done = end
 
-    def _ahead(self, frame: Frame, done: Int, harmless: Reg) -> tuple[Reg, Int]:
+    def _ahead(self, frame: Frame, done: Int, slab: _Slab) -> tuple[Reg, Int]:
         """The first few tiles of a panel each prefetch a part of the next, whose rows are far apart."""
         if self.right.strides[-1] != 1 or not may_exceed(self.depth.length * self.loop.shape[-1], _CACHED):
-            return harmless, 0
+            return slab.right, 0
         part, stride = self.fn.reg(done // _TILE_ROWS), frame.size(self.depth.right_stride)
-        first = part * (frame.size(self.depth.length) // LINES_AHEAD)
-        start, is_due = frame.origins[self.right].at(self.panel + first * stride, self.kind), part < LINES_AHEAD
-        return is_due.select(start, harmless), is_due.select(stride, 0)
+        start = slab.source.at(self.panel + part * (slab.length // LINES_AHEAD) * stride, self.kind)
+        if self.slab:  # then the next slab comes first
+            is_last = self.fn.reg(slab.above + slab.length).eq(frame.size(self.depth.length))
+            start = start.at(is_last.select(0 - slab.above * stride, self.slab * stride - self.panel), self.kind)
+        is_due = part < LINES_AHEAD
+        return is_due.select(start, slab.right), is_due.select(stride, 0)
 
     def _prefetch_epilogue(self, frame: Frame, tile: Tile) -> None:
         if not may_exceed(volume(self.loop.shape), _CACHED):
@@ -153,15 +208,14 @@ class _Product:
                     for byte in range(0, tile.vectors * self.lanes * DTYPES[access.buffer.dtype].itemsize, LINE_BYTES):
                         start.at(byte).prefetch()
 
-    def _pack(self, frame: Frame, start: Int, columns: Int, panel: Reg, pitch: int) -> None:
-        origin = frame.origins[self.right]
+    def _pack(self, frame: Frame, origin: Reg, start: Int, lines: Int, columns: Int, panel: Reg, pitch: int) -> None:
         if self.depth.patches:
-            Image(frame, self.dtype, self.depth).pack(origin, start, columns, panel, pitch)
+            Image(frame, self.dtype, self.depth, self._channels(frame, lines)).pack(
+                origin, start, columns, panel, pitch
+            )
             return
         source = self.right._replace(strides=(self.depth.right_stride, self.right.strides[-1]))
-        self._copy(
-            frame, {source: origin, block_access(self.dtype, pitch): panel}, frame.size(self.depth.length), columns
-        )
+        self._copy(frame, {source: origin, block_access(self.dtype, pitch): panel}, lines, columns)
 
     def _turned(self, frame: Frame, panel: Reg) -> tuple[Reg, Int]:
         """Copy each column of a thin panel, which is one vector wide, into a row after it."""

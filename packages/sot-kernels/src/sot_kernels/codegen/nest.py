@@ -80,6 +80,13 @@ def lane_mask(fn: Function, lanes: int, count: Int) -> Reg:
     return fn.vector(range(lanes), "i32") < count.convert("trunc", "i32")
 
 
+def fewest_lanes(lanes: int, length: Size, least: int = 4) -> int:
+    """A narrower vector, if one covers the length."""
+    while isinstance(length, int) and lanes >= 2 * max(length, least):
+        lanes //= 2
+    return lanes
+
+
 class _Nest:
     def __init__(self, frame: Frame, loop: Loop) -> None:
         self.fn, self.target, self.loop = frame.fn, frame.target, loop
@@ -94,10 +101,8 @@ class _Nest:
             self.depths.append(max([0, *axes, *(self.depths[arg] for arg in instr.args)]))
 
         is_double = any(i.dtype == "float64" and i.op not in ("cast", "const") for i in loop.body)
-        self.lanes = frame.target.vector_bytes // (8 if is_double else 4)
         length = loop.shape[self.axis]
-        while isinstance(length, int) and self.lanes >= 2 * max(length, 2):
-            self.lanes //= 2
+        self.lanes = fewest_lanes(frame.target.vector_bytes // (8 if is_double else 4), length, least=2)
         by_lane = scattered_accesses(loop, self.axis) or any(map(_divides_integers, loop.body))
         by_lane = by_lane or (loop.is_scatter and loop.stores[0].access.strides[self.axis] != 1)
         self.interleave = 1 if by_lane else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
@@ -168,6 +173,10 @@ class _Nest:
         if isinstance(stride, int) and 1 < stride <= WIDEST_SHUFFLE:
             mask = self._spread_mask(stride, strip)
             return start.load(kind, mask.lanes, mask).shuffled(range(0, self.lanes * stride, stride))
+        if stride == -1:
+            backwards = range(self.lanes)[::-1]
+            ends = joined([start.at(1 - (vector + 1) * self.lanes, kind) for vector in range(strip.vectors)])
+            return ends.load(kind, self.lanes, strip.mask and strip.mask.shuffled(backwards)).shuffled(backwards)
         if stride != 1 and strip.mask is None:  # faster than the gather instruction
             scalars = [frame.advance(access, start, self.axis, lane).load(kind) for lane in range(self.lanes)]
             return self.fn.gathered(scalars, self.lanes)

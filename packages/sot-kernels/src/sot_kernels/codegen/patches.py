@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg, Variable, joined
-from sot_kernels.codegen.nest import Frame, lane_mask
-from sot_kernels.codegen.tiles import LINE_BYTES
+from sot_kernels.codegen.nest import Frame, fewest_lanes, lane_mask
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import dense_strides, inner_product
 from sot_kernels.passes.loops import Depth
@@ -18,13 +17,13 @@ _ROWS_AHEAD = 2
 
 
 class Image:
-    """The right operand of a convolution's "dot"."""
+    """The right operand of a convolution's "dot", or some of its channels."""
 
-    def __init__(self, frame: Frame, dtype: str, depth: Depth) -> None:
+    def __init__(self, frame: Frame, dtype: str, depth: Depth, channels: Int = 1) -> None:
         assert depth.patches is not None
         self.fn, self.size, self.patches = frame.fn, frame.size, depth.patches
         self.kind, self.lanes = IN_MEMORY[dtype], frame.target.vector_bytes // DTYPES[dtype].itemsize
-        self._channel_stride, self._vector_bytes = depth.right_stride, frame.target.vector_bytes
+        self._channel_stride, self._channels = depth.right_stride, channels
 
     def place(self, axis: int, window: Int, tap: Int) -> Int:
         slide = self.patches.slides[axis]
@@ -37,16 +36,20 @@ class Image:
             width = self.fn.reg(place).within(self.size(extent)).select(width, 0)
         return width
 
-    def read(self, row: Reg, width: Reg, first: Int, lanes: int) -> Reg:
-        """One tap of neighbouring windows, of which the first is at `first` in the row."""
-        fn, stride, start = self.fn, self.patches.slides[-1].stride, row.at(first, self.kind)
-        if stride > WIDEST_SHUFFLE:
-            steps = range(0, lanes * stride, stride)
-            inside = (fn.vector(steps, "i32") + self._narrow(first)).within(width)
-            return start.at(fn.vector(steps, "i64"), self.kind).load(self.kind, lanes, inside)
-        span = lanes << (stride - 1).bit_length()
-        run = start.load(self.kind, span, (fn.vector(range(span), "i32") + self._narrow(first)).within(width))
-        return run if stride == 1 else run.shuffled(range(0, lanes * stride, stride))
+    def reader(self, width: Reg, first: Int, lanes: int) -> Callable[[Reg], Reg]:
+        """From a row to one tap of neighbouring windows, of which the first is at `first` in it."""
+        fn, stride, kind = self.fn, self.patches.slides[-1].stride, self.kind
+        steps = range(0, lanes * stride, stride)
+        span = steps if stride > WIDEST_SHUFFLE else range(lanes << (stride - 1).bit_length())
+        inside = (fn.vector(span, "i32") + self._narrow(first)).within(width)
+
+        def read(row: Reg) -> Reg:
+            if stride > WIDEST_SHUFFLE:
+                return row.at(first, kind).at(fn.vector(steps, "i64"), kind).load(kind, lanes, inside)
+            run = row.at(first, kind).load(kind, len(span), inside)
+            return run if stride == 1 else run.shuffled(steps)
+
+        return read
 
     def pack(self, origin: Reg, start: Int, columns: Int, panel: Reg, pitch: int) -> None:
         """Copy the patches of some windows into the columns of a panel."""
@@ -63,22 +66,26 @@ class Image:
                 self._pack_run(origin, [*self._unravelled(row), first], stop - first, target, pitch)
 
     def _pack_run(self, origin: Reg, window: Sequence[Int], count: Int, panel: Reg, pitch: int) -> None:
-        """Up to a vector of windows that are in one row."""
-        mask, target = lane_mask(self.fn, self.lanes, count), Variable(panel)
-        ahead = self.place(-1, window[-1], 0)  # the same run, a few rows of windows further on
-        for slide, stride in zip(self.patches.slides[-2:-1], self.patches.strides[-2:-1], strict=True):
-            ahead += _ROWS_AHEAD * slide.stride * self.size(stride)
+        """Up to a vector of windows that are in one row. Channels are innermost, since they share their masks."""
+        fn, slides = self.fn, self.patches.slides
+        lanes = fewest_lanes(self.lanes, slides[-1].length)
+        mask, target = lane_mask(fn, lanes, count), Variable(panel)
+        ahead: Int = 0  # to the same run, a few rows of windows further on
+        for slide, stride in zip(slides[-2:-1], self.patches.strides[-2:-1], strict=True):
+            ahead = _ROWS_AHEAD * slide.stride * self.size(stride)
         with ExitStack() as loops:
-            row, places = self._each_channel(loops, origin), []
+            row, places = origin, []
             for axis, stride in enumerate(self.patches.strides[:-1]):
                 places.append(self.place(axis, window[axis], self._each_tap(loops, axis)))
                 row = row.at(places[-1] * self.size(stride), self.kind)
-            for byte in range(0, self._vector_bytes * min(self.patches.slides[-1].stride, WIDEST_SHUFFLE), LINE_BYTES):
-                row.at(ahead, self.kind).at(byte).prefetch(2)
             width = self.width_at(places)
             first = self.place(-1, window[-1], self._each_tap(loops, -1))
-            target.get().store(self.read(row, width, first, self.lanes), mask)
-            target.set(target.get().at(pitch, self.kind))
+            read, lines = self.reader(width, first, lanes), target.get()
+            target.set(lines.at(pitch, self.kind))
+            with fn.loop(self._channels) as channel:
+                source = row.at(channel * self.size(self._channel_stride), self.kind)
+                source.at(first + ahead, self.kind).prefetch(2)
+                lines.at(channel * self.size(self.patches.taps * pitch), self.kind).store(read(source), mask)
 
     def _pack_shifted(self, origin: Reg, start: Int, vectors: int, panel: Reg, pitch: int) -> None:
         """The windows lie as the pixels do, so each tap is the image shifted, however short its rows are."""
@@ -101,7 +108,7 @@ class Image:
             target.set(target.get().at(pitch, self.kind))
 
     def _each_channel(self, loops: ExitStack, origin: Reg) -> Reg:
-        channel = loops.enter_context(self.fn.loop(self.size(self.patches.channels)))
+        channel = loops.enter_context(self.fn.loop(self._channels))
         return origin.at(channel * self.size(self._channel_stride), self.kind)
 
     def _each_tap(self, loops: ExitStack, axis: int) -> Int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sot_kernels.codegen.emitter import Int, Reg, Variable
 from sot_kernels.codegen.epilogue import emit_epilogue
-from sot_kernels.codegen.nest import Frame
+from sot_kernels.codegen.nest import Frame, fewest_lanes
 from sot_kernels.codegen.patches import Image
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.sizes import Size
@@ -23,9 +23,7 @@ class _Stencil:
         self.image = Image(frame, loop.dot.dtype, loop.dot.attr)
         self.down, self.across = (Slide(1, 1), *self.image.patches.slides)[-2:]
         self.planes, self.pitch = stencil_block(self.image.patches)
-        self.height, self.lanes = _even_height(self.down.length), self.image.lanes
-        while isinstance(self.across.length, int) and self.lanes >= 2 * max(self.across.length, 4):
-            self.lanes //= 2
+        self.height, self.lanes = _even_height(self.down.length), fewest_lanes(self.image.lanes, self.across.length)
 
     def emit(self, frame: Frame) -> None:
         fn, loop = self.fn, self.loop
@@ -60,7 +58,7 @@ class _Stencil:
                 factors = [start.at(tap * taps * step, kind).load(kind).splat(self.lanes) for tap in range(down.taps)]
                 first = image.place(-1, left, column)
                 for line in sorted(readers):
-                    pixels = image.read(source.at(line * pitch, kind), widths[line], first, self.lanes)
+                    pixels = image.reader(widths[line], first, self.lanes)(source.at(line * pitch, kind))
                     for row, tap in readers[line]:
                         sums[row].set(factors[tap].intrinsic("fmuladd", pixels, sums[row].get()))
             width = frame.size(self.across.length)

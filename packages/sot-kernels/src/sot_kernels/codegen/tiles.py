@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
-from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
+from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.nest import lane_mask
 from sot_kernels.codegen.target import Target
 from sot_kernels.ir.primitives import DTYPES
@@ -14,47 +14,61 @@ from sot_kernels.ir.primitives import DTYPES
 LINE_BYTES = 64
 LINES_AHEAD = 4  # of each row that a tile prefetches
 
+_ROWS_AHEAD = 8  # of the left operand
 _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `vectors` sums. At each step it also prefetches one line, of rows that start at `ahead`."""
+    """`rows` by `vectors` sums, which replace those in the block or are added to them.
+
+    At each step it also prefetches a line of the rows that start at `ahead`, and one of the next tile's left operand.
+    """
 
     dtype: str
     rows: int
     vectors: int
     ragged: bool  # the last vector of the right operand is masked
+    tabled: bool  # the left operand has a table of offsets in place of each stride
 
     @property
     def name(self) -> str:
-        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' if self.ragged else ''}"
+        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' * self.ragged}{'_tabled' * self.tabled}"
 
     def emit(self, target: Target) -> Function:
-        fn = Function("void", ["ptr", "i64", "i64", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64"])
-        left, row_stride, depth, block, right, right_stride, left_stride, columns, ahead, ahead_stride = fn.parameters
+        walk = "ptr" if self.tabled else "i64"
+        fn = Function("void", ["ptr", walk, "i64", "ptr", "ptr", "i64", walk, "i64", "i64", "ptr", "i64"])
+        left, down, depth, block, right, right_stride, along, columns, adds, ahead, ahead_stride = fn.parameters
         kind, (lanes, panel) = IN_MEMORY[self.dtype], widths(target, self.dtype)
         masks: list[Reg | None] = [None] * self.vectors
         if self.ragged:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
-        rows = [left.at(row * row_stride, kind) for row in range(self.rows)]
+        rows = [left.at(self._offset(down, row), kind) for row in range(self.rows)]
         sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in rows]
         with fn.loop(depth) as k:
-            if self.rows * self.vectors >= _BUSY_TILE:
+            line, across = right.at(k * right_stride, kind), self._offset(along, k)
+            if self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1 and not self.tabled:
                 step = fn.reg(k)
-                ahead.at((step >> LINES_AHEAD.bit_length() - 1) * ahead_stride, kind).at(
-                    (step & LINES_AHEAD - 1) * LINE_BYTES
-                ).prefetch(2)
-            line, across = right.at(k * right_stride, kind), k * left_stride
+                next_line = ahead.at((step >> LINES_AHEAD.bit_length() - 1) * ahead_stride, kind)
+                next_line.at((step & LINES_AHEAD - 1) * LINE_BYTES).prefetch(2)
+                left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across, kind).prefetch(2)
             vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
             for start, totals in zip(rows, sums, strict=True):
                 factor = start.at(across, kind).load(kind).splat(lanes)
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
-        for row, totals in enumerate(sums):
-            for i, total in enumerate(totals):
-                block.at(row * panel + i * lanes, kind).store(total.get())
+        places = joined(
+            [block.at(row * panel + i * lanes, kind) for row in range(self.rows) for i in range(len(masks))]
+        )
+        results = joined([total.get() for totals in sums for total in totals])
+        with fn.when(adds.ne(0)):
+            places.store(results + places.load(kind, lanes))
+            fn.ret()
+        places.store(results)
         return fn
+
+    def _offset(self, walk: Reg, steps: Int) -> Reg:
+        return walk.at(steps, "i64").load("i64") if self.tabled else steps * walk
 
 
 @dataclass(frozen=True)

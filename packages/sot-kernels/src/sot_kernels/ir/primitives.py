@@ -187,6 +187,14 @@ def _matmul(conditions: Conditions, operands: Sequence[Type]) -> Type:
     return Type(_shared_dtype(operands, "f"), (*conditions.agree(left[:-2], right[:-2]), left[-2], right[-1]))
 
 
+def _contract(conditions: Conditions, operands: Sequence[Type], row_axes: int) -> Type:
+    (dtype, shape), right = operands
+    require(0 < row_axes < len(shape) - 1 and len(right.shape) == 3, "expected a batch, rows and a depth")
+    require(right.shape[-1] != 1, "a product with one column is better spelt as a sum")
+    matrices = (shape[0], volume(shape[1 : 1 + row_axes]), volume(shape[1 + row_axes :]))
+    return _matmul(conditions, [Type(dtype, matrices), right])
+
+
 def _windows(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide, ...]) -> Type:
     dtype, shape = operands[0]
     require(0 < len(slides) <= len(shape), "expected a slide for each of the last few axes")
@@ -328,5 +336,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "reduce": Primitive(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
     "cumsum": Primitive(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
     "matmul": Primitive(_matmul, lambda xs: np.matmul(*xs)),
+    "contract": Primitive(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
     "conv": Primitive(_conv, _convolved),
 }

@@ -73,7 +73,8 @@ def verify(program: Program) -> list[Dim]:
     require(all(value.op != "param" for value in program.body), "a parameter is used but not listed")
     for value in (*program.params, *program.body):
         inferred = PRIMITIVES[value.op].infer(conditions, [operand.type for operand in value.operands], *value.attrs)
-        require(inferred == value.type, f"{value} should have the type {inferred}")
+        require(inferred.dtype == value.dtype, f"{value} should have the type {inferred}")
+        conditions.agree(inferred.shape, value.shape)  # a substituted operand may spell a size in another way
         for size in value.shape:
             conditions.at_most(1, size)
     for target, value in program.updates.items():

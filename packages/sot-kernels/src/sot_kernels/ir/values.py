@@ -220,6 +220,11 @@ def matmul(left: Value, right: Value) -> Value:
     return make("matmul", [broadcast(x, batch + x.shape[-2:]) for x in (left, right)])
 
 
+def contract(left: Value, right: Value, row_axes: int) -> Value:
+    """`[batch, *rows, *depth]` times `[batch, depth, columns]`. The left one may be any view, and is not copied."""
+    return make("contract", [left, right], row_axes)
+
+
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*(_padded(shape, rank) for shape in shapes), strict=True)

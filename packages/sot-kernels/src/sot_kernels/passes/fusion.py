@@ -62,8 +62,9 @@ def _is_worthwhile(first: Loop, second: Loop) -> bool:
     if first.shape != second.shape or any(loop.is_scan or loop.is_scatter for loop in (first, second)):
         return False
     shared = set(first.accesses) & set(second.accesses)
+    axes = first.reduced & second.reduced or range(len(first.shape))
     return (
-        any(access.buffer and (0 not in access.strides) for access in shared)
+        any(access.buffer and all(access.strides[axis] != 0 for axis in axes) for access in shared)
         and len({*first.accesses, *second.accesses}) <= _MOST_ACCESSES
         and first.cost + second.cost <= _MOST_COST
     )

@@ -60,13 +60,18 @@ def flat_stride(shape: Shape, strides: Shape) -> Size | None:
     return None if flat is None else flat[0]
 
 
-def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
-    # A run of axes that step evenly through memory can be cut up anew, but no new axis can span two runs.
+def even_runs(shape: Shape, strides: Shape) -> list[tuple[Size, Size]]:
+    """The length and stride of each run of axes that step evenly through memory."""
     runs: list[tuple[Size, Size]] = []
-    for size, stride in zip(old, strides, strict=True):
+    for size, stride in zip(shape, strides, strict=True):
         if size != 1:
             continues = runs and runs[-1][1] == size * stride
             runs.append((size * runs.pop()[0] if continues else size, stride))
+    return runs
+
+
+def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    runs = even_runs(old, strides)  # each can be cut up anew, but no new axis can span two
     result: list[Size] = []
     for count, (size, stride) in enumerate(runs, 1):
         rest = new[len(result) :]

@@ -73,12 +73,24 @@ class Patches(NamedTuple):
     def lengths(self) -> Shape:
         return tuple(slide.length for slide in self.slides)
 
+    @property
+    def taps(self) -> Size:
+        return volume(slide.taps for slide in self.slides)
+
+
+class Folded(NamedTuple):
+    """Axes that count as one, although no single stride walks them."""
+
+    shape: Shape
+    strides: Shape
+
 
 class Depth(NamedTuple):
     length: Size
     left_stride: Size
     right_stride: Size  # between channels, if there are patches
     patches: Patches | None = None
+    folds: tuple[Folded, Folded] | None = None  # the left operand's rows and depth, whose own strides are then 0
 
 
 class Store(NamedTuple):
@@ -97,7 +109,7 @@ class Loop:
     body: tuple[Instr, ...]
     stores: tuple[Store, ...]
     reduced: frozenset[int] = frozenset()
-    workspace: Buffer | None = None  # where a "dot" packs its right operand
+    workspace: Buffer | None = None  # where a "dot" packs its right operand, and keeps unfinished sums
     is_shared: bool = False  # among threads
 
     @cached_property

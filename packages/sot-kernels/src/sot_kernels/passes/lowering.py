@@ -9,8 +9,8 @@ from typing import TypeAlias
 from sot_kernels.ir.primitives import VIEWS, Span, Window
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
 from sot_kernels.ir.values import Value, whole, window
-from sot_kernels.passes.layouts import Layout, axis_maps, flat_stride, layout_of
-from sot_kernels.passes.loops import Access, Body, Buffer, Check, Depth, Instr, Loop, Patches, Store
+from sot_kernels.passes.layouts import Layout, axis_maps, even_runs, flat_stride, layout_of
+from sot_kernels.passes.loops import Access, Body, Buffer, Check, Depth, Folded, Instr, Loop, Patches, Store
 from sot_kernels.passes.placement import Placement, unshaped
 
 # An index along one axis of a value: a multiple of each loop variable, then a constant.
@@ -182,13 +182,27 @@ def _frame(hole: Window, shape: Shape) -> Iterator[Window]:
 
 
 def _lower_matmul(homes: _Homes, value: Value) -> Iterator[Loop]:
-    left, right = (_addressed(homes, operand) for operand in value.operands)
-    depth = Depth(value.operands[0].shape[-1], left.strides[-1], right.strides[-2])
+    yield from _product(homes, value, _addressed(homes, value.operands[0]))
+
+
+def _lower_contract(homes: _Homes, value: Value) -> Iterator[Loop]:
+    left, shape, cut = _addressed(homes, value.operands[0]), value.operands[0].shape, 1 + value.attrs[0]
+    runs = [even_runs(shape[axes], left.strides[axes]) or [(1, 0)] for axes in (slice(1, cut), slice(cut, None))]
+    rows, depth = (Folded(*zip(*some, strict=True)) for some in runs)
+    if len(rows.shape) == len(depth.shape) == 1:
+        yield from _product(homes, value, left._replace(strides=(left.strides[0], *rows.strides, *depth.strides)))
+    else:
+        yield from _product(homes, value, left._replace(strides=(left.strides[0], 0, 0)), (rows, depth))
+
+
+def _product(homes: _Homes, value: Value, left: Layout, folds: tuple[Folded, Folded] | None = None) -> Iterator[Loop]:
+    right = _addressed(homes, value.operands[1])
+    depth = Depth(value.operands[1].shape[-2], left.strides[-1], right.strides[-2], folds=folds)
     a = Access(homes[left.root], left.offset, (*left.strides[:-1], 0))
     b = Access(homes[right.root], right.offset, (*right.strides[:-2], 0, right.strides[-1]))
     target, dtype = _target(homes, value), value.dtype
     rows, columns = value.shape[-2:]
-    if columns != 1 and (depth.right_stride != 1 or b.strides[-1] == 1 or may_exceed(rows, _FEW_ROWS)):
+    if folds or (columns != 1 and (depth.right_stride != 1 or b.strides[-1] == 1 or may_exceed(rows, _FEW_ROWS))):
         yield Loop(value.shape, (Instr("dot", dtype, (), (a, b), depth),), (Store(target, 0, overwrites=True),))
         return
     steps = zip((a, b, target), (depth.left_stride, depth.right_stride, 0), strict=True)
@@ -234,6 +248,7 @@ _RULES: dict[str, Callable[[_Homes, Value], Iterator[Loop]]] = {
     "update": _lower_update,
     "scatter": _lower_scatter,
     "matmul": _lower_matmul,
+    "contract": _lower_contract,
     "conv": _lower_conv,
 }
 

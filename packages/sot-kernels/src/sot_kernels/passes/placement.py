@@ -12,8 +12,9 @@ from sot_kernels.passes.layouts import axis_maps, layout_of
 from sot_kernels.passes.loops import Buffer
 from sot_kernels.passes.simplify import count_uses
 
-_ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "conv", "concat", "update", "scatter"})
-_ADDRESSED_OPERANDS = {"matmul": 2, "conv": 2, "take": 1}  # how many leading operands are reached through strides
+_ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "contract", "conv", "concat", "update", "scatter"})
+# How many leading operands are reached through strides.
+_ADDRESSED_OPERANDS = {"matmul": 2, "contract": 2, "conv": 2, "take": 1}
 _CHEAP_TO_REPEAT = 6
 _CHEAP_TO_BROADCAST = 5
 _LARGEST_EXPRESSION = 64  # in values: bounds the recursion of lowering, and the size of a kernel
@@ -58,7 +59,7 @@ def _choose_stored(program: Program) -> set[Value]:
     _store_values_that_outlive_their_source(program, stored)
 
     def make_addressable(value: Value) -> None:
-        if layout_of(value, stored) is None and value.op in VIEWS - {"slice", "windows"}:
+        if layout_of(value, stored) is None and value.op in VIEWS - {"slice"}:
             make_addressable(value.operands[0])
         if layout_of(value, stored) is None:
             stored.add(value.operands[0] if value.op == "reshape" else value)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from sot_kernels.ir.sizes import Size, dense_strides, may_exceed, volume
 from sot_kernels.passes.convolutions import as_products, is_stencil, stencil_block
@@ -15,6 +16,7 @@ from sot_kernels.passes.loops import Access, Buffer, Check, Instr, Loop, Store
 
 WIDEST_PANEL = 64  # columns of a product that are computed together, on any target
 WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, and their lanes shuffled
+DEEPEST_SLAB = 1024  # rows of a panel that stay in the second-level cache
 
 _FEW_TAPS = 5
 _ROWS_WORTH_PACKING = 24
@@ -62,6 +64,32 @@ def thin_remainder(loop: Loop, lanes: int) -> int:
         return 0
     rest = columns % lanes
     return rest if 8 * rest <= 5 * lanes and may_exceed(depth.length, _DEPTH_FOR_A_THIN_COLUMN * rest) else 0
+
+
+def slab_depth(loop: Loop) -> int:
+    """How much of its depth a product sums at a time, in whole channels if it has patches. 0 stands for all."""
+    assert loop.dot is not None
+    depth = loop.dot.attr
+    taps = depth.patches.taps if depth.patches else 1
+    if not may_exceed(depth.length, DEEPEST_SLAB) or may_exceed(taps, DEEPEST_SLAB):
+        return 0
+    if thin_remainder(loop, WIDEST_PANEL // 4):
+        return 0
+    if not isinstance(depth.length, int):
+        return DEEPEST_SLAB - DEEPEST_SLAB % cast(int, taps)
+    slabs = -(-depth.length // (DEEPEST_SLAB - DEEPEST_SLAB % taps))
+    return -(-depth.length // (slabs * taps)) * taps
+
+
+def packed_lines(loop: Loop) -> Size:
+    """How many rows of a product's right operand are copied into a panel at a time. 0 if it is read where it lies."""
+    assert loop.dot is not None
+    right, depth = loop.dot.accesses[1], loop.dot.attr
+    # Rows far apart compete for the same cache sets, which matters only if they are read many times.
+    is_spread = may_exceed(depth.right_stride, WIDEST_PANEL) and may_exceed(loop.shape[-2], _ROWS_WORTH_PACKING)
+    if right.strides[-1] != 1 or is_spread or thin_remainder(loop, WIDEST_PANEL // 4):
+        return slab_depth(loop) or cast(Size, depth.length)
+    return 0
 
 
 def scattered_accesses(loop: Loop, axis: int) -> int:
@@ -130,20 +158,19 @@ def collapsed(loop: Loop, spared: int = 0) -> Loop:
 
 
 def _with_product_axes(loop: Loop) -> Loop:
-    loop = collapsed(loop, spared=1)
     assert loop.dot is not None
-    has_rows = len(loop.shape) > 1 and loop.dot.accesses[1].strides[-2] == 0
+    if folds := loop.dot.attr.folds:
+        return loop if volume(folds[0].shape) != 1 else _with_unit_axis(loop, len(loop.shape) - 1)
+    loop = collapsed(loop, spared=1)
+    has_rows = len(loop.shape) > 1 and loop.dot is not None and loop.dot.accesses[1].strides[-2] == 0
     return loop if has_rows else _with_unit_axis(loop, len(loop.shape) - 1)
 
 
 def _with_workspace(loop: Loop) -> Loop:
     assert loop.dot is not None
-    dot, right = loop.dot, loop.dot.accesses[1]
+    dot = loop.dot
     if loop.patches and is_stencil(loop.patches):
         planes, pitch = stencil_block(loop.patches)
         return replace(loop, workspace=Buffer("scratch", dot.dtype, planes * pitch))
-    # Rows far apart compete for the same cache sets, which matters only if they are read many times.
-    is_spread = may_exceed(dot.attr.right_stride, WIDEST_PANEL) and may_exceed(loop.shape[-2], _ROWS_WORTH_PACKING)
-    if right.strides[-1] != 1 or is_spread or thin_remainder(loop, WIDEST_PANEL // 4):
-        return replace(loop, workspace=Buffer("scratch", dot.dtype, dot.attr.length * WIDEST_PANEL))
-    return loop
+    lines = packed_lines(loop) + (loop.shape[-2] if slab_depth(loop) else 0)
+    return replace(loop, workspace=Buffer("scratch", dot.dtype, lines * WIDEST_PANEL)) if lines != 0 else loop

@@ -1,4 +1,4 @@
-"""Rewrites of whole programs that change no result: sharing equal values, and moving work into concatenations."""
+"""Rewrites of whole programs that change no result: sharing equal values, and putting work where it runs best."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from sot_kernels.ir.primitives import PRIMITIVES
+from sot_kernels.ir.primitives import PRIMITIVES, Slide
 from sot_kernels.ir.program import Program
-from sot_kernels.ir.sizes import Size
-from sot_kernels.ir.values import Value, concat, make, narrow
+from sot_kernels.ir.sizes import Size, may_exceed, volume
+from sot_kernels.ir.values import Value, concat, make, narrow, reshape, transpose
 
 _MOST_PIECES = 3  # each piece gets a copy of the code that is moved
+_SMALL_IMAGE = 32  # windows
+_FEW_FILTERS = 24  # in a group: they would not repay the copies
 
 
 def simplify(program: Program) -> Program:
-    return sink_into_concats(share_equal_values(program))
+    return sink_into_concats(share_equal_values(join_small_images(program)))
 
 
 def count_uses(program: Program) -> Counter[Value]:
@@ -56,6 +58,28 @@ def sink_into_concats(program: Program) -> Program:
         return concat(pieces, axis)
 
     return _rebuild(program, sink) if any(value.op == "concat" for value in program.body) else program
+
+
+def join_small_images(program: Program) -> Program:
+    """Make the batch of a convolution one more axis of a single image, whose windows then fill whole panels."""
+
+    def join(value: Value, operands: Sequence[Value]) -> Value:
+        if not _has_small_images(value):
+            return _with_operands(value, operands)
+        (image, filters), (slides, groups) = operands, value.attrs
+        swap = (1, 0, *range(2, len(image.shape)))
+        stack = make("copy", [transpose(image, swap)])
+        filters = reshape(filters, (*filters.shape[:2], 1, *filters.shape[2:]))
+        result = make("conv", [reshape(stack, (1, *stack.shape)), filters], (Slide(1, image.shape[0]), *slides), groups)
+        return transpose(reshape(result, result.shape[1:]), swap)
+
+    return _rebuild(program, join) if any(map(_has_small_images, program.body)) else program
+
+
+def _has_small_images(value: Value) -> bool:
+    if value.op != "conv" or value.shape[0] == 1 or not may_exceed(value.shape[1], _FEW_FILTERS * value.attrs[1]):
+        return False
+    return not may_exceed(volume(value.shape[2:]), _SMALL_IMAGE)
 
 
 def _with_operands(value: Value, operands: Sequence[Value]) -> Value:

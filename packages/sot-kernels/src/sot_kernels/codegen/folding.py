@@ -1,0 +1,21 @@
+"""Axes that count as one are walked through a table of their offsets."""
+
+from __future__ import annotations
+
+from sot_kernels.codegen.emitter import Int, Reg
+from sot_kernels.codegen.nest import Frame
+from sot_kernels.passes.loops import Folded
+
+
+def tabulate(frame: Frame, fold: Folded, first: Int, count: Int, table: Reg) -> None:
+    """The offsets of `count` positions from `first` on. Only each run along the last axis needs divisions."""
+    fn, end = frame.fn, first + count
+    *outer, (length, step) = zip(map(frame.size, fold.shape), map(frame.size, fold.strides), strict=True)
+    with fn.loop((end + length - 1) // length, first // length) as run:
+        rest = run
+        offset: Int = 0
+        for size, stride in reversed(outer):
+            offset, rest = offset + rest % size * stride, rest // size
+        start = run * length
+        with fn.loop(fn.minimum(end - start, length), fn.maximum(first - start, 0)) as i:
+            table.at(start + i - first, "i64").store(offset + i * step)
