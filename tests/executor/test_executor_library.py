@@ -34,6 +34,23 @@ def test_methodcaller(same_as_eager):
     same_as_eager(three_calls(lambda x: list(map(operator.methodcaller("sum", axis=0), [x, -x]))), fullgraph=True)
 
 
+def test_an_object_that_stands_for_an_index(same_as_eager):
+    class Position:
+        def __init__(self, number):
+            self.number = number
+
+        def __index__(self):
+            return self.number
+
+    def f(position):
+        try:
+            return ["a", "b"][position], ("c", "d")[position]
+        except IndexError as error:
+            return str(error)
+
+    same_as_eager(lambda jit: [jit(f)(Position(number)) for number in (0, 1, -2, 2, 1 << 70)], fullgraph=True)
+
+
 ITERATORS = [
     lambda items: itertools.takewhile(lambda n: n < 3, items),
     lambda items: itertools.dropwhile(lambda n: n < 3, items),
@@ -41,7 +58,11 @@ ITERATORS = [
     lambda items: itertools.filterfalse(None, items),
     lambda items: itertools.compress(items, [1, 0, 1, 1]),
     lambda items: itertools.combinations_with_replacement(items, 2),
+    lambda items: iter(iter(items).__next__, 2),
+    lambda items: iter(functools.partial(next, iter(items)), None),
 ]
+if hasattr(itertools, "batched"):
+    ITERATORS.append(lambda items: itertools.batched(items, 3))
 
 
 @pytest.mark.parametrize("make", ITERATORS)

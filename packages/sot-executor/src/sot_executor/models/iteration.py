@@ -8,6 +8,7 @@ import gc
 import inspect
 import itertools
 import operator
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from types import GeneratorType
@@ -52,7 +53,9 @@ _LOOKAHEAD = 16
 
 
 @models(iter)
-def get_iterator(t: Trace, iterable: Value, /) -> Result:
+def get_iterator(t: Trace, iterable: Value, sentinel: Value | None = None, /) -> Result:
+    if sentinel is not None:
+        return apply(t, iterators.UntilSentinel, iterable, sentinel)
     cls = t.type_of(iterable)
     method = classes.lookup(t, cls, "__iter__")
     if method is None and classes.lookup(t, cls, "__getitem__"):
@@ -305,6 +308,8 @@ _NUMBERS: dict[Any, dict[str, cpython.Types]] = {
     itertools.combinations_with_replacement: {"r": _INT},
     itertools.permutations: {"r": _BOUND},
 }
+if sys.version_info >= (3, 12):
+    _NUMBERS[itertools.batched] = {"n": _INT}
 _LOOK_ALIKES = {
     enumerate: iterators.Enumerate,
     zip: iterators.Zip,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from sot_executor import cpython, reasons
@@ -128,8 +129,16 @@ def unpack(t: Trace, iterable: Value, count: Value) -> Result:
     return enter(t, t.fixed(opcodes.unpack), (iterable, count), {})
 
 
+def _stands_for_an_int(t: Trace, key: Value) -> bool:
+    cls = t.type_of(key)
+    method = None if cpython.is_subtype(cls, int) else classes.lookup(t, cls, "__index__")
+    return method is not None and t.type_of(method) is FunctionType
+
+
 def _get_item(method: Any) -> Model:
-    def model(t: Trace, sequence: Value, key: Value, /) -> Value:
+    def model(t: Trace, sequence: Value, key: Value, /) -> Result:
+        if method.__objclass__ is not Size and _stands_for_an_int(t, key):
+            return apply(t, containers.at_index, t.fixed(method), sequence, key)
         untouched = is_unread(sequence) and not sequence.known and not t.is_edited(sequence)
         if (
             untouched

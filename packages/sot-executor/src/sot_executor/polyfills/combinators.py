@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from operator import add, length_hint
 from sys import maxsize
@@ -299,3 +300,30 @@ STANDS_FOR: dict[Any, Any] = {
     itertools.starmap: StarMap,
     itertools.zip_longest: ZipLongest,
 }
+
+if sys.version_info >= (3, 12):
+    _REAL_BATCHED = itertools.batched
+
+    @poses_as(itertools.batched)
+    class Batched(Advancing):
+        __slots__ = ("_items", "_size")
+
+        def __init__(self, iterable: Iterable[Any], n: int) -> None:
+            if not 0 < n <= maxsize:
+                refuse(_REAL_BATCHED, (), n)
+            self._items, self._size = iter(iterable), n
+
+        def advance(self) -> Any:
+            items, self._items = self._items, iter(())  # an error ends it for good
+            batch: list[Any] = []
+            while len(batch) < self._size and (item := next(items, DONE)) is not DONE:
+                batch.append(item)
+            if not batch:
+                return DONE
+            self._items = items
+            return tuple(batch)
+
+        def real(self) -> Iterator[Any]:
+            return itertools.batched(begun(self._items), self._size)
+
+    STANDS_FOR[itertools.batched] = Batched

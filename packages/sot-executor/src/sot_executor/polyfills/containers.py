@@ -23,6 +23,7 @@ from sot_executor.polyfills.primitives import (
     special,
     stored_items,
     stored_pairs,
+    type_name,
 )
 from sot_guards import MISSING
 
@@ -52,6 +53,13 @@ def _bound(sequence: Any, position: Any) -> int:
         refuse(tuple.index, (), None, position)
     number = index(position)
     return number + len(stored_items(sequence)) if number < 0 else number
+
+
+def at_index(get_item: Callable[[Any, int], Any], sequence: Any, key: Any) -> Any:
+    position = index(key)
+    if not -maxsize - 1 <= position <= maxsize:
+        raise IndexError(f"cannot fit '{type_name(key)}' into an index-sized integer")
+    return get_item(sequence, position)
 
 
 def sequence_contains(sequence: Any, wanted: object, /) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sot_executor.cpython import c_name_of, is_heap_type
 from sot_executor.polyfills.opcodes import DONE
-from sot_executor.polyfills.primitives import defines, row_of
+from sot_executor.polyfills.primitives import defines, matches, refuse, row_of
 
 
 class Advancing:
@@ -176,6 +176,29 @@ class Filter(Advancing):
 
     def real(self) -> Iterator[Any]:
         return filter(self._accepts, begun(self._items))
+
+
+@poses_as(type(iter(int, 0)))
+class UntilSentinel(Advancing):
+    __slots__ = ("_function", "_sentinel")
+
+    def __init__(self, function: Any, sentinel: object) -> None:
+        if not callable(function):
+            refuse(iter, function, sentinel)
+        self._function, self._sentinel = function, sentinel
+
+    def advance(self) -> Any:
+        try:
+            item = DONE if self._function is DONE else self._function()
+        except StopIteration:
+            item = DONE
+        if item is DONE or self._function is DONE or matches(self._sentinel, item):  # the call may have ended it
+            self._function = DONE
+            return DONE
+        return item
+
+    def real(self) -> Iterator[Any]:
+        return _exhausted(iter(int, 0)) if self._function is DONE else iter(self._function, self._sentinel)
 
 
 class _Empty:
