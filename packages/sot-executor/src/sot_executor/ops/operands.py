@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.base import core
 from paddle.base.framework import EagerParamBase
 
 from sot_executor import cpython, reasons
@@ -26,6 +27,7 @@ _LEAST_SYMBOLIC_SIZE = {"no": 0, "0": 1, "01": 2}
 _has_storage = vars(paddle.Tensor)["_is_initialized"]
 _has_allocation = vars(paddle.Tensor)["_is_dense_tensor_hold_allocation"]
 _shares_buffer = vars(paddle.Tensor)["_is_shared_buffer_with"]
+_is_cpu = core.Place.is_cpu_place  # a bound method of pybind11 unbalances the stack of cProfile on Python 3.12 and 3.13
 _GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "place", "stop_gradient")}
 
 
@@ -35,7 +37,7 @@ def describe(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...], str]:
     if not paddle.Tensor.is_dense(tensor) or not (_has_storage(tensor) or (0 in shape and _has_allocation(tensor))):
         raise reasons.OP_ARGUMENT(kind="tensor that is sparse, distributed or not initialised")
     place = _GETTERS["place"](tensor)
-    return _dtype_name(_GETTERS["dtype"](tensor)), shape, "cpu" if place.is_cpu_place() else str(place)
+    return _dtype_name(_GETTERS["dtype"](tensor)), shape, "cpu" if _is_cpu(place) else str(place)
 
 
 @functools.cache

@@ -27,7 +27,8 @@ _ASSUMED_FLAGS = {"FLAGS_use_stride_kernel": True, "FLAGS_check_nan_inf": False}
 
 def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Callable[..., tuple[Any, ...]]:
     """The `native` backend. The code suits any inputs that the graph does, so it does not look at the examples."""
-    if paddle.get_flags(list(_ASSUMED_FLAGS)) != _ASSUMED_FLAGS:
+    flags = paddle.base.core.globals()  # `get_flags` makes a call that unbalances the stack of cProfile
+    if any(flags[name] != value for name, value in _ASSUMED_FLAGS.items()):
         return graph.replay
     parts: list[Region | Node] = []
     for part in plan(graph, paddle.is_grad_enabled()):
