@@ -26,9 +26,6 @@ KNOWN = {
     "reference counts, and the number of objects in the process": """
         test_enumerate.*.test_bug1229429 test_descr.ClassPropertiesAndMethods.test_slots
     """,
-    "when an object dies that only a traceback's frame held across a graph break": """
-        test_exceptions.*.testExceptionCleanupState
-    """,
     "the frame objects in a traceback, which are copies": """
         test_raise.TestTracebackType.test_attrs test_exceptions.*.testSettingException
         test_exceptions.PEP626Tests.test_lineno_after_other_except test_exceptions.PEP626Tests.test_lineno_in_try

@@ -149,3 +149,16 @@ def test_any_callable_is_called_back_where_the_object_is_dropped():
         return log == [reference]
 
     assert results_of(function) == [True, True]
+
+
+def test_an_exception_lets_go_of_its_arguments_when_its_handler_ends():
+    def function():
+        plain = Plain()
+        reference = weakref.ref(plain)
+        try:
+            raise KeyError(plain)
+        except KeyError:
+            del plain
+        return reference()
+
+    assert results_of(function) == [None, None]

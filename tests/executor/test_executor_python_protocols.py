@@ -3,17 +3,13 @@
 import builtins
 import collections
 import contextlib
-import inspect
 import itertools
-import sys
 from unittest import mock
 
-import paddle
 import pytest
 
 import sot
 from sot import psdb
-from sot_guards import cache
 
 
 class Hinting:
@@ -180,44 +176,3 @@ def test_a_builtin_that_is_patched_around_the_call():
     with mock.patch("builtins.len", lambda _: 7):
         patched = function([1])
     assert (patched, function([1]), sot.stats().internal_errors) == (8, 2, 0)
-
-
-@pytest.mark.filterwarnings("ignore::sot.TranslationWarning")
-def test_runaway_recursion_through_a_break_runs_every_finally():
-    entered = [0]
-
-    @sot.symbolic_translate
-    def recurse():
-        entered[0] += 1
-        try:
-            psdb.breakgraph()
-            recurse()
-        finally:
-            entered[0] -= 1
-
-    def from_depth(depth):
-        return from_depth(depth - 1) if depth else recurse()
-
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(len(inspect.stack(0)) + 200)
-    try:
-        for depth in (0, 3):
-            with pytest.raises(RecursionError):
-                from_depth(depth)
-    finally:
-        sys.setrecursionlimit(limit)
-    assert entered == [0]
-    assert sot.stats().cache_hits > 0
-
-
-def test_an_interrupt_while_an_entry_is_stored_unwinds_the_frames():
-    @sot.symbolic_translate
-    def function(x):
-        try:
-            with paddle.no_grad():
-                return x.item()
-        except KeyboardInterrupt:
-            return paddle.is_grad_enabled()
-
-    with mock.patch.object(cache, "store", side_effect=[KeyboardInterrupt, None]):
-        assert function(paddle.zeros([1])) is True

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from sot_executor import events, reasons
 from sot_executor.cpython import rechain, reraise, set_handled_exception
 from sot_executor.emit import Emitter
-from sot_executor.errors import GraphBreakError, InternalError
+from sot_executor.errors import GraphBreakError, InternalError, is_interrupt, let_interrupt_pass
 from sot_executor.ops.shortcuts import quicker
 from sot_executor.reasons import Scope
 from sot_executor.reporting import GUARDS, Reporter
@@ -70,12 +70,14 @@ class Conclusion:
             if isinstance(ending, Returned):
                 return self._returned(ending.value)
             return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
-        except KeyboardInterrupt as error:
-            return Translation((), None, self._throwing(error), cacheable=False)
         except (GraphBreakError, InternalError, Warning) as error:
             return Translation(
                 (), None, functools.partial(_abort, self.resumer, self._real_frames(), error), cacheable=False
             )
+        except BaseException as error:
+            if not is_interrupt(error):
+                raise
+            return Translation((), None, self._throwing(error), cacheable=False)
 
     def _returned(self, value: Value) -> Translation:
         result = value.obj
@@ -89,7 +91,7 @@ class Conclusion:
 
     def _stopped(self, ending: Stopped) -> Translation:
         stop, step, error = ending.stop, ending.step, ending.error
-        if error is not None and not isinstance(error, Exception):  # an interrupt
+        if error is not None and is_interrupt(error):
             return Translation((), None, self._throwing(error), cacheable=False)
         where = user_location(self.t.frames)
         if stop.reason is reasons.FAILING_OP:
@@ -153,6 +155,7 @@ class Conclusion:
         except (GraphBreakError, InternalError, Warning):
             raise
         except Exception as error:
+            let_interrupt_pass(error)
             stop = reasons.INTERNAL_ERROR(error=f"{type(error).__name__}: {error}")
             self.reporter.stop(stop, user_location(self.t.frames), cause=error)
         guards = self.t.guards()

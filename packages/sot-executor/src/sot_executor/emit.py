@@ -10,16 +10,18 @@ from typing import Any
 from sot_executor import events
 from sot_executor.backends.runner import GraphRunner
 from sot_executor.counters import counts
+from sot_executor.errors import is_interrupt
 from sot_executor.graph import FunctionGraph, Poly, Var, verify
 from sot_executor.graph.standalone import write_script
 from sot_executor.ops.modes import GRAD
 from sot_executor.polyfills import opcodes
 from sot_executor.reporting import CODE, GRAPHS, Reporter
+from sot_executor.resume.resumer import Continuation
 from sot_executor.script import Script, tuple_of
 from sot_executor.trace.scratch import Scratch
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Origin, Statement, TensorRef, Value
-from sot_guards import DECLINED, Constant, CustomCode, Source
+from sot_guards import DECLINED, Argument, Constant, CustomCode, Source
 
 _DISPLAYS: Mapping[Any, Callable[[list[str]], str]] = {
     opcodes.build_tuple: tuple_of,
@@ -102,10 +104,20 @@ class Emitter:
             script.line(f"{results} = run({', '.join(inputs)})")
         with script.block("except BaseException as error"):
             saved = "saved" if runner.changes_state else "[]"
+            if size and t.resumed:
+                self._write_interruption(t.resumed, f"{script.constant(runner.restore, 'restore')}({saved})")
             script.line(f"outputs = {script.constant(runner.recover, 'recover')}(error, {saved}, {tuple_of(inputs)})")
             with script.block(f"if outputs is {script.constant(DECLINED, 'declined')}"):
                 script.line("return outputs")
             script.line(f"{results} = outputs")
+
+    def _write_interruption(self, resumed: Continuation, restore: str) -> None:
+        """The frames that were resumed may be inside `try` or `with`."""
+        script = self.script
+        values = tuple_of(self._expression(Argument(index)) for index in range(resumed.count))
+        with script.block(f"if {script.constant(is_interrupt, 'is_interrupt')}(error)"):
+            script.line(restore)
+            script.line(f"return {script.constant(resumed.interrupted, 'interrupted')}(error, {values})")
 
 
 def _began_with_gradients(graph: FunctionGraph) -> bool:

@@ -85,7 +85,7 @@ def translate(request: Request) -> Translation:
 def _trace(t: Trace, request: Request, deadline: float) -> Translation:
     target, call = request.target, None
     if isinstance(target, Continuation):
-        resumer = target.resumer
+        resumer, t.resumed = target.resumer, target
         named = enumerate(zip(_live_names(target), request.args, strict=True))
         t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
     else:

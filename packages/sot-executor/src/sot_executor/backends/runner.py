@@ -11,7 +11,7 @@ from paddle.base import core
 import sot_hook
 from sot_executor import progress, reasons
 from sot_executor.backends.choices import BUILT_IN
-from sot_executor.errors import GraphBreakError, InternalError, asks_for_break
+from sot_executor.errors import GraphBreakError, InternalError, asks_for_break, is_interrupt, let_interrupt_pass
 from sot_executor.graph import FunctionGraph, Var
 from sot_executor.ops.modes import MODES
 from sot_executor.options import Backend, Compiled
@@ -59,6 +59,7 @@ class GraphRunner:
                 compiled = wrap(self, compiled)
             self._namespace["run"] = compiled
         except Exception as error:
+            let_interrupt_pass(error)
             self._report(error)
         finally:
             self.restore(saved)
@@ -78,10 +79,12 @@ class GraphRunner:
     def recover(self, error: BaseException, saved: list[Any], inputs: Sequence[Any]) -> Any:
         """The graph's outputs after all; or DECLINED, so that the interpreter meets the user's error itself."""
         self.restore(saved)
-        if not isinstance(error, Exception) or isinstance(
-            error, (InternalError, GraphBreakError, MemoryError, Warning)
-        ):
+        if is_interrupt(error) or isinstance(error, (InternalError, GraphBreakError, Warning)):
             raise error
+        if isinstance(error, MemoryError):  # no op is safe from it, so it may have come after a write
+            if any(node.writes or node.renames for node in self.graph.nodes):
+                raise error
+            return DECLINED
         if self._namespace["run"] is self.graph.replay:
             return DECLINED
         try:
@@ -102,7 +105,7 @@ class GraphRunner:
         for (_, restore), state in zip(self._state, saved, strict=True):
             restore(state)
 
-    def _report(self, error: Exception) -> None:
+    def _report(self, error: BaseException) -> None:
         reason = reasons.MARKED_ERROR if asks_for_break(error) else reasons.INTERNAL_ERROR
         where = next((node.location for node in self.graph.nodes if node.location), None)
         self._reporter.stop(reason(error=f"the backend's {type(error).__name__}: {error}"), where, cause=error)

@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from sot_executor.bytecode.decoder import exception_entries
 from sot_executor.bytecode.program import Program
 from sot_executor.bytecode.spellings import JUMP_IF_NONE, NULL_ABOVE_CALLABLE
 from sot_executor.resume.frame import NULL, Frame
@@ -144,7 +143,7 @@ class _Prologue:
         return self.base().replace(
             co_code=bytes(self.bytes) + code.co_code,
             co_linetable=_locations(units, code, dis.Positions()) + code.co_linetable,
-            co_exceptiontable=bytes(_shifted_handlers(code, units)),
+            co_exceptiontable=bytes(_shifted_handlers(self.program, units)),
         )
 
     def alone_at(self, pc: int, generator: bool) -> CodeType:
@@ -197,8 +196,8 @@ def _locations(units: int, code: CodeType, position: dis.Positions) -> bytes:
     return bytes(table)
 
 
-def _shifted_handlers(code: CodeType, units: int) -> Iterator[int]:
-    for entry in exception_entries(code):
+def _shifted_handlers(program: Program, units: int) -> Iterator[int]:
+    for entry in program.exception_entries:
         start, target = entry.start // 2 + units, entry.target // 2 + units
         numbers = (start, (entry.end - entry.start) // 2, target, entry.depth << 1 | entry.lasti)
         first, *rest = (byte for number in numbers for byte in _continued(_digits(number)[::-1]))

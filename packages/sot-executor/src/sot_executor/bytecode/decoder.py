@@ -6,7 +6,6 @@ import dataclasses
 import dis
 import functools
 from types import CodeType
-from typing import Any
 
 from sot_executor import polyfills
 from sot_executor.bytecode.program import Handler, Instr, Op, Program
@@ -18,19 +17,16 @@ def decode(code: CodeType) -> Program:
     return _decode(code, id(code))
 
 
-def exception_entries(code: CodeType) -> Any:
-    return dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-
-
 @functools.lru_cache(maxsize=4096)
 def _decode(code: CodeType, _identity: int) -> Program:
     listing = list(dis.get_instructions(code))
     # What precedes RESUME sets up cells and generators, which the executor does as it makes a frame.
     body = next(index for index, instr in enumerate(listing) if instr.opname == "RESUME")
     cell_slots = tuple(instr.arg or 0 for instr in listing[:body] if instr.opname == "MAKE_CELL")
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     handlers = {
         offset: Handler(entry.target, entry.depth, entry.lasti)
-        for entry in exception_entries(code)
+        for entry in entries
         for offset in range(entry.start, entry.end, 2)
     }
     instrs: list[Instr] = []
@@ -57,4 +53,4 @@ def _decode(code: CodeType, _identity: int) -> Program:
             instrs.append(Instr(op, arg, entrance, index == 0, restartable, position, handler))
         entrance = keywords = None
     names = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
-    return Program(code, instrs, index_at, names, cell_slots, polyfills.owns(code))
+    return Program(code, instrs, index_at, names, cell_slots, entries, polyfills.owns(code))

@@ -100,6 +100,7 @@ class Program:
     index_at: dict[int, int]
     slot_names: tuple[str, ...]  # locals, cells and free variables, numbered as CPython does
     cell_slots: tuple[int, ...]  # the slots that get a new cell on entry
+    exception_entries: list[Any]  # as `dis` gives them
     hidden: bool  # one of our polyfills: users never see its frame
     assembled: dict[object, CodeType] = field(default_factory=dict)
 

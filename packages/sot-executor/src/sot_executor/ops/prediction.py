@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sot_executor.errors import asks_for_break
+from sot_executor.errors import asks_for_break, let_interrupt_pass
 from sot_executor.graph import Node, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves
 from sot_executor.graph.sizes import hint
@@ -64,6 +64,7 @@ def _ask(t: Trace, rule: Rule, args: list[Any], named: dict[str, Any]) -> list[S
     try:
         found = rule.shape(t.symbols, *args, **named)
     except Exception as error:  # a rule that cannot cope costs speed, never correctness
+        let_interrupt_pass(error)
         if asks_for_break(error):
             raise
         return None

@@ -59,6 +59,8 @@ class _Recording:
 
     def run(self) -> Value:
         t, node = self.t, self.node
+        if t.interrupt is not None:
+            raise t.interrupt
         modes.guard_for_op(t)
         node.writes = hazards.written(node, self.rule)
         self._guard_against_refusal()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from sot_executor.polyfills.opcodes import leaving_generator
 from sot_executor.resume.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.resume.real_frames import Action, StandIns, add_traceback, beneath, rest_of
 from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation
+
+INTERRUPT = "interrupt"  # in a table's history: what the first op is to raise
 
 # Together within what a dispatcher makes sure of before it runs an entry.
 _FRAMES_THAT_ALWAYS_FIT, _FRAMES_FOR_A_STEP = 8, 20
@@ -74,8 +77,19 @@ class Continuation:
     resumer: Resumer
     layouts: tuple[Layout, ...]
 
+    @property
+    def count(self) -> int:
+        """How many values it is called with."""
+        return len(flatten(unflatten(self.layouts, itertools.repeat(None)))[1])
+
     def __call__(self, *values: object) -> Any:
         return self.resumer.run_later(unflatten(self.layouts, values), len(self.layouts) - 1)
+
+    def interrupted(self, error: BaseException, values: tuple[object, ...]) -> TailCall:
+        """A hit's graph has been cut short. Translate up to its first op, and let that raise `error` in the frames."""
+        cache, table = self.resumer.cache, self.resumer.cache.new_table(self.resumer.table.name)
+        table.history[INTERRUPT] = error
+        return TailCall(cache.dispatcher(self, table, self.resumer.options), values)
 
 
 class Exit:

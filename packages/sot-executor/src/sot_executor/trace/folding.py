@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from sot_executor import cpython, reasons
+from sot_executor.errors import let_interrupt_pass
 from sot_executor.polyfills.opcodes import build_list, build_tuple
 from sot_executor.trace import fields, mappings
 from sot_executor.trace.atoms import NUMPY_SCALARS, is_atom_type, is_literal
@@ -57,7 +58,8 @@ def fold(
         source = Call(function, tuple(source_for(t, arg) for arg in args))
         try:
             result = function(*(arg.obj for arg in args))
-        except Exception:
+        except Exception as error:
+            let_interrupt_pass(error)
             result = None  # it is raised again below, with the values that cause it guarded
         if type(result) in (int, float, str, bool):
             return t.symbols.derived(source, result, depth)

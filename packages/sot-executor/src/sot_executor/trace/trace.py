@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from sot_env import Settings
 from sot_executor import cpython, reasons
+from sot_executor.errors import let_interrupt_pass
 from sot_executor.options import Options
 from sot_executor.resume.frame import NULL, Frame
+from sot_executor.resume.resumer import INTERRUPT, Continuation
 from sot_executor.trace.atoms import SINGLETONS, is_atom_type
 from sot_executor.trace.scratch import Scratch
 from sot_executor.trace.symbols import Symbols
@@ -33,6 +35,8 @@ class Trace:
         self.settings = settings
         self.options = options
         self.frames: list[Frame[Value]] = []
+        self.resumed: Continuation | None = None
+        self.interrupt: BaseException | None = history.pop(INTERRUPT, None)
         self.effects: list[Statement] = []  # changes to what existed before the call
         self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
@@ -189,6 +193,7 @@ class Trace:
         except (MemoryError, RecursionError) as error:  # guards cannot tell whether a later call will have room
             raise reasons.OPAQUE_OBJECT(what=f"a call that raises {type(error).__name__}") from None
         except Exception as error:
+            let_interrupt_pass(error)
             caught = error
         thrown = Value(_as_new(caught), self.statement(_error_of, [const(function), *args], kwargs))
         raise Thrown(thrown)

@@ -56,14 +56,15 @@ class Machine:
 
     def run(self, request: Request = None) -> Ending:
         """Never raises: whatever goes wrong, the frames are left where the interpreter can take over."""
+        pending = [request]  # handed over, so that an exception dies when its handler ends
         while True:
             try:
                 try:
-                    return self._interpret(request)
+                    return self._interpret(pending.pop())
                 except Thrown as thrown:
                     error, context = thrown.error, thrown.context
                 raising.begin(self.t, error, context or raising.handled(self.t))
-                request = Propagate(error)
+                pending = [Propagate(error)]
                 del error, context
             except Stop as stop:
                 return self._stopped(stop.with_traceback(None))
