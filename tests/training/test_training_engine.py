@@ -216,7 +216,7 @@ def test_dropout_keeps_its_random_stream(trained):
         f(x).backward()
         return x.grad, paddle.rand([2])
 
-    trained(lambda x: F.dropout(paddle.sin(x) * x, 0.3).exp().sum()).agrees(scenario, compiled=False)
+    trained(lambda x: F.dropout(paddle.sin(x) * x, 0.3).exp().sum()).agrees(scenario)
 
 
 def test_sizes_and_numbers_that_vary(trained):

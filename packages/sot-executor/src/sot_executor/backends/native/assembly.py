@@ -10,6 +10,7 @@ import paddle
 
 from sot_executor.backends.native import exchange
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
+from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.backends.native.training.compiled import compile_training
@@ -31,7 +32,7 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
     if any(flags[name] != value for name, value in _ASSUMED_FLAGS.items()):
         return graph.replay
     parts: list[Region | Node] = []
-    for part in plan(graph, paddle.is_grad_enabled()):
+    for part in plan(with_masks(graph), paddle.is_grad_enabled()):
         parts += part.nodes if isinstance(part, Region) and not _pays(part) else [part]
     if not any(isinstance(part, Region) for part in parts):
         return graph.replay

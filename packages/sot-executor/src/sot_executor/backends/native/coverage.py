@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import paddle
 
+from sot_executor.backends.native.dropout import DRAW, with_masks
 from sot_executor.backends.native.rules import RULES
+from sot_executor.backends.native.rules.layers import DROPOUT_BY_MASK
 from sot_executor.backends.native.training.planning import plan
 from sot_executor.graph import FunctionGraph, Node, Var
 
 
 def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
-    return {part: _why(part) for part in plan(graph, paddle.is_grad_enabled()) if isinstance(part, Node)}
+    parts = [part for part in plan(with_masks(graph), paddle.is_grad_enabled()) if isinstance(part, Node)]
+    dropouts = {node.result: node for node in graph.nodes if node.op == "dropout" and isinstance(node.result, Var)}
+    nodes = [dropouts[part.result] if part.op == DROPOUT_BY_MASK else part for part in parts if part.op != DRAW]
+    return {node: _why(node) for node in nodes}
 
 
 def _why(node: Node) -> str:

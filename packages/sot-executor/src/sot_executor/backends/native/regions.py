@@ -86,10 +86,13 @@ class Builder:
         return True
 
     def can_wait_for(self, node: Node) -> bool:
-        """Whether a node that is left to replay may run before the region, and so need not end it."""
+        """Whether a node that is left to replay may run before the region, and so need not end it.
+
+        No region draws a random number, so draws keep their order.
+        """
         operands = [name for name in node.operands() if isinstance(name, Var)]
         return (
-            not (node.writes or node.renames or node.random)
+            not (node.writes or node.renames)
             and all(var.stop_gradient and var.device == "cpu" for var in (*operands, *node.results()))
             and all(var in self._tensors or var not in self._aliases for var in operands)
             and not (operands and any(earlier.writes for earlier in self.nodes))

@@ -9,6 +9,8 @@ from typing import Literal
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of, lowers, need
 from sot_kernels import Size, Value, ops, volume
 
+DROPOUT_BY_MASK = "dropout_by_mask"  # no op of Paddle's, but what is left of one after its draw
+
 _LARGEST_CACHED_MATRIX = 1 << 18  # elements
 
 
@@ -135,6 +137,15 @@ def dropout_for_inference(
     /,
 ) -> Value:
     return x
+
+
+@lowers(DROPOUT_BY_MASK)
+def dropout_by_mask(_: Context, x: Value, mask: Value, p: float, mode: str, /) -> Value:
+    return ops.where(mask, upscaled(x, p, mode), 0)
+
+
+def upscaled(x: Value, p: float, mode: str) -> Value:
+    return x / ops.cast(1 - ops.const(p, "float32"), x.dtype) if mode == "upscale_in_train" else x
 
 
 @lowers("embedding")

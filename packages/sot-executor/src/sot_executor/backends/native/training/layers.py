@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from sot_executor.backends.native.rules import functions
+from sot_executor.backends.native.rules import functions, layers
 from sot_executor.backends.native.rules.losses import is_ignored
 from sot_executor.backends.native.rules.reductions import Axes, logarithm_of_softmax
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of
@@ -85,6 +85,11 @@ def layer_norm(
     terms = [(scale, g * ops.normalize(x, axes, small)), (bias, g)]
     affine = {part: ops.reshape(sum_to(term, row), part.shape) for part, term in terms if part is not None}
     return {x: through_normalize(scaled, x, axes, small), **affine}
+
+
+@derives(layers.DROPOUT_BY_MASK, keeps="mask")
+def dropout(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str, /) -> Gradients:
+    return {x: layers.upscaled(g * ops.cast(mask, g.dtype), p, mode)}
 
 
 @derives("cross_entropy_with_softmax", keeps="label", result=1)
