@@ -3,8 +3,8 @@ import paddle
 import pytest
 
 import sot
-from sot_executor.backends import bridge
 from sot_executor.backends.native import compile_native, native_runs, replayed_nodes
+from sot_executor.ops import engine
 
 
 class Trained:
@@ -35,7 +35,7 @@ class Trained:
                 np.testing.assert_allclose(got.numpy(), want.numpy(), rtol, atol, err_msg=f"result {position}")
             else:
                 assert got == want, f"result {position}"
-        if compiled and bridge.pack_hook() is not None:
+        if compiled and engine.pack_hook() is not None:
             assert not self.left_to_paddle and native_runs() > before
 
 

@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 import sot
-from sot_executor.backends import bridge
+from sot_executor.ops import engine
 
 
 def gradients(model, parameters):
@@ -35,7 +35,7 @@ def main():
         before = sot.stats().native_runs
         for got, want in zip(gradients(model, layer.parameters()), expected, strict=True):
             np.testing.assert_allclose(got, want, 1e-4, 1e-6)
-        assert sot.stats().native_runs > before or bridge.pack_hook() is None
+        assert sot.stats().native_runs > before or engine.pack_hook() is None
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from sot_executor.backends import bridge
+from sot_executor.ops import engine
 
 KINKS = [0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 25.0, -100.0, 100.0, math.nan, math.inf, -math.inf]
 LABELS = paddle.to_tensor([2, -100, 0, 3])
@@ -164,7 +164,7 @@ def test_function_of_two_tensors(trained, name):
 
 @pytest.mark.parametrize("name", OF_TENSORS)
 def test_op_on_random_tensors(trained, name):
-    if name == "adaptive pool" and bridge.pack_hook() is None:
+    if name == "adaptive pool" and engine.pack_hook() is None:
         pytest.skip("replay keeps the operand itself, where eager keeps a copy with a version of its own")
     function, *shapes = OF_TENSORS[name]
 

@@ -12,8 +12,9 @@ from paddle.distributed.fleet.utils import recompute
 import sot
 from sot_executor.backends import bridge
 from sot_executor.backends.native import native_runs
+from sot_executor.ops import engine
 
-needs_bridge = pytest.mark.skipif(bridge.pack_hook() is None, reason="this Paddle keeps its own nodes")
+needs_bridge = pytest.mark.skipif(engine.pack_hook() is None, reason="this Paddle keeps its own nodes")
 
 
 def leaf(*shape, dtype="float32"):

@@ -99,7 +99,9 @@ class Emitter:
             runner.compile_on_copies(examples)
         inputs, results = [self._expression(source) for source in sources], tuple_of(var.name for var in outputs)
         if runner.changes_state:
-            script.line(f"saved = {script.constant(runner.save, 'save')}()")
+            script.line(
+                f"saved = {script.constant(runner.save, 'save')}({tuple_of(inputs if runner.saves_inputs else ())})"
+            )
         with script.block("try"):
             script.line(f"{results} = run({', '.join(inputs)})")
         with script.block("except BaseException as error"):

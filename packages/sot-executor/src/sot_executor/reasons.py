@@ -101,6 +101,12 @@ HIDDEN_STATE = _reason(
     blind=True,
 )
 OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
+OPTIMIZER = _reason(
+    "optimizer",
+    Scope.STEP,
+    "this optimizer {obstacle}",
+    "An optimizer's first step creates its state, and the next is captured. For `fullgraph`, take the first eagerly.",
+)
 LEFT_TO_INTERPRETER = _reason(
     "left-to-interpreter",
     Scope.STEP,

@@ -12,7 +12,6 @@ pass that comes too late, and frees the token, which owns whatever the backward 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,29 +19,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
-from paddle.base import libpaddle
 
 Tensor: TypeAlias = Any  # with its private methods
 # From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
 Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor]]
 
-_PACK_HOOK = "_ZZN3egr17SavedTensorsHooks11GetInstanceEvE8instance"  # the first word is null while there is none
 _CPU = paddle.CPUPlace()
-_view, _concat, _divide, _unbind = (getattr(paddle._C_ops, op) for op in ("view_shape", "concat", "divide", "unbind"))
+_OPS = ("assign", "view_shape", "concat", "divide", "unbind")
+_assign, _view, _concat, _divide, _unbind = (getattr(paddle._C_ops, op) for op in _OPS)
 # The engine casts a gradient to the dtype that its node was made with, so the nodes have that of the result.
 _DTYPES = {paddle.float32: np.float32, paddle.float64: np.float64}
 _EMPTY = {dtype: paddle._C_ops.empty([1, 0], dtype, _CPU) for dtype in _DTYPES}
-
-
-@functools.cache
-def pack_hook() -> ctypes.c_void_p | None:
-    """True while `saved_tensors_hooks` is on. None if the bridge cannot be built on this Paddle."""
-    if not paddle.version.full_version.startswith("3.3."):
-        return None
-    try:
-        return ctypes.c_void_p.in_dll(ctypes.CDLL(libpaddle.__file__), _PACK_HOOK)
-    except (OSError, ValueError):
-        return None
 
 
 def frozen(x: Tensor) -> Tensor:
@@ -73,6 +60,30 @@ def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], 
     (attached,) = _unbind(quotient, 0)  # its node stacks a gradient of any shape, and survives a missing one
     attached._set_impl(result)
     return attached
+
+
+def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:
+    """What the engine does with the gradient of a leaf that has none to add it to."""
+    gradient.stop_gradient = stop_gradient
+    leaf.grad_ = gradient
+    leaf._unset_fake_empty()
+
+
+@functools.cache
+def spender(dtype: str) -> Callable[[Tensor], Tensor]:
+    """Gives a result the history of one that `backward` has been through, so that a second pass raises."""
+    leaf = paddle._C_ops.full([], 0, getattr(paddle, dtype), _CPU)
+    leaf.stop_gradient = False
+    with paddle.enable_grad():
+        spent = _assign(leaf)
+    spent.backward()
+
+    def spend(result: Tensor) -> Tensor:
+        attached = _assign(spent)
+        attached._set_impl(result)
+        return attached
+
+    return spend
 
 
 class _Saved(np.ndarray[Any, Any]):

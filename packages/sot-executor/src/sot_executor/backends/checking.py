@@ -35,7 +35,7 @@ class Checker:
             changed = [(copy, original) for copy, original in zip(copies, inputs, strict=True) if copy is not original]
             if self.first_difference or _overlap([original for _, original in changed]):
                 return compiled(*inputs)
-            saved = runner.save()
+            saved = runner.save(inputs)
             expected = graph.replay(*copies)
             runner.restore(saved)
             outputs = compiled(*inputs)
@@ -43,7 +43,7 @@ class Checker:
             results = zip(graph.outputs, expected, outputs, strict=True)
             updates = zip(graph.inputs, copies, inputs, strict=True) if changed else ()
             for name, want, got in (*results, *updates):
-                if isinstance(name, Var) and name.dtype != "void" and (problem := difference(want, got)):
+                if isinstance(name, Var) and want._is_initialized() and (problem := difference(want, got)):
                     self.first_difference = _describe(graph, name, problem)
                     break
             return outputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 from paddle.base import core
@@ -13,10 +13,13 @@ from sot_executor import progress, reasons
 from sot_executor.backends.choices import BUILT_IN
 from sot_executor.errors import GraphBreakError, InternalError, asks_for_break, is_interrupt, let_interrupt_pass
 from sot_executor.graph import FunctionGraph, Var
+from sot_executor.ops.gradients import BACKWARD, given_gradients
 from sot_executor.ops.modes import MODES
 from sot_executor.options import Backend, Compiled
 from sot_executor.reporting import Reporter
 from sot_guards import DECLINED
+
+Saved: TypeAlias = list[tuple[Any, ...]]  # functions, each with the arguments that make it undo a change
 
 # Applied to each compiled graph: `sot check` puts its comparison here.
 wrappers: list[Callable[[GraphRunner, Compiled], Compiled]] = []
@@ -37,19 +40,27 @@ class GraphRunner:
             self._state.append(
                 (generator.get_state, generator.set_state) if on_cpu else (paddle.get_rng_state, paddle.set_rng_state)
             )
+        self._statistics = _statistics_at_risk(graph)
         namespace["run"] = self._compile_and_run
 
     @property
     def changes_state(self) -> bool:
-        return bool(self._state)
+        return bool(self._state or self._statistics)
 
-    def save(self) -> list[Any]:
+    @property
+    def saves_inputs(self) -> bool:
+        return bool(self._statistics)
+
+    def save(self, inputs: Sequence[Any]) -> Saved:
         """What a failed run may have changed, besides its own temporaries."""
-        return [get() for get, _ in self._state]
+        saved: Saved = [(put_back, get()) for get, put_back in self._state]
+        for position in self._statistics:
+            saved.append((inputs[position].copy_, inputs[position].clone(), False))
+        return saved
 
     def compile(self, inputs: Sequence[Any]) -> None:
         self._namespace["run"] = self.graph.replay
-        saved = self.save()
+        saved = self.save(inputs)
         try:
             with sot_hook.intercept(None), progress.showing(f"compiling {self.graph.name}"):
                 compiled = self._backend(self.graph, inputs)
@@ -70,13 +81,16 @@ class GraphRunner:
 
     def copies_of(self, inputs: Sequence[Any]) -> list[Any]:
         """Inputs on which the graph can run unnoticed."""
-        if not any(node.writes or node.renames for node in self.graph.nodes):
+        if not any(node.writes or node.renames or node.op == BACKWARD for node in self.graph.nodes):
             return list(inputs)
-        return [
-            _copy(obj) if isinstance(name, Var) else obj for name, obj in zip(self.graph.inputs, inputs, strict=True)
-        ]
+        names = zip(self.graph.inputs, inputs, strict=True)
+        copies = {name: _copy(obj) if isinstance(name, Var) else obj for name, obj in names}
+        for leaf, gradient in (pair for node in self.graph.nodes for pair in given_gradients(node)):
+            if leaf in copies and gradient in copies:
+                copies[leaf].grad_ = copies[gradient]
+        return list(copies.values())
 
-    def recover(self, error: BaseException, saved: list[Any], inputs: Sequence[Any]) -> Any:
+    def recover(self, error: BaseException, saved: Saved, inputs: Sequence[Any]) -> Any:
         """The graph's outputs after all; or DECLINED, so that the interpreter meets the user's error itself."""
         self.restore(saved)
         if is_interrupt(error) or isinstance(error, (InternalError, GraphBreakError, Warning)):
@@ -101,9 +115,9 @@ class GraphRunner:
         run: Callable[..., Sequence[Any]] = self._namespace["run"]
         return run(*inputs)
 
-    def restore(self, saved: list[Any]) -> None:
-        for (_, restore), state in zip(self._state, saved, strict=True):
-            restore(state)
+    def restore(self, saved: Saved) -> None:
+        for put_back, *state in saved:
+            put_back(*state)
 
     def _report(self, error: BaseException) -> None:
         reason = reasons.MARKED_ERROR if asks_for_break(error) else reasons.INTERNAL_ERROR
@@ -111,5 +125,16 @@ class GraphRunner:
         self._reporter.stop(reason(error=f"the backend's {type(error).__name__}: {error}"), where, cause=error)
 
 
+def _statistics_at_risk(graph: FunctionGraph) -> list[int]:
+    """The positions of the inputs that a batch norm updates before an op that can fail."""
+    last = max((at for at, node in enumerate(graph.nodes) if node.fallible), default=0)
+    written = {var for node in graph.nodes[:last] if node.op == "batch_norm" for var in node.writes}
+    return [position for position, name in enumerate(graph.inputs) if name in written]
+
+
 def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor.detach().clone() if tensor.stop_gradient else tensor.clone()
+    if not (tensor.stop_gradient or tensor.is_leaf):
+        return tensor.clone()
+    copy = tensor.detach().clone()
+    copy.stop_gradient = tensor.stop_gradient
+    return copy

@@ -6,8 +6,9 @@ What a backend may rely on, because guards have checked it:
   Strides are not guarded, and inputs may overlap in memory or be the same tensor.
 - Sizes that an op needs to agree do agree, even where they are spelt as different polynomials.
   A symbolic size may be 1, but it never broadcasts: a size that does is the int 1.
-- Every op that can fail on data comes before the first write to an input's storage. If the callable
-  raises, the caller therefore starts again in the interpreter, where Paddle raises its own error.
+- Every op that can fail on data comes before the first write to an input's storage, but for running
+  statistics, which the caller can put back. If the callable raises, the caller therefore starts again
+  in the interpreter, where Paddle raises its own error.
 """
 
 from __future__ import annotations

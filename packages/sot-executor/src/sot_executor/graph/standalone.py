@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import warnings
 from pathlib import Path
@@ -21,6 +22,7 @@ _TARGETS = {
     "Tensor.stop_gradient": "paddle.Tensor.stop_gradient.__set__",
     "set_grad_enabled": "paddle.base.core._set_has_grad",
 }
+_COPIED = ("grad", "backward", "clear_gradient")  # small functions of ours, which go into the script
 
 
 def write_script(graph: FunctionGraph, folder: Path) -> None:
@@ -45,7 +47,8 @@ def as_script(graph: FunctionGraph) -> str:
     return "\n".join(
         [
             f'"""{graph.name}, as sot captured it, with made-up inputs."""',
-            "\nimport numpy as np\nimport paddle\n\n",
+            "\nfrom __future__ import annotations\n\nimport numpy as np\nimport paddle\n\n",
+            *dict.fromkeys(f"{inspect.getsource(node.target)}\n" for node in graph.nodes if node.op in _COPIED),
             f"def graph({', '.join(map(str, graph.inputs))}):",
             *script.lines,
             '\n\nif __name__ == "__main__":',
@@ -59,6 +62,8 @@ def as_script(graph: FunctionGraph) -> str:
 def _target(node: Node) -> str | None:
     if node.op in _TARGETS:
         return _TARGETS[node.op]
+    if node.op in _COPIED:
+        return node.target.__name__
     if node.op.startswith("Tensor."):
         return f"paddle.{node.op}"
     return f"paddle._C_ops.{node.op}" if hasattr(paddle._C_ops, node.op) else None

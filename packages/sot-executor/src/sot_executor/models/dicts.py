@@ -197,6 +197,7 @@ for _names, _owners, _polyfill in [
     ("__init__", (defaultdict,), containers.default_init),
     ("__missing__", (defaultdict,), containers.default_missing),
     ("copy", (dict,), containers.dict_copy),
+    ("copy __copy__", (defaultdict,), containers.default_copy),
     ("copy", (OrderedDict,), containers.ordered_copy),
     ("__or__", (dict,), containers.dict_or),
     ("__ior__", (dict,), containers.dict_ior),

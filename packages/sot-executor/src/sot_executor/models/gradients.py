@@ -1,4 +1,4 @@
-"""`paddle.grad`, which a graph can hold if the engine would pass only through nodes of that graph.
+"""`paddle.grad` and `backward`, which a graph can hold if the engine would pass only through its own nodes.
 
 Any other node may have a hook or a `PyLayer`, whose Python code must run in its turn.
 """
@@ -6,15 +6,19 @@ Any other node may have a hook or a `PyLayer`, whose Python code must run in its
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import paddle
+from paddle.base import core
 
 from sot_executor import reasons
-from sot_executor.graph import Var
-from sot_executor.ops.gradients import GRAD, partial_gradients, was_never_hooked
+from sot_executor.graph import Node, Var
+from sot_executor.models import slots
+from sot_executor.ops import engine
+from sot_executor.ops.gradients import BACKWARD, GRAD, partial_gradients, run_backward
 from sot_executor.ops.operands import is_tensor, tensor_ref
 from sot_executor.ops.recording import record
+from sot_executor.ops.table import RULES
 from sot_executor.trace import fields
 from sot_executor.trace.sequences import items, new_list
 from sot_executor.trace.tape import Tape
@@ -46,15 +50,39 @@ def grad(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
     if not all(any(t.is_(flag, choice) for choice in _CHOICES.get(name, ())) for name, flag in given.items()):
         raise opaque(paddle.grad)
 
-    if any(node.writes or node.op == "py_layer" for node in t.tape.nodes):
-        raise reasons.OPAQUE_OBJECT(what="`paddle.grad` after a write in place or a `PyLayer`")
-    leaves = [t.tape.inputs[var] for var in _inputs_reached(t.tape, [tensor_ref(t, x).var for x in outputs])]
-    if not all(t.pin(fields.get(t, x, "is_leaf")) for x in leaves):
-        raise reasons.OPAQUE_OBJECT(what="`paddle.grad` through a history that began before this graph")
-    if not all(t.pin(t.query(was_never_hooked, x)) for x in leaves if any(x is other for other in inputs)):
+    leaves = _leaves(t, "`paddle.grad`", outputs)
+    if any(slots.state_of(t, x) == engine.HOOKED for x in leaves if any(x is other for other in inputs)):
         raise reasons.OPAQUE_OBJECT(what="`paddle.grad` for a tensor that has a hook")
     flags = [given.get(name, const(False)) for name in ("create_graph", "allow_unused")]
     return record(t, GRAD, partial_gradients, (*(new_list(t, some) for some in (inputs, outputs, seeds)), *flags))
+
+
+@models(core.eager.run_backward)
+def backward(t: Trace, tensors: Value, given: Value, retain_graph: Value, picture: Value | None = None, /) -> Value:
+    roots = _tensors(t, tensors)
+    seeds = _tensors(t, given) if items(t, given) else []
+    if t.type_of(retain_graph) is not bool or (picture and not t.is_(picture, None)):
+        raise opaque(core.eager.run_backward)
+    leaves = [(x, slots.slot_of(t, x)) for x in _leaves(t, "`backward`", roots)]
+    obstacles = {
+        "through two names of one leaf": len({id(slot) for _, slot in leaves}) < len(leaves),
+        "of a leaf": any(root.obj.is_leaf for root in roots),
+        "with a hook": any(slot.state == engine.HOOKED for _, slot in leaves) or slots.has_global_hooks(t),
+        "with a sparse gradient": any(node.op == "embedding" and node.args[3] is not False for node in t.tape.nodes),
+    }
+    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+        raise reasons.OPAQUE_OBJECT(what=f"`backward` {obstacle}")
+
+    filled = [(x, slot.gradient) for x, slot in leaves if slot.gradient and slot.state == engine.PLAIN]
+    vacant = [(x, slot) for x, slot in leaves if not slot.gradient or slot.state == engine.STALE]
+    lists = ([x for x, _ in vacant], [x for x, _ in filled], [total for _, total in filled], roots, seeds)
+    found = record(t, BACKWARD, run_backward, (*(new_list(t, some) for some in lists), retain_graph))
+    t.tape.wrote_input = True
+    for (leaf, slot), gradient in zip(vacant, items(t, found), strict=True):
+        slot.was_absent = not slot.gradient and slot.state == engine.PLAIN
+        slot.gradient = None if gradient.obj is None else gradient
+        slot.state = engine.state_of(engine.node_of(leaf.obj))
+    return const(None)
 
 
 def _tensors(t: Trace, value: Value) -> list[Value]:
@@ -64,10 +92,29 @@ def _tensors(t: Trace, value: Value) -> list[Value]:
     return listed
 
 
-def _inputs_reached(tape: Tape, outputs: Iterable[Var]) -> Iterator[Var]:
+def _leaves(t: Trace, call: str, outputs: Iterable[Value]) -> list[Value]:
+    """Those in which the history of `outputs` ends, unless it is one that a graph cannot hold."""
+    tape = t.tape
+    reached = _history(tape, [tensor_ref(t, x).var for x in outputs])
+    inputs = [x for var, x in tape.inputs.items() if var in reached]
+    # Whether such a write spoils a saved tensor depends on which inputs overlap, and no guard covers that.
+    noticed = [var for node in tape.nodes for var in _noticed_writes(node)]
+    if tape.inputs_behind(noticed) or any(node.op == "py_layer" for node in tape.nodes):
+        raise reasons.OPAQUE_OBJECT(what=f"{call} after a write to an input, or a `PyLayer`")
+    if not all(t.pin(fields.get(t, x, "is_leaf")) for x in inputs):
+        raise reasons.OPAQUE_OBJECT(what=f"{call} through a history that began before this graph")
+    return [*inputs, *(x for var, x in tape.new_leaves.items() if var in reached and x.is_fresh and x.obj.is_leaf)]
+
+
+def _history(tape: Tape, outputs: Iterable[Var]) -> set[Var]:
     reached = set(outputs)
     for node in reversed(tape.nodes):
         reached.update(old for old, new in node.renames.items() if new in reached)
-        if any(var in reached and not var.stop_gradient for var in node.results()):
+        made = [var for var in node.results() if var not in node.writes and node.op != BACKWARD]
+        if any(var in reached and not var.stop_gradient for var in (*made, *_noticed_writes(node))):
             reached.update(x for x in node.operands() if isinstance(x, Var) and not x.stop_gradient)
-    return (var for var in tape.inputs if isinstance(var, Var) and var in reached)
+    return reached
+
+
+def _noticed_writes(node: Node) -> tuple[Var, ...]:
+    return () if node.stateful or RULES[node.op].unversioned else node.writes

@@ -144,7 +144,7 @@ models.add_missing(
     methods("is_dist is_dense is_sparse is_sparse_coo is_sparse_csr is_selected_rows element_size", Tensor),
     _follows_from_guard,
 )
-for _name in ("dtype", "place", "type", "_place_str", "stop_gradient"):
+for _name in ("dtype", "place", "type", "_place_str", "stop_gradient", "process_mesh", "placements"):
     readers.add([_MEMBERS[_name]], _follows_from_guard(_MEMBERS[_name].__get__))
 
 
@@ -187,7 +187,7 @@ def name_of(t: Trace, tensor: Value) -> Value:
     return fields.known_to_be_true(name)
 
 
-for _name in ("persistable", "is_leaf", "grad"):
+for _name in ("persistable", "is_leaf"):
     readers.add([_MEMBERS[_name]], _attribute(_name))
 
 

@@ -1,16 +1,15 @@
-"""`paddle.grad` as an op, and whether it would call a hook."""
+"""`paddle.grad`, `backward` and `clear_gradient` as ops. Exported scripts copy these, so they need only `paddle`."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
-GRAD = "grad"
+from sot_executor.graph import Node, Var
 
-_probes: dict[int, int] = {}  # by a tensor's id: how many hooks we have given it
+GRAD, BACKWARD, CLEAR = "grad", "backward", "clear_gradient"
 
 
 def partial_gradients(
@@ -20,15 +19,26 @@ def partial_gradients(
     return list(paddle.grad(outputs, inputs, list(seeds) or None, create_graph=create_graph, allow_unused=allow_unused))
 
 
-def was_never_hooked(leaf: Any) -> bool:
-    """Paddle does not list a tensor's hooks, but it numbers them in order."""
-    key, stop_gradient = id(leaf), leaf.stop_gradient
-    if key not in _probes:
-        _probes[key] = 0
-        weakref.finalize(leaf, _probes.pop, key).atexit = False
-    leaf.stop_gradient = False
-    number = leaf._register_grad_hook(lambda _: None)
-    leaf._remove_grad_hook(number)
-    leaf.stop_gradient = stop_gradient
-    _probes[key] += 1
-    return bool(number < _probes[key])
+def run_backward(
+    vacant: Sequence[Any],
+    filled: Sequence[Any],
+    sums: Sequence[Any],
+    roots: Sequence[Any],
+    seeds: Sequence[Any],
+    retain_graph: bool,
+) -> list[Any]:
+    """Gives the new gradients of the `vacant` leaves. Those of the `filled` ones are `sums`, and are added to."""
+    paddle.autograd.backward(list(roots), list(seeds) or None, retain_graph)
+    return [leaf._grad_ivar() for leaf in vacant]
+
+
+def clear_gradient(leaf: Any, gradient: Any, set_to_zero: bool, was_absent: bool) -> None:
+    """`gradient` is the leaf's. `was_absent` says that before the backward pass that gave it, there was none."""
+    leaf.clear_gradient(set_to_zero)
+
+
+def given_gradients(node: Node) -> list[tuple[Var, Var]]:
+    """The leaves whose gradients a node changes, each with that gradient."""
+    if node.op == BACKWARD:
+        return list(zip(*node.args[1:3], strict=True))
+    return [(node.args[0], node.args[1])] if node.op == CLEAR else []

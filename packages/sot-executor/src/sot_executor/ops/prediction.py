@@ -19,7 +19,7 @@ _IGNORED_KEYWORDS = ("name", "out")
 
 
 def predict_shapes(
-    t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: list[Shape]
+    t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: Sequence[Shape | None]
 ) -> Sequence[Shape | None]:
     """What the rule says of the first few results, if that fits. Otherwise the op's sizes are made static."""
     symbols = t.symbols
@@ -50,7 +50,8 @@ def predict_shapes(
     named = {_KEYWORD_ALIASES.get(name, name): value for name, value in zip(names, values, strict=True)}
     predicted = _ask(t, rule, args, named)
     if predicted is not None and all(
-        shape is None or tuple(map(hint, shape)) == real for shape, real in zip(predicted, observed, strict=False)
+        shape is None or real in (None, tuple(map(hint, shape)))
+        for shape, real in zip(predicted, observed, strict=False)
     ):
         return predicted[: len(observed)]
     for varying in (*extents, *numbers):

@@ -129,11 +129,11 @@ class _Recording:
     def _observe(self, result: Any) -> Value:
         t, node = self.t, self.node
         produced = [leaf for leaf in leaves(result) if is_tensor(leaf)]
-        predicted = predict_shapes(t, node, self.rule, self.sizes, [tuple(tensor.shape) for tensor in produced])
+        counted = list(leaves(result)) if self.rule.gaps else produced
+        observed = [None if tensor is None else tuple(tensor.shape) for tensor in counted]
+        predicted = predict_shapes(t, node, self.rule, self.sizes, observed)
         outs = [self.tensors[var].obj for var in hazards.tensors_in(node.kwargs.get("out"))]
-        shapes = {
-            id(tensor): shape for some in (produced, outs) for tensor, shape in zip(some, predicted, strict=False)
-        }
+        shapes = {id(tensor): shape for some in (counted, outs) for tensor, shape in zip(some, predicted, strict=False)}
         self._follow_changes(shapes)
         # `out` lends its storage to the result, and a view may be of any argument.
         lenders = list(self.tensors) if self.rule.view else node.writes
@@ -147,6 +147,8 @@ class _Recording:
                 ref = TensorRef(var, borrowed and shares)
                 known[id(tensor)] = Value(tensor, ref, ref)
         value, node.result = self._wrap(result, known)
+        if all(var.stop_gradient for var in self.tensors):
+            t.tape.new_leaves |= {x.parts.var: x for x in known.values() if not x.parts.var.stop_gradient}
         contents.learn(t, node, self.rule)
         return value
 
@@ -161,7 +163,8 @@ class _Recording:
             if not self.tensors[var].is_fresh:
                 t.tape.wrote_input = True
                 t.note_edit(self.tensors[var])
-        t.tape.wrote_input |= any(self.tensors[var].parts.borrowed for var in node.writes)
+        lasting = [var for var in node.writes if not (node.op == "batch_norm" and var in t.tape.inputs)]
+        t.tape.wrote_input |= any(self.tensors[var].parts.borrowed for var in lasting)
 
     def _wrap(self, obj: Any, tensors: Mapping[int, Value]) -> tuple[Value, Any]:
         """A result as a value, and as the node has it."""
@@ -176,7 +179,7 @@ class _Recording:
     def _changed(self, var: Var, new_shapes: Mapping[int, Shape | None]) -> Var | None:
         """A new name for an argument whose metadata the op has changed."""
         obj = self.tensors[var].obj
-        if var not in self.node.writes and var.stop_gradient == stops_gradient(obj):
+        if (var not in self.node.writes or self.rule.unversioned) and var.stop_gradient == stops_gradient(obj):
             return None
         dtype, shape, device = describe(obj)
         sizes = new_shapes.get(id(obj)) or (var.shape if shape == tuple(map(hint, var.shape)) else shape)

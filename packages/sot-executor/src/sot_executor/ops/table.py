@@ -23,9 +23,11 @@ class Rule:
     checks_numbers: bool = False  # unless this says that it may still refuse one
     view: bool = False  # a result may share an argument's storage
     writes: tuple[int, ...] = ()
+    unversioned: bool = False  # it writes only data, and autograd does not notice
     fallible: bool = False  # it may raise on some data, or on sizes that `shape` does not check
     retypes: bool = False  # it changes a dtype in place, and fails halfway unless the tensor is contiguous
     random: bool = False
+    gaps: bool = False  # a result may be None, and `shape` counts it all the same
     data_dependent: bool = False  # only data can tell the shape of a result
 
 
@@ -206,7 +208,7 @@ _NETWORKS = {
     "grid_sample": Rule(networks.grid_sample, 2),
     "layer_norm": Rule(networks.layer_norm, 3),
     "rms_norm": Rule(networks.rms_norm, 2),
-    "batch_norm": Rule(networks.channel_norm, 5, view=True, writes=(1, 2)),  # the running statistics, despite its name
+    "batch_norm": Rule(networks.channel_norm, 5, view=True, writes=(1, 2), unversioned=True),  # its running statistics
     **_rows("group_norm instance_norm", networks.channel_norm, tensors=3),
     "fused_softmax_mask_upper_triangle": Rule(signature("bhnn->bhnn")),
     "kldiv_loss": Rule(networks.kl_divergence, 2),
@@ -252,13 +254,22 @@ _ON_OBJECTS = {
     SET_ITEM: Rule(indexing.set_item, ANY, sizes=True, writes=(0,)),
     "Tensor.copy_": Rule(all_alike, 2, view=True, writes=(0,)),
     "assign_out_": Rule(like_first, 2, writes=(1,)),
-    **_rows("full_ assign_value_", writes=(0,)),
+    "full_": Rule(creation.given_second, values=(2,), sizes=True, writes=(0,)),
+    "assign_value_": Rule(writes=(0,)),
     "where_": Rule(common.where_in_place, ANY, writes=(1,)),
     "Tensor.detach_": Rule(like_first),
     "Tensor.stop_gradient": Rule(common.nothing),
     "expect": Rule(common.nothing, fallible=True),
-    "grad": Rule(common.each_of_first, ANY),
+    "grad": Rule(common.each_of_first, ANY, gaps=True),
+    "backward": Rule(common.each_of_first, ANY, writes=(2,), unversioned=True, gaps=True),
+    "clear_gradient": Rule(common.nothing, ANY, writes=(1,), unversioned=True),
     "py_layer": Rule(common.each_of_first, ANY, view=True, fallible=True),
+}
+_OPTIMIZERS = {
+    "sgd_": (0, 3),
+    "momentum_ merged_momentum_": (0, 2, 4),
+    "adam_ adamw_ merged_adam_": (0, 3, 4, 5, 6, 7, 8),
+    "adadelta_ adagrad_ adamax_ asgd_ lamb_ nadam_ radam_ rmsprop_ rprop_": tuple(range(10)),  # or fewer
 }
 _DATA_DEPENDENT = """
     nonzero masked_select unique unique_consecutive nms bincount repeat_interleave_with_tensor_index multiclass_nms3
@@ -311,4 +322,9 @@ RULES: dict[str, Rule] = {
     **{f"{name}_": _in_place(name, rule) for name, rule in _PURE.items() if name.isidentifier()},
     **_PURE,
     **_ON_OBJECTS,
+    **{
+        name: Rule(tensors=ANY, writes=writes, unversioned=True)
+        for names, writes in _OPTIMIZERS.items()
+        for name in names.split()
+    },
 }

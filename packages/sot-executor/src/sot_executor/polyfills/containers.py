@@ -304,6 +304,10 @@ def default_init(target: Any, factory: Any = None, source: Any = (), /, **more: 
     dict_update(target, source, **more)
 
 
+def default_copy(source: Any, /) -> Any:
+    return type(source)(source.default_factory, source)
+
+
 def default_missing(target: Any, key: object, /) -> Any:
     if target.default_factory is None:
         raise KeyError(key)

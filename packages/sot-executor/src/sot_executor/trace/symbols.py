@@ -67,6 +67,10 @@ class Symbols:
         if type(obj) in (int, float):
             self._history.setdefault(source, obj)
 
+    def expect_to_vary(self, value: Value) -> None:
+        if isinstance(value.origin, Source):
+            self._history[value.origin] = VARIES
+
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
         cls = type(value.obj)

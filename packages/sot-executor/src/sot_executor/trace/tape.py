@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +23,15 @@ class Contents:
     sizes: list[Size] | None  # the elements, if they are a few ints
 
 
+@dataclasses.dataclass(slots=True)
+class Slot:
+    """Where a leaf keeps its gradient."""
+
+    gradient: Value | None = None
+    state: str = "plain"  # see `ops.engine`
+    was_absent: bool = False  # it was plain and empty until a backward pass of this graph
+
+
 class Tape:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -30,6 +40,9 @@ class Tape:
         self.contents: dict[Var | Opaque, Contents] = {}
         self.own_arrays: set[Source] = set()  # those that no array from outside went into
         self.serials = itertools.count()  # for telling apart equal calls that the guards make
+        self.slots: dict[object, Slot] = {}  # those that the graph changes
+        self.new_leaves: weakref.WeakValueDictionary[Var, Value] = weakref.WeakValueDictionary()
+        self.read_gradient = False
         self.wrote_input = False
         self.reshaped: list[Var] = []  # those whose shape or dtype an op has changed in place
         self._vars: list[Var] = []

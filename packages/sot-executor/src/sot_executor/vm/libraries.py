@@ -19,12 +19,13 @@ _OPAQUE_MODULES = (
     "paddle.framework.random",
     "paddle.io.",
     "paddle.jit.",
-    "paddle.optimizer.",
+    "paddle.optimizer.lbfgs",
+    "paddle.optimizer.lr",
 )
+_OPAQUE_IN_OPTIMIZERS = {"__init__", "minimize", "state_dict", "set_state_dict", "_add_accumulator"}
 _OPAQUE_FUNCTIONS = {
-    "paddle.autograd.backward_mode": {"backward"},
     "paddle.base.dygraph.base": {"grad"},
-    "paddle.base.dygraph.tensor_patch_methods": {"backward", "register_hook", "set_value", "__deepcopy__"},
+    "paddle.base.dygraph.tensor_patch_methods": {"register_hook", "set_value", "__deepcopy__"},
     "paddle.nn.layer.layers": {"create_parameter", "set_state_dict"},
     "paddle.tensor.creation": {"create_parameter"},
     "collections": {"namedtuple"},
@@ -47,5 +48,6 @@ def is_opaque(function: FunctionType) -> bool:
     return (
         module.partition(".")[0] in _OPAQUE_PACKAGES
         or module.startswith(_OPAQUE_MODULES)
+        or (module.startswith("paddle.optimizer.") and function.__code__.co_name in _OPAQUE_IN_OPTIMIZERS)
         or function.__code__.co_name in _OPAQUE_FUNCTIONS.get(module, ())
     )

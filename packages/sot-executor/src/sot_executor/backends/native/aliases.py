@@ -15,7 +15,8 @@ class Storage:
 
     var: Var
     contents: Value
-    writes: int = 0
+    is_written: bool = False
+    versions: int = 0  # the writes that autograd notices
     maybe_copied: bool = False  # so nobody knows whether some tensor would see a later write
 
 
@@ -37,15 +38,15 @@ class Alias:
     def read(self) -> Value:
         return self.view.read(self.parent.read()) if self.parent and self.view else self.storage.contents
 
-    def write(self, value: Value) -> None:
+    def write(self, value: Value, versioned: bool = True) -> None:
         """Either succeeds, or raises and changes nothing."""
         if self.storage.maybe_copied or (self.view and not self.view.write):
             raise UnsupportedError
         if self.parent and self.view and self.view.write:
-            self.parent.write(self.view.write(self.parent.read(), value))
+            self.parent.write(self.view.write(self.parent.read(), value), versioned)
         else:
-            self.storage.contents = value
-            self.storage.writes += 1
+            self.storage.contents, self.storage.is_written = value, True
+            self.storage.versions += versioned
 
     def lineage(self) -> list[Node]:
         """The nodes that lead from the owner to this tensor."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.rules import RULES
@@ -30,19 +31,36 @@ class Region:
     afterwards: list[Node]  # changes of mode, and views that escape: only Paddle can make those
 
 
+class Uses:
+    """Where a graph last needs each name."""
+
+    def __init__(self, graph: FunctionGraph) -> None:
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._last = {name: position for node, position in self._positions.items() for name in node.operands()}
+        self._last.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+
+    def __contains__(self, var: Var) -> bool:
+        return var in self._last
+
+    def from_position(self, position: int) -> Callable[[Var], bool]:
+        return lambda var: self._last.get(var, -1) >= position
+
+    def after(self, node: Node) -> Callable[[Var], bool]:
+        return self.from_position(self._positions[node] + 1)
+
+
 def partition(graph: FunctionGraph, grad_enabled: bool, kind: type[Builder] | None = None) -> Iterator[Region | Node]:
     kind = kind or Builder
-    last_use = {name: position for position, node in enumerate(graph.nodes) for name in node.operands()}
-    last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+    uses = Uses(graph)
     hints = {name.name: int(name.hint) for name in graph.inputs if isinstance(name, Symbol) and type(name.hint) is int}
 
     def hint(size: Size) -> int:
         return size.resolve(hints) if isinstance(size, Dim) else size
 
     def close(position: int) -> Iterator[Region | Node]:
-        return builder.finish(lambda var: last_use.get(var, -1) >= position)
+        return builder.finish(uses.from_position(position))
 
-    builder = kind(hint, last_use)
+    builder = kind(hint, uses)
     for position, node in enumerate(graph.nodes):
         if node.stateful:  # `auto_cast` leaves the CPU's ops alone
             grad_enabled = node.args[0] is not False if node.op == GRAD_MODE else grad_enabled
@@ -53,7 +71,7 @@ def partition(graph: FunctionGraph, grad_enabled: bool, kind: type[Builder] | No
             yield node
         else:
             yield from close(position)
-            builder = kind(hint, last_use)
+            builder = kind(hint, uses)
             # What stood in the way may have been a view in the old region, which is a real tensor by now.
             if not (node.writes and builder.try_add(node, grad_enabled)):
                 yield node
@@ -65,7 +83,7 @@ class Builder:
 
     rules: Mapping[str, Rule] = RULES
 
-    def __init__(self, hint: Callable[[Size], int], used: Container[object]) -> None:
+    def __init__(self, hint: Callable[[Size], int], used: Uses) -> None:
         self.nodes: list[Node] = []
         self._hint, self._used = hint, used
         self._aliases: dict[Var, Alias] = {}
@@ -107,6 +125,8 @@ class Builder:
         if rule.in_place:
             need(not grad_enabled or all(var.stop_gradient for var in operands))
             need(all(var is operands[0] for var in node.results()))
+        elif rule.updates:
+            need(not grad_enabled and all(var in node.writes for var in results))
         else:
             need(self._accepts(results[0]) and results[0] not in operands)
 
@@ -116,6 +136,8 @@ class Builder:
         lowered = rule(context, args, dict(zip(node.kwargs, values, strict=True)))
         if rule.in_place:
             self._overwrite(context, operands, lowered)
+        elif rule.updates:
+            self._update(node.writes, cast(Sequence[Value], lowered), operands)
         else:
             self._define(context, node, results, lowered)
         self._checks += context.checks
@@ -130,7 +152,20 @@ class Builder:
         # Paddle's kernels read an overlapping operand while they write it, with results that depend on their order.
         need(all(other.storage is not target.storage for other in others))
         _confirm(context, value, operands[0])
+        self._release([target.storage])
         target.write(value)
+
+    def _update(self, targets: Sequence[Var], contents: Sequence[Value], operands: Sequence[Var]) -> None:
+        """Writes that autograd does not notice."""
+        aliases, shared = [self._aliases[var] for var in targets], [self._aliases[var].storage for var in operands]
+        need(all(shared.count(x.storage) == 1 and x.parent is None and not x.storage.maybe_copied for x in aliases))
+        need([value.type for value in contents] == [alias.read().type for alias in aliases])
+        self._release([alias.storage for alias in aliases])
+        for alias, value in zip(aliases, contents, strict=True):
+            alias.write(value, versioned=False)
+
+    def _release(self, storages: Sequence[Storage]) -> None:
+        """Raises if these may not be written."""
 
     def _define(self, context: Context, node: Node, results: Sequence[Var], lowered: Lowered) -> None:
         given = [lowered] if isinstance(lowered, (Value, View)) else lowered
@@ -175,8 +210,8 @@ class Builder:
                 views.update(node for var in members for node in self._aliases[var].lineage())
 
         storages = {var: self._aliases[var].storage for var in (*self._tensors, *outputs)}
-        updates = {value: storages[var].contents for var, value in self._tensors.items() if storages[var].writes}
-        afterwards = _without_idle_modes([node for node in self.nodes if node in views or node.stateful])
+        updates = {value: storages[var].contents for var, value in self._tensors.items() if storages[var].is_written}
+        afterwards = without_idle_modes([node for node in self.nodes if node in views or node.stateful])
         if not (outputs or updates or self._checks):
             yield from self.nodes
             return
@@ -187,7 +222,7 @@ class Builder:
             self._checks,
             list(self._nonnegative),
         )
-        versions = {var: storage.writes for var, storage in storages.items() if storage.writes}
+        versions = {var: storage.versions for var, storage in storages.items() if storage.versions}
         yield Region(
             self.nodes, escaping, program, list(self._numbers), list(self._tensors), outputs, versions, afterwards
         )
@@ -200,7 +235,7 @@ def _confirm(context: Context, value: Value, var: Var) -> None:
         need(ours == observed or (context.at_most(ours, observed) and context.at_most(observed, ours)))
 
 
-def _without_idle_modes(nodes: Sequence[Node]) -> list[Node]:
+def without_idle_modes(nodes: Sequence[Node]) -> list[Node]:
     """Of the changes to one mode that have no op between them, only the last matters."""
     runs = itertools.groupby(nodes, lambda node: node.stateful)
     return [

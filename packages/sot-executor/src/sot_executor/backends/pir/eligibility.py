@@ -26,6 +26,7 @@ def _problems(graph: FunctionGraph, node: Node) -> dict[str, bool]:
         "changes a mode": node.stateful and node.op != GRAD.op,
         "depends on the strides of a tensor": node.by_strides,
         "calls `paddle.grad`": node.op == "grad",
+        "calls `backward`": node.op == "backward",
         "checks a condition": node.op == "expect",
         "takes a float that varies": any(isinstance(x, Symbol) and isinstance(x.hint, float) for x in operands),
         "takes an object": any(isinstance(x, Opaque) and x.kind != "ndarray" for x in operands),

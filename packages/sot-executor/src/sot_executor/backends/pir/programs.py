@@ -19,6 +19,7 @@ from sot_executor.backends.pir import eligibility
 from sot_executor.counters import counts
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var
 from sot_executor.graph.comparison import difference
+from sot_executor.ops import engine
 from sot_executor.ops.modes import GRAD
 from sot_executor.static.function import Function
 from sot_executor.static.program import NotStaticError, build
@@ -37,7 +38,7 @@ class Program:
         wanted = [*graph.outputs, *(var for var in checked if var not in graph.outputs)]
         if not wanted:
             raise NotStaticError("it computes nothing that is used")
-        if self._sources and bridge.pack_hook() is None:
+        if self._sources and engine.pack_hook() is None:
             raise NotStaticError("it records gradients, which this version of Paddle keeps to itself")
 
         def body(inputs: list[Any]) -> list[Any]:
@@ -50,7 +51,7 @@ class Program:
             first.derivative(tuple(range(len(self._sources))), self._sources)  # `create_graph` comes unannounced
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if self._sources and bridge.pack_hook():
+        if self._sources and engine.pack_hook():
             return self._graph.replay(*inputs)  # hooks on saved tensors must see the ones that eager code saves
         leaves = self._leaves(inputs)
         results = self._function(leaves)[: len(self._graph.outputs)]

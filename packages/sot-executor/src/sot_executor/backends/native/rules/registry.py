@@ -103,6 +103,7 @@ class Context:
 class Rule:
     function: Callable[..., Lowered]
     in_place: bool  # the result is the new contents of the first argument
+    updates: bool = False  # the results are the new contents of each tensor that the op writes
 
     def __call__(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> Lowered:
         bound = self.bind(context, args, kwargs)
@@ -126,12 +127,12 @@ RULES: dict[str, Rule] = {}
 _F = TypeVar("_F", bound=Callable[..., Lowered])
 
 
-def lowers(*names: str, in_place: Sequence[str] = ()) -> Callable[[_F], _F]:
+def lowers(*names: str, in_place: Sequence[str] = (), updates: Sequence[str] = ()) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        for name in (*names, *in_place):
+        for name in (*names, *in_place, *updates):
             if name in RULES:
                 raise ValueError(f"{name} has two rules")
-            RULES[name] = Rule(function, name in in_place)
+            RULES[name] = Rule(function, name in in_place, name in updates)
         return function
 
     return register

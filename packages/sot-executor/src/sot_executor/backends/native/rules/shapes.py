@@ -216,6 +216,11 @@ def full_like(context: Context, x: Value, value: Number, dtype: object, place: o
     return full(context, x.shape, value, dtype, place)
 
 
+@lowers(in_place=["full_"])
+def full_in_place(context: Context, x: Value, shape: Sequence[Size], value: Number, /, *_: object) -> Value:
+    return full(context, shape, value, None, None)
+
+
 @lowers(in_place=["fill_"])
 def fill(context: Context, x: Value, value: Number, /) -> Value:
     if isinstance(value, Float):

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from sot_executor.backends.native.aliases import Alias, Storage
-from sot_executor.backends.native.regions import Builder, Region
+from sot_executor.backends.native.regions import Builder, Region, Uses
 from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.registry import Context, Lowered, Rule, View, need
 from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
@@ -41,35 +41,36 @@ class TrainingRegion(Region):
     kept: Mapping[Step, Sequence[Step]]  # what Paddle's node for each step would keep
     aliases: Mapping[Step, Alias]
     exposed: Mapping[Storage, Var]  # memory that other code can write: the inputs', and the outputs'
+    extras: Mapping[Node, Sequence[Node]]  # what Paddle does in a node's place, once the program has run
     hint: Callable[[Size], int]
 
 
 class TrainingBuilder(Builder):
     rules: Mapping[str, Rule] = ChainMap(OWN_RULES, RULES)
 
-    def __init__(self, hint: Callable[[Size], int], used: Container[object]) -> None:
+    def __init__(self, hint: Callable[[Size], int], used: Uses) -> None:
         super().__init__(hint, used)
         self._steps: dict[Var, Step] = {}
+        self._forgotten: dict[Var, Step] = {}  # those that a backward pass has used up
+        self._extras: defaultdict[Node, list[Node]] = defaultdict(list)
         self._origins: dict[Step, Node] = {}
         self._kept: dict[Step, list[Step]] = {}
         self._pinned: set[Storage] = set()  # a write to these would change what the backward pass does
-        self._unversioned: defaultdict[Storage, int] = defaultdict(int)
 
     def _add(self, node: Node, grad_enabled: bool) -> None:
         if node.op == GRAD:
             self._add_gradients(node, *node.args[:3])
             return
         rule = self.rules.get(node.op)
-        if rule and not rule.in_place and not all(var.stop_gradient for var in node.results()):
+        if rule and not (rule.in_place or rule.updates) and not all(var.stop_gradient for var in node.results()):
             need(grad_enabled and node.op in DERIVATIVES)
         super()._add(node, grad_enabled)
 
     def _accepts(self, result: Var) -> bool:
         return True
 
-    def _overwrite(self, context: Context, operands: Sequence[Var], value: Lowered) -> None:
-        need(self._aliases[operands[0]].storage not in self._pinned)
-        super()._overwrite(context, operands, value)
+    def _release(self, storages: Sequence[Storage]) -> None:
+        need(self._pinned.isdisjoint(storages))
 
     def _define(self, context: Context, node: Node, results: Sequence[Var], lowered: Lowered) -> None:
         given = _listed(lowered)
@@ -84,8 +85,7 @@ class TrainingBuilder(Builder):
         super()._define(context, node, results, cast(Lowered, given))
         for alias, value in zip(targets, contents, strict=True):
             assert isinstance(value, Value)
-            alias.write(value)
-            self._unversioned[alias.storage] += 1
+            alias.write(value, versioned=False)
         self._commit(node, steps, kept)
 
     def _add_gradients(self, node: Node, inputs: Sequence[Var], outputs: Sequence[Var], seeds: Sequence[Var]) -> None:
@@ -109,6 +109,11 @@ class TrainingBuilder(Builder):
 
     def _step(self, var: Var) -> Step:
         return self._steps.get(var) or Step(cast(Value, self._argument(var)), not var.stop_gradient)
+
+    def _forget_steps(self) -> None:
+        self._forgotten |= self._steps
+        self._steps.clear()
+        self._pinned.clear()
 
     def _commit(self, node: Node, steps: Mapping[Var, Step], kept: Mapping[Step, list[Step]]) -> None:
         self._steps |= steps
@@ -147,16 +152,12 @@ class TrainingBuilder(Builder):
 
     def finish(self, escapes: Callable[[Var], bool]) -> Iterator[Region | Node]:
         for part in super().finish(escapes):
-            yield self._with_pieces(self._with_versions(part)) if isinstance(part, Region) else part
-
-    def _with_versions(self, region: Region) -> Region:
-        versions = {var: n - self._unversioned[self._aliases[var].storage] for var, n in region.versions.items()}
-        return dataclasses.replace(region, versions=versions)
+            yield self._with_pieces(part) if isinstance(part, Region) else part
 
     def _with_pieces(self, region: Region) -> Region:
         steps = dict(self._steps)
         roots = {steps[var] for var in region.outputs if var in steps and steps[var].edges}
-        if not roots and all(node.op != GRAD for node in region.nodes):
+        if not (roots or self._extras) and all(node.op != GRAD for node in region.nodes):
             return region
         views = [node for node in region.afterwards if not node.stateful]
         made_by_paddle = {steps[var] for node in views for var in node.results() if var in steps}
@@ -178,11 +179,12 @@ class TrainingBuilder(Builder):
         return TrainingRegion(
             **fields,
             pieces=pieces,
-            steps=steps,
+            steps=self._forgotten | steps,
             origins=self._origins,
             kept=self._kept,
             aliases={step: self._aliases[var] for var, step in self._steps.items()},
             exposed=storages,
+            extras=self._extras,
             hint=self._hint,
         )
 

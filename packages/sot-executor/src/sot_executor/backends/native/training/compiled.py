@@ -13,16 +13,20 @@ from sot_executor.backends import bridge
 from sot_executor.backends.bridge import Tensor
 from sot_executor.backends.native.aliases import Alias
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
-from sot_executor.backends.native.regions import GRAD_MODE, Region
+from sot_executor.backends.native.regions import GRAD_MODE, Region, without_idle_modes
 from sot_executor.backends.native.training.builder import Piece, TrainingRegion
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.graph import Node, Var
+from sot_executor.ops import engine
 from sot_kernels import Program, Value, ops, param
 from sot_kernels.autodiff import Step, ancestors, backpropagate, split
 
 
 def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
     """A region that can be written out like any other, and its forward call."""
+    if not region.pieces:
+        call = bind_program(region.program, len(region.numbers))
+        return dataclasses.replace(region, afterwards=_afterwards(region, {})), call
     # Tensors that other code can write are read when the backward pass runs, exactly where Paddle would read them.
     live = {var: param(*value.type) for var, value in _visible(region).items()}
     seeds = [param(*piece.steps[0].value.type) for piece in region.pieces]
@@ -43,12 +47,17 @@ def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
         attach = Node("attach", backward.attach, (run, piece.root, piece.sources), result=piece.root)
         attaching[region.origins[piece.steps[0]]].append(attach)
 
-    afterwards = []
-    for node in region.nodes:
-        afterwards += [node] if node.op == GRAD_MODE or node in region.afterwards else []
-        afterwards += attaching[node]
-    outputs = [*region.outputs, run]
+    outputs, afterwards = [*region.outputs, run], _afterwards(region, attaching)
     return dataclasses.replace(region, program=parts.forward, outputs=outputs, afterwards=afterwards), forward
+
+
+def _afterwards(region: TrainingRegion, attaching: Mapping[Node, Sequence[Node]]) -> list[Node]:
+    """In the graph's order, so that each happens in its own mode."""
+    nodes = []
+    for node in region.nodes:
+        nodes += [node] if node.op == GRAD_MODE or node in region.afterwards else []
+        nodes += [*attaching.get(node, ()), *region.extras.get(node, ())]
+    return without_idle_modes(nodes)
 
 
 def _visible(region: TrainingRegion) -> dict[Var, Value]:
@@ -84,7 +93,7 @@ class _Forward:
         self._program, self._call = program, bind_program(program, len(region.numbers))
         self._first_tensor = len(program.size_names) + len(region.numbers)
         self._outputs = len(region.outputs)
-        self._pack_hook = bridge.pack_hook()
+        self._pack_hook = engine.pack_hook()
 
     def __call__(self, *args: Any) -> tuple[Any, ...] | None:
         # Hooks on saved tensors count and order them, so they must see the ones that eager saves.

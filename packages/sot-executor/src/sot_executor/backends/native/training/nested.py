@@ -5,11 +5,11 @@ from __future__ import annotations
 import paddle
 from paddle.base import core
 
-from sot_executor.backends import bridge
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import hint
+from sot_executor.ops import engine
 from sot_executor.ops.gradients import GRAD
 from sot_kernels.autodiff import history
 
@@ -47,9 +47,9 @@ def _with_a_past(graph: FunctionGraph) -> set[Var]:
 def _has_paddles_edges(graph: FunctionGraph, region: TrainingRegion, grad_enabled: bool) -> bool:
     """Paddle's nodes for gradients give zeros where we might give None, and some have no derivative. So ask them."""
     results = [var for var in region.escaping if not var.stop_gradient]
-    if not results:
+    if not region.pieces:
         return True
-    if core.eager._is_run_in_backward() or bridge.pack_hook():  # the engine is busy, or the trial would be seen
+    if core.eager._is_run_in_backward() or engine.pack_hook():  # the engine is busy, or the trial would be seen
         return False
     symbols = [name for name in graph.inputs if isinstance(name, Symbol)]
     names: list[Input] = [*symbols, *region.tensors]
