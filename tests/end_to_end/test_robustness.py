@@ -75,9 +75,11 @@ def test_ctrl_c_during_translation_leaves_the_process_usable(delay):
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, delay)
+            # Again later, since CPython drops an interrupt that lands in a callback of the garbage collector.
+            signal.setitimer(signal.ITIMER_REAL, delay, 5)
             fast(paddle.zeros([1]), 10**9)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert paddle.is_grad_enabled()
     assert [fast(paddle.zeros([1]), 3).item() for _ in range(2)] == [3, 3]
