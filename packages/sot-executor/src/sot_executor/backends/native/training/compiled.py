@@ -13,7 +13,7 @@ from sot_executor.backends import bridge
 from sot_executor.backends.bridge import Tensor
 from sot_executor.backends.native.aliases import Alias
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
-from sot_executor.backends.native.regions import GRAD_MODE, Region, without_idle_modes
+from sot_executor.backends.native.regions import Region, without_idle_modes
 from sot_executor.backends.native.training.builder import Piece, TrainingRegion
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.graph import Node, Var
@@ -55,7 +55,7 @@ def _afterwards(region: TrainingRegion, attaching: Mapping[Node, Sequence[Node]]
     """In the graph's order, so that each happens in its own mode."""
     nodes = []
     for node in region.nodes:
-        nodes += [node] if node.op == GRAD_MODE or node in region.afterwards else []
+        nodes += [node] if node.stateful or node in region.afterwards else []
         nodes += [*attaching.get(node, ()), *region.extras.get(node, ())]
     return without_idle_modes(nodes)
 
