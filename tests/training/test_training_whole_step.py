@@ -63,7 +63,7 @@ class Trainer:
 
     def state(self):
         saved = [x for x in self.optimizer.state_dict().values() if isinstance(x, paddle.Tensor)]
-        marks = [engine.state_of(engine.node_of(x)) for x in self.parameters]
+        marks = [engine.state_of(x) for x in self.parameters]
         return [*self.model.state_dict().values(), *(x.grad for x in self.parameters), *saved, marks, self.log]
 
 

@@ -127,7 +127,7 @@ struct Step {
     Py_ssize_t number;
     int *operands;              /* registers that earlier steps have filled */
     int count;
-    uint64_t seen_version;      /* of the dict that this step last read */
+    uint64_t seen_version;      /* of the dict or class last read */
     PyObject *seen_item;        /* borrowed from it, at that version only */
 };
 

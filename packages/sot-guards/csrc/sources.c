@@ -144,11 +144,41 @@ read_lookup(const Step *step, const Frame *frame)
     return dict_item(base, operand(step, frame, 1));
 }
 
+/* Borrowed; NULL, with no exception, if the class has no such attribute. A
+   class's tag is never reused, and is zeroed if it or a base changes. */
+static inline PyObject *
+remembered_member(Step *step, PyTypeObject *type)
+{
+    if (type->tp_version_tag == 0 || type->tp_version_tag != step->seen_version)
+    {
+        step->seen_item = _PyType_Lookup(type, step->payload);
+        step->seen_version = type->tp_version_tag;
+    }
+    return step->seen_item;
+}
+
+static inline PyObject *
+generic_attribute(Step *step, PyObject *object)
+{
+    PyObject *member = remembered_member(step, Py_TYPE(object));
+    /* These take precedence over the instance's dict, and nearly every guard
+       on an attribute reads one. */
+    if (member != NULL && (Py_IS_TYPE(member, &PyGetSetDescr_Type)
+                           || Py_IS_TYPE(member, &PyMemberDescr_Type)))
+    {
+        Py_INCREF(member);      /* a getter may change the class */
+        PyObject *value = Py_TYPE(member)->tp_descr_get(
+            member, object, (PyObject *)Py_TYPE(object));
+        Py_DECREF(member);
+        return value;
+    }
+    return PyObject_GenericGetAttr(object, step->payload);
+}
+
 static PyObject *
 read_attr(const Step *step, const Frame *frame)
 {
-    PyObject *value = PyObject_GenericGetAttr(operand(step, frame, 0),
-                                              step->payload);
+    PyObject *value = generic_attribute((Step *)step, operand(step, frame, 0));
     if (value == NULL && PyErr_ExceptionMatches(PyExc_AttributeError)) {
         PyErr_Clear();
         return Py_NewRef(missing);
@@ -163,7 +193,7 @@ read_class_attr(const Step *step, const Frame *frame)
     if (!PyType_Check(base)) {
         return wrong_type(base, "a class");
     }
-    PyObject *value = _PyType_Lookup((PyTypeObject *)base, step->payload);
+    PyObject *value = remembered_member((Step *)step, (PyTypeObject *)base);
     return Py_NewRef(value != NULL ? value : missing);
 }
 

@@ -51,7 +51,7 @@ def grad(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
         raise opaque(paddle.grad)
 
     leaves = _leaves(t, "`paddle.grad`", outputs)
-    if any(slots.state_of(t, x) == engine.HOOKED for x in leaves if any(x is other for other in inputs)):
+    if any(slots.is_hooked(t, x) for x in leaves if any(x is other for other in inputs)):
         raise reasons.OPAQUE_OBJECT(what="`paddle.grad` for a tensor that has a hook")
     flags = [given.get(name, const(False)) for name in ("create_graph", "allow_unused")]
     return record(t, GRAD, partial_gradients, (*(new_list(t, some) for some in (inputs, outputs, seeds)), *flags))
@@ -65,23 +65,22 @@ def backward(t: Trace, tensors: Value, given: Value, retain_graph: Value, pictur
         raise opaque(core.eager.run_backward)
     leaves = [(x, slots.slot_of(t, x)) for x in _leaves(t, "`backward`", roots)]
     obstacles = {
-        "through two names of one leaf": len({id(slot) for _, slot in leaves}) < len(leaves),
         "of a leaf": any(root.obj.is_leaf for root in roots),
-        "with a hook": any(slot.state == engine.HOOKED for _, slot in leaves) or slots.has_global_hooks(t),
+        "with a hook": any(slot.state & engine.HOOKED for _, slot in leaves) or slots.has_global_hooks(t),
         "with a sparse gradient": any(node.op == "embedding" and node.args[3] is not False for node in t.tape.nodes),
     }
     if obstacle := next((text for text, applies in obstacles.items() if applies), None):
         raise reasons.OPAQUE_OBJECT(what=f"`backward` {obstacle}")
 
-    filled = [(x, slot.gradient) for x, slot in leaves if slot.gradient and slot.state == engine.PLAIN]
-    vacant = [(x, slot) for x, slot in leaves if not slot.gradient or slot.state == engine.STALE]
+    filled = [(x, slot.gradient) for x, slot in leaves if slot.gradient and not slot.state & engine.STALE]
+    vacant = [(x, slot) for x, slot in leaves if not slot.gradient or slot.state & engine.STALE]
     lists = ([x for x, _ in vacant], [x for x, _ in filled], [total for _, total in filled], roots, seeds)
     found = record(t, BACKWARD, run_backward, (*(new_list(t, some) for some in lists), retain_graph))
     t.tape.wrote_input = True
     for (leaf, slot), gradient in zip(vacant, items(t, found), strict=True):
-        slot.was_absent = not slot.gradient and slot.state == engine.PLAIN
+        slot.was_absent = not slot.state
         slot.gradient = None if gradient.obj is None else gradient
-        slot.state = engine.state_of(engine.node_of(leaf.obj))
+        slot.state = engine.state_of(leaf.obj)
     return const(None)
 
 

@@ -18,14 +18,19 @@ from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import opaque
 from sot_executor.vm.registry import models, readers
+from sot_guards import Call, Equals, Guard
 
 _MEMBERS = vars(paddle.Tensor)
 _gradient_of = _MEMBERS["_grad_ivar"]
 
 
-def state_of(t: Trace, leaf: Value) -> str:
+def is_hooked(t: Trace, leaf: Value) -> bool:
     _require_engine()
-    return engine.PLAIN if leaf.is_fresh else str(t.pin(t.query(engine.state_of, t.query(engine.node_of, leaf))))
+    return not leaf.is_fresh and bool(t.pin(t.query(_is_hooked, leaf)))
+
+
+def _is_hooked(leaf: paddle.Tensor) -> bool:
+    return bool(engine.state_of(leaf) & engine.HOOKED)
 
 
 def has_global_hooks(t: Trace) -> bool:
@@ -39,25 +44,31 @@ def _require_engine() -> None:
 
 
 def slot_of(t: Trace, leaf: Value) -> Slot:
-    key = _key(t, leaf)
-    if key not in t.tape.slots:
-        if leaf.is_fresh:
-            t.tape.slots[key] = Slot()
-        elif t.is_edited(leaf) or t.query(engine.node_of, leaf).obj is None:
-            raise reasons.OPAQUE_OBJECT(what="the gradient of an input that has only just come to need one")
-        else:
-            t.tape.slots[key] = Slot(_given_gradient(t, leaf), state_of(t, leaf))
-    return t.tape.slots[key]
+    _require_engine()
+    tape, key = t.tape, leaf.parts if leaf.is_fresh else leaf
+    if key not in tape.slots and leaf.is_fresh:
+        tape.slots[key] = Slot()
+    elif key not in tape.slots:
+        if t.is_edited(leaf):
+            raise reasons.OPAQUE_OBJECT(what="the gradient of an input that this graph has changed")
+        node = leaf.obj.grad_fn
+        if node is not None and tape.leaves_by_node.setdefault(node, leaf) is not leaf:
+            raise reasons.OPAQUE_OBJECT(what="two tensors that have one gradient")
+        state = tape.given_states[leaf] = engine.state_of(leaf.obj)
+        tape.slots[key] = Slot(_given_gradient(t, leaf) if state & engine.FILLED else None, state)
+        t.assume_last(_states_are_as_given)
+    return tape.slots[key]
 
 
-def _key(t: Trace, tensor: Value) -> object:
-    """Two objects may be one tensor to autograd, and then they have one node."""
+def _states_are_as_given(t: Trace) -> Guard:
+    given = t.tape.given_states
+    return Equals(Call(engine.states_of, tuple(leaf.source for leaf in given)), tuple(given.values()))
+
+
+def _is_leaf(t: Trace, tensor: Value) -> bool:
     if tensor.is_fresh:
-        return tensor.parts
-    node = t.query(engine.node_of, tensor)
-    if not t.is_(node, None):
-        t.rely_on_identity(node)
-    return node
+        return tensor.parts.var in t.tape.new_leaves
+    return bool(t.pin(fields.get(t, tensor, "is_leaf")))
 
 
 def _given_gradient(t: Trace, tensor: Value) -> Value | None:
@@ -69,8 +80,8 @@ def _given_gradient(t: Trace, tensor: Value) -> Value | None:
 @models(_gradient_of)
 def gradient(t: Trace, tensor: Value, /) -> Value:
     t.tape.read_gradient = True
-    if t.tape.slots and (slot := t.tape.slots.get(_key(t, tensor))):
-        return slot.gradient or const(None)
+    if t.tape.slots and _is_leaf(t, tensor):
+        return slot_of(t, tensor).gradient or const(None)
     if not (tensor.is_fresh or t.is_edited(tensor)):
         return _given_gradient(t, tensor) or const(None)
     if tensor.is_fresh and tensor_ref(t, tensor) and _gradient_of(tensor.obj) is None:
@@ -81,8 +92,7 @@ def gradient(t: Trace, tensor: Value, /) -> Value:
 @models(_MEMBERS["clear_gradient"])
 def clear(t: Trace, leaf: Value, set_to_zero: Value | None = None, /) -> Value:
     set_to_zero = set_to_zero or const(True)
-    is_leaf = leaf.parts.var in t.tape.new_leaves if leaf.is_fresh else t.pin(fields.get(t, leaf, "is_leaf"))
-    if not is_leaf or t.type_of(set_to_zero) is not bool:
+    if not _is_leaf(t, leaf) or t.type_of(set_to_zero) is not bool:
         raise opaque(_MEMBERS["clear_gradient"])
     slot, tape = slot_of(t, leaf), t.tape
     if slot.gradient is None:
@@ -91,8 +101,5 @@ def clear(t: Trace, leaf: Value, set_to_zero: Value | None = None, /) -> Value:
     is_first = not tape.read_gradient and all(node.stateful or node.op == CLEAR for node in tape.nodes)
     record(t, CLEAR, clear_gradient, (leaf, slot.gradient, set_to_zero, const(slot.was_absent)))
     tape.wrote_input, slot.was_absent = not is_first, False
-    if not t.pin(set_to_zero):
-        slot.gradient = None
-    elif slot.state == engine.PLAIN:
-        slot.state = engine.STALE
+    slot.gradient, slot.state = slot.gradient if t.pin(set_to_zero) else None, engine.state_of(leaf.obj)
     return const(None)

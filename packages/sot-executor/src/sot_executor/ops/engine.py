@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from typing import Any
+from typing import Any, cast
 
 import paddle
 from paddle.base import libpaddle
@@ -18,23 +18,39 @@ _CONTROLLER = "_ZN3egr10Controller11controller_E"
 _PACK_HOOK = "_ZZN3egr17SavedTensorsHooks11GetInstanceEvE8instance"  # the first word is null while there is none
 
 # Positions in words. A vector is its start and then its end.
+_META, _NODE = 4, 3  # in a tensor, and in its meta
 _HOOK_COUNT, _FLAGS, _REDUCE_HOOKS = 100, 114, 117  # in a leaf's node
 _FINAL_HOOKS = 14  # in the controller
-_STALE = 0xFF00
+_STALE_FLAG = 0xFF00
 
-PLAIN, STALE, HOOKED = "plain", "stale", "hooked"
+# The bits of a leaf's state.
+HOOKED = 1
+FILLED = 2  # it has a gradient
+STALE = 4  # `clear_gradient` has zeroed that, and the next one replaces it
 
-node_of = vars(paddle.Tensor)["grad_fn"].__get__
+_gradient_of = vars(paddle.Tensor)["_grad_ivar"]
 
 
-def state_of(node: Any) -> str:
-    """Of a leaf. A stale gradient has been zeroed by `clear_gradient`, and the next one replaces it."""
-    if node is None:
-        return PLAIN
-    words, at = _memory(), node.node_ptr() // 8 - 1
-    if words[at + _HOOK_COUNT] or words[at + _REDUCE_HOOKS] != words[at + _REDUCE_HOOKS + 1]:
-        return HOOKED
-    return STALE if words[at + _FLAGS] & _STALE else PLAIN
+def states_of(*leaves: Any) -> tuple[int, ...] | None:
+    """None if two of them are one tensor to autograd. Guards call this, so it is written for speed."""
+    words, states, nodes = _memory(), [], set()
+    for leaf in leaves:
+        state = 0 if _gradient_of(leaf) is None else FILLED  # and it is a tensor, or this has raised
+        meta = words[(id(leaf) >> 3) + (_META - 1)]
+        node = meta and words[(meta >> 3) + (_NODE - 1)] >> 3
+        if node:
+            at = node - 1
+            if words[at + _HOOK_COUNT] or words[at + _REDUCE_HOOKS] != words[at + _REDUCE_HOOKS + 1]:
+                state |= HOOKED
+            if words[at + _FLAGS] & _STALE_FLAG:
+                state |= STALE
+        states.append(state)
+        nodes.add(node or -len(states))
+    return tuple(states) if len(nodes) == len(states) else None
+
+
+def state_of(leaf: Any) -> int:
+    return cast(tuple[int], states_of(leaf))[0]
 
 
 def has_global_hooks() -> bool:
@@ -51,22 +67,22 @@ def pack_hook() -> ctypes.c_void_p | None:
 
 @functools.cache
 def is_readable() -> bool:
-    """Whether `state_of` and `has_global_hooks` may be called."""
+    """Whether `states_of` and `has_global_hooks` may be called."""
     if not _VERSION.startswith(("3.2.", "3.3.")) or sys.platform != "linux":
         return False
     leaf: Any = paddle._C_ops.full([1], 0, paddle.float32, paddle.CPUPlace())
     gradient, leaf.stop_gradient = leaf.clone(), False
     leaf.grad_ = gradient
     trials = [
-        (lambda: leaf.clear_gradient(True), STALE),
-        (leaf._unset_fake_empty, PLAIN),
-        (lambda: leaf._register_grad_hook(print), HOOKED),
-        (lambda: leaf._remove_grad_hook(0), PLAIN),
-        (lambda: leaf._register_backward_hook(print), HOOKED),
+        (lambda: leaf.clear_gradient(True), FILLED | STALE),
+        (leaf._unset_fake_empty, FILLED),
+        (lambda: leaf._register_grad_hook(print), FILLED | HOOKED),
+        (lambda: leaf._remove_grad_hook(0), FILLED),
+        (lambda: leaf._register_backward_hook(print), FILLED | HOOKED),
     ]
     for change, expected in trials:
         change()
-        if state_of(node_of(leaf)) != expected:
+        if state_of(leaf) != expected:
             return False
     return bool(_exported(_CONTROLLER)) and _exported(_PACK_HOOK) is not None
 

@@ -28,8 +28,8 @@ class Slot:
     """Where a leaf keeps its gradient."""
 
     gradient: Value | None = None
-    state: str = "plain"  # see `ops.engine`
-    was_absent: bool = False  # it was plain and empty until a backward pass of this graph
+    state: int = 0  # see `ops.engine`
+    was_absent: bool = False  # its state was 0 until a backward pass of this graph
 
 
 class Tape:
@@ -40,7 +40,9 @@ class Tape:
         self.contents: dict[Var | Opaque, Contents] = {}
         self.own_arrays: set[Source] = set()  # those that no array from outside went into
         self.serials = itertools.count()  # for telling apart equal calls that the guards make
-        self.slots: dict[object, Slot] = {}  # those that the graph changes
+        self.slots: dict[object, Slot] = {}  # from when the graph first changes one
+        self.given_states: dict[Value, int] = {}  # of the inputs among their leaves, before the call
+        self.leaves_by_node: dict[object, Value] = {}
         self.new_leaves: weakref.WeakValueDictionary[Var, Value] = weakref.WeakValueDictionary()
         self.read_gradient = False
         self.wrote_input = False

@@ -52,6 +52,7 @@ class Trace:
         self._assumed: set[Guard] = set()
         self._ranked: dict[Source, list[int]] = {}
         self._ahead: dict[int, Guard] = {}  # by the position of the guard that each goes before
+        self._last: dict[Callable[[Trace], Guard], None] = {}
         self._by_source: dict[Source, Value] = {}
         self._by_identity: dict[int, Value] = {}
         self._edited: dict[int, Value] = {}
@@ -83,9 +84,13 @@ class Trace:
         """For a guard that must be tested before the first one on `source`."""
         self._ahead[self._ranked[source][0]] = guard
 
+    def assume_last(self, make: Callable[[Trace], Guard]) -> None:
+        """For one guard on many things, which are known only when the trace is over."""
+        self._last[make] = None
+
     def guards(self) -> list[Guard]:
         """All that was assumed, and that no change would have been seen through another name."""
-        guards = [*self._guards, *self._no_new_aliases()]
+        guards = [*self._guards, *self._no_new_aliases(), *(make(self) for make in self._last)]
         for position in sorted(self._ahead, reverse=True):
             guards.insert(position, self._ahead[position])
         return guards
