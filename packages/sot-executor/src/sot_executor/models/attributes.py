@@ -89,8 +89,13 @@ def _bases_after(start: type, after: type) -> tuple[type, ...]:
 
 
 def _inherited_after(start: type, after: type, name: str) -> Any:
-    namespaces = map(cpython.namespace_of, _bases_after(start, after))
-    return next((namespace[name] for namespace in namespaces if name in namespace), MISSING)
+    """Guards call this, so it is written for speed."""
+    is_past = False
+    for cls in cpython.mro_of(start):
+        if is_past and name in (namespace := cpython.namespace_of(cls)):
+            return namespace[name]
+        is_past = is_past or cls is after
+    return MISSING
 
 
 _GETTERS: dict[type, Getter] = {

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
+from collections.abc import Callable
 from typing import Any, cast
 
 import paddle
@@ -16,12 +18,22 @@ from paddle.base import libpaddle
 _VERSION = paddle.version.full_version
 _CONTROLLER = "_ZN3egr10Controller11controller_E"
 _PACK_HOOK = "_ZZN3egr17SavedTensorsHooks11GetInstanceEvE8instance"  # the first word is null while there is none
+_FIRST_ADDRESS = 8  # a buffer cannot start at null
 
-# Positions in words. A vector is its start and then its end.
-_META, _NODE = 4, 3  # in a tensor, and in its meta
-_HOOK_COUNT, _FLAGS, _REDUCE_HOOKS = 100, 114, 117  # in a leaf's node
-_FINAL_HOOKS = 14  # in the controller
-_STALE_FLAG = 0xFF00
+
+def _reader(fields: dict[int, str]) -> Callable[[memoryview, int], tuple[Any, ...]]:
+    """For the fields, by offset, of an object at an address in `_memory()`."""
+    layout = "="
+    for offset, code in fields.items():
+        layout += f"{offset - _FIRST_ADDRESS - struct.calcsize(layout)}x{code}"
+    return struct.Struct(layout).unpack_from
+
+
+# A vector is its start and then its end.
+_meta_of = _reader({32: "Q"})  # of a tensor
+_node_of = _reader({24: "Q"})  # of its meta
+_fields_of = _reader({800: "Q", 913: "?", 936: "2Q"})  # of a leaf's node: how many hooks, staleness, the reduce hooks
+_final_hooks_of = _reader({112: "2Q"})  # of the controller
 
 # The bits of a leaf's state.
 HOOKED = 1
@@ -33,19 +45,18 @@ _gradient_of = vars(paddle.Tensor)["_grad_ivar"]
 
 def states_of(*leaves: Any) -> tuple[int, ...] | None:
     """None if two of them are one tensor to autograd. Guards call this, so it is written for speed."""
-    words, states, nodes = _memory(), [], set()
+    memory, states, nodes = _memory(), [], set()
     for leaf in leaves:
         state = 0 if _gradient_of(leaf) is None else FILLED  # and it is a tensor, or this has raised
-        meta = words[(id(leaf) >> 3) + (_META - 1)]
-        node = meta and words[(meta >> 3) + (_NODE - 1)] >> 3
-        if node:
-            at = node - 1
-            if words[at + _HOOK_COUNT] or words[at + _REDUCE_HOOKS] != words[at + _REDUCE_HOOKS + 1]:
+        (meta,) = _meta_of(memory, id(leaf))
+        if node := meta and _node_of(memory, meta)[0]:
+            hooks, is_stale, start, end = _fields_of(memory, node)
+            if hooks or start != end:
                 state |= HOOKED
-            if words[at + _FLAGS] & _STALE_FLAG:
+            if is_stale:
                 state |= STALE
         states.append(state)
-        nodes.add(node or -len(states))
+        nodes.add(node or len(states))
     return tuple(states) if len(nodes) == len(states) else None
 
 
@@ -56,8 +67,8 @@ def state_of(leaf: Any) -> int:
 def has_global_hooks() -> bool:
     """Whether a backward pass would call a hook that belongs to no tensor."""
     controller: Any = _exported(_CONTROLLER)
-    words, at = _memory(), controller.value // 8 - 1 + _FINAL_HOOKS
-    return words[at] != words[at + 1] or bool(_exported(_PACK_HOOK))
+    start, end = _final_hooks_of(_memory(), controller.value)
+    return start != end or bool(_exported(_PACK_HOOK))
 
 
 def pack_hook() -> ctypes.c_void_p | None:
@@ -97,5 +108,4 @@ def _exported(name: str) -> ctypes.c_void_p | None:
 
 @functools.cache
 def _memory() -> memoryview:
-    """Every word but the first, since a buffer cannot start at null. Nothing else reads one as fast."""
-    return memoryview((ctypes.c_char * (1 << 56)).from_address(8)).cast("B").cast("Q").toreadonly()
+    return memoryview((ctypes.c_char * (1 << 56)).from_address(_FIRST_ADDRESS)).toreadonly()
