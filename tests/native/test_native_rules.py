@@ -137,7 +137,8 @@ def test_products_and_norms(compiled, dtype):
         norms = F.layer_norm(x, [20], v, v), F.layer_norm(x, [7, 20]), F.batch_norm(channels, v, v * v + 1, v, v)
         groups = F.group_norm(channels, 5, weight=v, bias=v), F.instance_norm(channels, weight=v, bias=v)
         groups += F.prelu(channels, v), F.prelu(x, v, "NLC"), paddle._C_ops.swiglu(x, x + 1)
-        return products, norms, groups, paddle.matmul(w, channels, True), F.dropout(x, 0.5, training=False)
+        dropouts = [F.dropout(x, 0.3, training=False, mode=mode) for mode in ("upscale_in_train", "downscale_in_infer")]
+        return products, norms, groups, paddle.matmul(w, channels, True), dropouts
 
     arrays = normal(2, 7, 20, dtype=dtype), normal(20, 20, dtype=dtype), normal(20, dtype=dtype)
     check_all_native(compiled, function, *arrays, atol=200 * np.finfo(dtype).eps)

@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import re
 import warnings
 
 import numpy as np
@@ -226,11 +227,13 @@ class Audit:
 
 
 class Comparison:
-    """`Layer(...) <- arguments`, or an expression. With SOT_BACKEND set, that backend replaces the audit."""
+    """An expression, `Layer(...) <- arguments`, or `Layer(...) => an expression of layer`.
+
+    With SOT_BACKEND set, that backend replaces the audit.
+    """
 
     def __init__(self, text, **options):
-        constructor, _, expression = text.rpartition(" <- ")
-        expression = f"layer({expression})" if constructor else expression
+        constructor, _, expression = re.sub(" <- (.*)", r" => layer(\1)", text).rpartition(" => ")
         self.names = [name for name in compile(expression, "<case>", "eval").co_names if name in MAKERS]
         source = f"lambda layer, {', '.join(self.names)}: with_shapes(({expression}))"
         self.eager = eval(source, {**NAMESPACE, "with_shapes": with_shapes})

@@ -59,15 +59,16 @@ def test_same_as_eager(compare, case, symbolic_gradients):
 def test_covers_400_functions():
     owners = {"paddle": paddle, "F": paddle.nn.functional, "linalg": paddle.linalg}
     calls = {call for case in CASES for call in re.findall(r"(\w+)\.(\w+)\(", case)}
-    assert sum(hasattr(owners.get(owner, paddle.Tensor), name) for owner, name in calls) >= 400
+    functions = {getattr(owners.get(owner, paddle.Tensor), name, None) for owner, name in calls}
+    assert len(functions - {None}) >= 400
 
 
 @pytest.mark.skipif(OLD_PADDLE, reason="the cases are written for the layers of Paddle 3.3")
 def test_covers_every_layer():
-    containers = {"Layer", "LayerDict", "LayerList", "ParameterDict", "ParameterList", "RNNCellBase"}
+    abstract = {"Layer", "RNNCellBase"}
     need_a_gpu = {"SyncBatchNorm"}
     used = {getattr(paddle.nn, name, None) for case in CASES for name in re.findall(r"(\w+)\(", case)}
-    used |= {getattr(paddle.nn, name) for name in containers | need_a_gpu}
-    members = {name: getattr(paddle.nn, name) for name in paddle.nn.__all__}
+    used |= {getattr(paddle.nn, name) for name in abstract | need_a_gpu}
+    members = vars(paddle.nn)
     layers = {name: cls for name, cls in members.items() if isinstance(cls, type) and issubclass(cls, paddle.nn.Layer)}
     assert [name for name, cls in layers.items() if cls not in used] == []

@@ -17,7 +17,7 @@ from sot_executor.graph import Poly, Size, Symbol
 from sot_executor.graph.sizes import exact_quotient, hint, split_multiples, terms_of
 from sot_executor.trace.atoms import NUMPY_SCALARS
 from sot_executor.trace.value import Value, const
-from sot_guards import Call, Constant, Equals, Guard, Is, Source, TypeIs
+from sot_guards import Call, Constant, Dimension, Equals, Guard, Is, Source, TypeIs
 
 MAX_DEPTH = 50  # of one expression; a value that was computed in more steps is specialised
 _MAX_TERMS = 8
@@ -218,6 +218,13 @@ class Symbols:
             for symbol in size.symbols():
                 self.equal(Poly.of(symbol), int(symbol.hint))
         return hint(size)
+
+    def setting(self, size: Size) -> Size:
+        """For what kernels need as a constant: it is static if only `dynamic=True` has made it symbolic."""
+        size = self.simplify(size)
+        sources = [self.sources[symbol] for symbol in size.symbols()] if isinstance(size, Poly) else []
+        is_plain = self._dynamic and not any(isinstance(source, (Dimension, Call)) for source in sources)
+        return self.static(size) if is_plain else size
 
     def fix_float(self, symbol: Symbol) -> None:
         self._assume(Equals(self.sources[symbol], symbol.hint))

@@ -21,7 +21,7 @@ def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
 def _why(node: Node) -> str:
     tensors = [name for name in (*node.operands(), *node.results()) if isinstance(name, Var)]
     reasons = {
-        "it is not on the CPU": any(var.device != "cpu" for var in tensors),
+        "it is not on the CPU": any(var.device != "cpu" and 0 not in var.shape for var in tensors),
         "it draws from Paddle's random generator": node.random,
         "the compiler has no rule for this op": node.op not in RULES,
         "its gradient is left to Paddle": any(not var.stop_gradient for var in node.results()),

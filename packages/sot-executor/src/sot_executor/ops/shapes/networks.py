@@ -101,6 +101,7 @@ def pool(
     s: Symbols, x: Var, window: Sizes, strides: Sizes, pads: Sizes, ceil: bool, exclusive: bool, layout: str, *rest: Any
 ) -> Shape:
     _, whole, adaptive, how, *_ = rest
+    window, strides, pads = ([s.setting(size) for size in sizes] for sizes in (window, strides, pads))
     channels, sizes = _image(x, layout)
     if whole or adaptive:
         return at_least(s, 1, _as_image(x, layout, channels, [1] * len(sizes) if whole else window))

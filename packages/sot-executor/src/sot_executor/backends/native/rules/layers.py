@@ -126,17 +126,17 @@ def batch_norm_for_inference(
 
 @lowers("dropout")
 def dropout_for_inference(
-    _: Context,
+    context: Context,
     x: Value,
     seed_tensor: None,
-    p: float,
+    p: Number,
     is_test: Literal[True],
-    mode: Literal["upscale_in_train"],
+    mode: Literal["upscale_in_train", "downgrade_in_infer"],
     seed: object,
     fix_seed: object,
     /,
 ) -> Value:
-    return x
+    return x if mode == "upscale_in_train" else x * ops.cast(1 - context.scalar(p, "float32"), x.dtype)
 
 
 @lowers(DROPOUT_BY_MASK)
