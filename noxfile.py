@@ -98,7 +98,9 @@ def dist(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Write the tables and the chart of docs/performance.md. Arguments go to benchmarks/performance.py."""
     install_tools(session, "bench")
-    install_project(session)
+    install_project(session, "pip")
+    if "libraries" in session.posargs:
+        install_libraries(session)
     session.run("python", "benchmarks/performance.py", *session.posargs)
 
 
@@ -106,10 +108,9 @@ def bench(session: nox.Session) -> None:
 def libraries(session: nox.Session) -> None:
     """Install published model libraries, then check and time their models. Arguments go to benchmarks/bench.py."""
     install_project(session, "pip")
-    folder = session.cache_dir / "libraries"
-    session.run("python", "benchmarks/thirdparty.py", folder)
+    install_libraries(session)
     options = ["--suite", "benchmarks/libraries", "--tuned", "--contenders", "eager,sot", *session.posargs]
-    session.run("python", "benchmarks/bench.py", *options, env={"MODEL_LIBRARIES": str(folder)})
+    session.run("python", "benchmarks/bench.py", *options)
 
 
 @nox.session(python=PYTHONS[0], default=False)
@@ -170,6 +171,12 @@ def install_project(session: nox.Session, *more: str) -> None:
     editable = [f"--editable={folder}" for folder in PROJECTS.values()]
     session.install(*(rebuilding() if session.venv_backend == "uv" else []), *editable, *more)
     session.env["SOT_CACHE_DIR"] = str(Path(session.bin).resolve().with_name("kernels"))
+
+
+def install_libraries(session: nox.Session) -> None:
+    """Install the published model libraries into a folder of their own, with the session's pip."""
+    session.env["MODEL_LIBRARIES"] = folder = str(session.cache_dir / "libraries")
+    session.run("python", "benchmarks/thirdparty.py", folder)
 
 
 def rebuilding() -> list[str]:

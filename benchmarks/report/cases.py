@@ -41,6 +41,18 @@ EXPORTED = {
 }
 TWINS = ("mlp_infer", "lstm_loop", "norm_gelu_residual", "resnet18")
 
+LIBRARIES = BENCHMARKS / "libraries"
+PUBLISHED = {
+    "nlp_ernie": 2,
+    "nlp_llama_decode": 4,
+    "nlp_llama_recompute": 1,
+    "seg_pp_liteseg": 1.8,
+    "det_pp_yoloe_train": 1.3,
+    "sci_navier_stokes": 2,
+}
+PUBLISHED_MEAN_TARGET = 2.5
+FURTHER = tuple(f"more_{name}" for name in "bert gpt t5 albert bisenet fast_scnn segformer lcnet swin deeponet".split())
+
 THREADED, THREADS_TARGET = ("resnet18", "resnet18_224", "bert_base_layer"), 1.6
 STARTED, EMPTY_CACHE_TARGET, FULL_CACHE_TARGET = "resnet18", 2, 0.5
 WEIGHED, MEMORY_TARGET = ("mobilenet_v3_small", "resnet18_224", "bert_base_layer", "convnet_train"), 1.2

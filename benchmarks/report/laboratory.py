@@ -63,12 +63,23 @@ class Laboratory:
         if new := [name for name in names if (name, setup) not in self._timings]:
             measured = self.run(probes.take_turns, new, setup.contenders, setup.threads, tuned=setup.tuned)
             for name, results in measured.items():
-                self.sot_failed |= "error" in results["sot"]
-                self.was_busy |= results["eager"].get("cpu_per_wall", 1) < _QUIET
+                self._note(results)
                 timings = {contender: result.get("ms", FAILED) for contender, result in results.items()}
                 self._timings[name, setup] = timings
                 self._timings.setdefault((name, Setup(threads=setup.threads, tuned=setup.tuned)), timings)
         return {name: self._timings[name, setup] for name in names}
+
+    def from_cold(self, name: str) -> dict[str, float]:
+        """One workload with a cache of its own: its times, sot's counters, and the seconds to steady state."""
+        cache = self.new_folder()
+        results = self.run(probes.take_turns, [name], Setup().contenders, 1, cache=cache)[name]
+        self._note(results)
+        found = {contender: result.get("ms", FAILED) for contender, result in results.items()}
+        if "error" in results["sot"]:
+            return found
+        warm = self.run(probes.seconds_to_steady_state, name, "sot", cache=cache)
+        self.sot_failed |= bool(results["sot"]["stats"]["internal_errors"])
+        return {**found, **results["sot"]["stats"], "cold": results["sot"]["ready_s"], "warm": warm}
 
     def has_torch(self) -> bool:
         return (
@@ -81,6 +92,10 @@ class Laboratory:
         with self._environment(tuned=True):
             subprocess.run([self.torch_python, "-m", "report.twins", folder], cwd=Path(__file__).parents[1], check=True)
         return json.loads((folder / "results.json").read_text())
+
+    def _note(self, results: dict[str, Any]) -> None:
+        self.sot_failed |= "error" in results["sot"]
+        self.was_busy |= results["eager"].get("cpu_per_wall", 1) < _QUIET
 
     @contextmanager
     def _environment(self, tuned: bool, cache: Path | None = None) -> Iterator[None]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import bench
 
-from report.cases import SUITES
+from report.cases import LIBRARIES, SUITES
 
 _MIB = 1024  # of the KiB that Linux reports
 
@@ -29,7 +29,7 @@ def write_bytecode() -> None:
 
 
 def load_workloads(threads: int = 1) -> None:
-    for folder in SUITES:
+    for folder in (*SUITES, LIBRARIES):  # a published model imports its library only when it is built
         bench.load_suite(folder, threads)
 
 

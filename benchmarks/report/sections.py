@@ -6,13 +6,13 @@ import os
 import platform
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 
 from report import cases, chart, peaks, probes
 from report.laboratory import Laboratory, Setup
-from report.page import at_least, at_most, figure, table, times
+from report.page import FAILED, at_least, at_most, figure, table, times
 from report.predictor import predictor_timings
 
 _CHART = "performance.svg"
@@ -99,6 +99,29 @@ def torch(lab: Laboratory) -> str:
     return table([f"PyTorch {twins['version']}", *headings], rows)
 
 
+def libraries(lab: Laboratory) -> str:
+    if "MODEL_LIBRARIES" not in os.environ:
+        raise SystemExit("set MODEL_LIBRARIES to a folder that benchmarks/thirdparty.py has filled")
+    found = {name: lab.from_cold(name) for name in (*cases.PUBLISHED, *cases.FURTHER)}
+    speedups = {name: each["eager"] / each["sot"] for name, each in found.items()}
+
+    def row(name: str) -> list[str | float]:
+        each = found[name]
+        counts = [str(each.get(key, "")) for key in ("translations", "graphs", "graph_breaks")]
+        verdict = at_least(speedups[name], cases.PUBLISHED.get(name))
+        starts = [each.get(key, FAILED) for key in ("cold", "warm")]
+        return [name, *counts, each["eager"], each["sot"], times(speedups[name]), verdict, *starts]
+
+    def mean(label: str, names: Iterable[str], target: float | None) -> list[str | float]:
+        ratio = statistics.geometric_mean(speedups[name] for name in names)
+        return [label, *[""] * 5, times(ratio), at_least(ratio, target), "", ""]
+
+    headings = ["", "translations", "graphs", "breaks", "eager ms", "sot ms", "speed-up", "target"]
+    headings += ["steady after, s", "with a full cache, s"]
+    rows = [*map(row, cases.PUBLISHED), mean("**mean of the six**", cases.PUBLISHED, cases.PUBLISHED_MEAN_TARGET)]
+    return table(headings, [*rows, *map(row, cases.FURTHER), mean("**mean of the ten**", cases.FURTHER, None)])
+
+
 def limits(lab: Laboratory) -> str:
     rows = []
     for work, unit, peak in (
@@ -164,8 +187,6 @@ def memory(lab: Laboratory) -> str:
     return table(["MiB", "Paddle alone", "eager", "sot", "of which fixed", "the rest, of eager's", "target"], rows)
 
 
-SECTIONS: dict[str, Callable[[Laboratory], str]] = {
-    section.__name__: section
-    for section in (workloads, full_size, inference, limits, threads, overhead, startup, scaling, memory, torch)
-}
-ON_REQUEST = ("torch",)
+_ALWAYS = (workloads, full_size, inference, limits, threads, overhead, startup, scaling, memory)
+SECTIONS: dict[str, Callable[[Laboratory], str]] = {each.__name__: each for each in (*_ALWAYS, libraries, torch)}
+ON_REQUEST = ("libraries", "torch")

@@ -74,3 +74,19 @@ def test_a_failure_of_sot_meets_no_target(report, tmp_path, monkeypatch):
     text = report.sections.workloads(laboratory(tmp_path, mlp_infer={"sot": math.nan}))
     for label in ("mlp_infer", "**geometric mean**"):
         assert cells(text, label)[-3:-1] == ["failed", "≥ 8x, **missed**"]
+
+
+def test_published_models(report, monkeypatch):
+    usual = {"eager": 6.0, "sot": 2.0, "translations": 3, "graphs": 2, "graph_breaks": 0, "cold": 4.5, "warm": 1.25}
+    failed = {"eager": 6.0, "sot": math.nan}
+    lab = SimpleNamespace(from_cold=lambda name: failed if name == "more_t5" else usual)
+    monkeypatch.delenv("MODEL_LIBRARIES", raising=False)
+    with pytest.raises(SystemExit, match="MODEL_LIBRARIES"):
+        report.sections.libraries(lab)
+    monkeypatch.setenv("MODEL_LIBRARIES", "anywhere")
+    text = report.sections.libraries(lab)
+    assert cells(text, "nlp_ernie") == ["3", "2", "0", "6.00", "2.00", "3.00x", "≥ 2x, met", "4.50", "1.25"]
+    assert cells(text, "nlp_llama_decode")[6] == "≥ 4x, **missed**"
+    assert cells(text, "more_t5") == ["", "", "", "6.00", "failed", "failed", "", "failed", "failed"]
+    assert cells(text, "**mean of the six**")[5:7] == ["3.00x", "≥ 2.5x, met"]
+    assert cells(text, "**mean of the ten**")[5] == "failed"
