@@ -11,9 +11,9 @@ from paddle import Tensor, nn
 import sot
 
 FEATURES, WIDTH, CLASSES, BATCH = 32, 64, 10, 256
-WARM_UP = 2  # the first call is traced, and the second is compiled
+WARM_UP = 3  # the first call creates the optimizer's state, the second is traced, and the third is compiled
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Step = Callable[[Tensor, Tensor], Tensor]
 
 
 class Block(nn.Layer):
@@ -25,23 +25,28 @@ class Block(nn.Layer):
         return x + self.down(F.gelu(self.up(self.norm(x))))
 
 
-def train(wrap: Callable[[Loss], Loss], steps: int) -> tuple[list[float], float, float]:
+def train(wrap: Callable[[Step], Step], steps: int) -> tuple[list[float], float, float]:
     """The loss at each step, the seconds that the warm-up took, and the seconds for the rest."""
     paddle.seed(0)
     teacher = paddle.randn([FEATURES, CLASSES])
     batches = [paddle.randn([BATCH, FEATURES]) for _ in range(steps)]
     data = [(x, (paddle.sin(x) @ teacher).argmax(axis=-1)) for x in batches]
     model = nn.Sequential(nn.Linear(FEATURES, WIDTH), Block(), Block(), nn.Linear(WIDTH, CLASSES))
-    optimizer = paddle.optimizer.Momentum(0.02, parameters=model.parameters())
-    loss_of = wrap(lambda x, labels: F.cross_entropy(model(x), labels))
+    schedule = paddle.optimizer.lr.CosineAnnealingDecay(0.003, steps)
+    optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1.0))
 
-    losses, clock = [], [time.perf_counter()]
-    for x, labels in data:
-        loss = loss_of(x, labels)
+    @wrap
+    def step(x: Tensor, labels: Tensor) -> Tensor:
+        loss = F.cross_entropy(model(x), labels)
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
-        losses.append(loss.item())
+        return loss
+
+    losses, clock = [], [time.perf_counter()]
+    for x, labels in data:
+        losses.append(step(x, labels).item())
+        schedule.step()
         clock.append(time.perf_counter())
     return losses, clock[WARM_UP] - clock[0], clock[-1] - clock[WARM_UP]
 

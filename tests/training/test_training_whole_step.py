@@ -263,14 +263,16 @@ def test_derivatives_in_the_loss():
     def step(self, x, y):
         x = x.detach()
         x.stop_gradient = False
-        (slope,) = paddle.grad(self.model(x).sum(), x, create_graph=True)
-        slope.square().mean().backward()
+        value = self.model(x).sum()
+        (slope,) = paddle.grad(value, x, create_graph=True)
+        (slope + value).square().mean().backward()
         self.optimizer.step()
         self.optimizer.clear_grad()
         return x.grad
 
     report, stats = train(step)
     assert (report.breaks, stats.graphs) == ([], 1)
+    assert "left to Paddle" not in str(report) or not COMPILES
 
 
 def test_a_history_may_pass_through_a_write():

@@ -9,6 +9,7 @@ from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.layers import DROPOUT_BY_MASK
 from sot_executor.backends.native.training.planning import plan
 from sot_executor.graph import FunctionGraph, Node, Var
+from sot_executor.ops.gradients import BACKWARD, CLEAR
 
 
 def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
@@ -23,6 +24,8 @@ def _why(node: Node) -> str:
     reasons = {
         "it is not on the CPU": any(var.device != "cpu" and 0 not in var.shape for var in tensors),
         "it draws from Paddle's random generator": node.random,
+        "it goes through another region, or a result that it leaves out is used later": node.op == BACKWARD,
+        "it does no arithmetic": node.op in (CLEAR, "Tensor.stop_gradient"),
         "the compiler has no rule for this op": node.op not in RULES,
         "its gradient is left to Paddle": any(not var.stop_gradient for var in node.results()),
     }

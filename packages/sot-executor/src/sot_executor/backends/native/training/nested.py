@@ -11,6 +11,7 @@ from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import hint
 from sot_executor.ops import engine
 from sot_executor.ops.gradients import GRAD
+from sot_executor.ops.table import RULES
 from sot_kernels.autodiff import history
 
 # The ops whose derivatives have been compared with Paddle's beyond the first.
@@ -39,7 +40,8 @@ def _with_a_past(graph: FunctionGraph) -> set[Var]:
     """Tensors whose history may go on outside a region. The graph's inputs are leaves, if gradients reach them."""
     found: set[Var] = set()
     for node in graph.nodes:
-        found.update(var for var in leaves(node.result) if isinstance(var, Var) and not var.stop_gradient)
+        kept = node.writes if node.op in RULES and RULES[node.op].unversioned else ()  # as an optimizer's weights
+        found.update(x for x in leaves(node.result) if isinstance(x, Var) and not x.stop_gradient and x not in kept)
         found.update(new for old, new in node.renames.items() if old in found)
     return found
 
@@ -64,7 +66,7 @@ def _has_paddles_edges(graph: FunctionGraph, region: TrainingRegion, grad_enable
             reached = history([region.steps[result]])
             if [gradient is not None for gradient in found] != [region.steps.get(var) in reached for var in varying]:
                 return False
-    except (RuntimeError, ValueError, IndexError):
+    except (RuntimeError, ValueError, IndexError, SystemError):
         return False
     return True
 
