@@ -24,7 +24,15 @@ TARGETS = {
     "resnet18": 1.8,
 }
 MEAN_TARGET = 8
-TRAINING = ("mlp_train", "mlp_whole_step", "focal_giou_loss", "bert_train", "convnet_train", "pinn_train")
+TRAINING_TARGETS = {
+    "mlp_whole_step": 8,
+    "focal_giou_loss": 10,
+    "mlp_train": 1.8,
+    "bert_train": 3,
+    "pinn_train": 3,
+    "convnet_train": 2.5,
+}
+TRAINING_MEAN_TARGET = 4
 FULL_SIZE = ("bert_base_layer", "resnet18_224", "resnet50_224", "resnet18_batch32")
 
 # The workloads that are one call of a layer with no branch on data, and the least speed-up over Paddle Inference.
@@ -55,7 +63,8 @@ FURTHER = tuple(f"more_{name}" for name in "bert gpt t5 albert bisenet fast_scnn
 
 THREADED, THREADS_TARGET = ("resnet18", "resnet18_224", "bert_base_layer"), 1.6
 STARTED, EMPTY_CACHE_TARGET, FULL_CACHE_TARGET = "resnet18", 2, 0.5
-WEIGHED, MEMORY_TARGET = ("mobilenet_v3_small", "resnet18_224", "bert_base_layer", "convnet_train"), 1.2
+WEIGHED = ("mobilenet_v3_small", "resnet18_224", "bert_base_layer", "bert_train", "convnet_train", "pinn_train")
+MEMORY_TARGET = 1.2
 DEPTHS = (100, 1000)
 
 GEMM_SIDE = 1024

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import re
@@ -32,31 +33,42 @@ def machine() -> str:
 
 
 def workloads(lab: Laboratory) -> str:
-    names = [*cases.TARGETS, *cases.TRAINING]
+    targets = cases.TARGETS | cases.TRAINING_TARGETS
+    names = list(targets)
     tuned, default = lab.timings(names, _WITH_TRANSLATOR), lab.timings(names, Setup(tuned=False))
     untuned, builtin, ours = [
         {name: ms["eager"] / ms[contender] for name, ms in timings.items()}
         for timings, contender in ((default, "sot"), (tuned, "builtin"), (tuned, "sot"))
     ]
-    chart.draw(lab.pictures / _CHART, {"sot": ours, "Paddle's translator": builtin}, cases.TARGETS)
+    chart.draw(lab.pictures / _CHART, {"sot": ours, "Paddle's translator": builtin}, targets)
 
     def row(name: str) -> list[str | float]:
         steps = [default[name]["eager"], default[name]["sot"], tuned[name]["eager"], tuned[name]["sot"]]
-        verdict = at_least(ours[name], cases.TARGETS.get(name))
+        verdict = at_least(ours[name], targets[name])
         return [name, *steps[:2], times(untuned[name]), *steps[2:], times(ours[name]), verdict, times(builtin[name])]
 
-    # Over the workloads that it gets right, for the translator. A failure of sot's spoils its mean.
-    means = [statistics.geometric_mean([column[name] for name in cases.TARGETS]) for column in (untuned, ours)]
-    theirs = statistics.geometric_mean([builtin[name] for name in cases.TARGETS if builtin[name] > 0])
-    mean = ["**geometric mean**", "", "", times(means[0]), "", "", times(means[1])]
-    mean += [at_least(means[1], cases.MEAN_TARGET), times(theirs)]
-    headings = ["eager ms", "sot ms", "speed-up", "tuned eager ms", "tuned sot ms", "speed-up", "target"]
-    headings.append("Paddle's translator, tuned")
+    def group(title: str, members: list[str], target: float) -> str:
+        # Over the workloads that it gets right, for the translator. A failure of sot's spoils its mean.
+        means = [statistics.geometric_mean([column[name] for name in members]) for column in (untuned, ours)]
+        theirs = statistics.geometric_mean([builtin[name] for name in members if builtin[name] > 0] or [math.nan])
+        mean = [
+            f"**geometric mean of {len(members)}**",
+            "",
+            "",
+            times(means[0]),
+            "",
+            "",
+            times(means[1]),
+            at_least(means[1], target),
+        ]
+        headings = ["eager ms", "sot ms", "speed-up", "tuned eager ms", "tuned sot ms", "speed-up", "target"]
+        return table([title, *headings, "Paddle's translator, tuned"], [*map(row, members), [*mean, times(theirs)]])
+
     return "\n\n".join(
         [
             f"![The speed-up of each workload over tuned eager]({_CHART})",
-            table(["Without gradients", *headings], [*map(row, cases.TARGETS), mean]),
-            table(["Training", *headings[:6], headings[7]], [[*r[:7], r[8]] for r in map(row, cases.TRAINING)]),
+            group("Without gradients", list(cases.TARGETS), cases.MEAN_TARGET),
+            group("Training", list(cases.TRAINING_TARGETS), cases.TRAINING_MEAN_TARGET),
         ]
     )
 

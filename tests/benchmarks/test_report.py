@@ -66,13 +66,14 @@ def test_speed_ups_are_judged_against_their_targets(report, tmp_path, monkeypatc
     assert cells(text, "deepfm") == ["20.0", "2.00", "10.0x", "20.0", "2.00", "10.0x", "≥ 10x, met", "0.500x"]
     assert cells(text, "lstm_loop")[-2] == "≥ 25x, **missed**"
     assert cells(text, "adam_update")[-1] == "failed"
-    assert cells(text, "**geometric mean**")[-3:] == ["10.0x", "≥ 8x, met", "0.500x"]
+    assert cells(text, "**geometric mean of 12**")[-3:] == ["10.0x", "≥ 8x, met", "0.500x"]
+    assert cells(text, "**geometric mean of 6**")[-2] == "≥ 4x, met"
 
 
 def test_a_failure_of_sot_meets_no_target(report, tmp_path, monkeypatch):
     monkeypatch.setattr(report.sections.chart, "draw", lambda *args: None)
     text = report.sections.workloads(laboratory(tmp_path, mlp_infer={"sot": math.nan}))
-    for label in ("mlp_infer", "**geometric mean**"):
+    for label in ("mlp_infer", "**geometric mean of 12**"):
         assert cells(text, label)[-3:-1] == ["failed", "≥ 8x, **missed**"]
 
 
