@@ -351,7 +351,7 @@ def test_sparse_gradients_cost_one_break_for_each_call():
         self.optimizer.clear_grad(False)
 
     report, stats = train(step, make_optimizer=optimizer.SGD, make_model=lambda: nn.Embedding(3, 2, sparse=True))
-    assert [found.id for found in report.breaks] == ["opaque-object", "optimizer", "optimizer"]
+    assert [found.id for found in report.breaks] == ["autograd", "optimizer", "optimizer"]
     assert stats.translations == 4
 
 
@@ -396,9 +396,27 @@ def test_check_and_export_leave_the_step_alone(tmp_path, monkeypatch):
     assert "run_backward" in runpy.run_path(str(tmp_path / "graph0.py"), run_name="__main__")
 
 
+@paddle.no_grad()
 def _scale(self, x):
-    with paddle.no_grad():
-        return [p.grad.scale_(0.5) for p in self.parameters if p.grad is not None][:0]
+    return [p.grad.scale_(0.5) for p in self.parameters if p.grad is not None][:0]
+
+
+@paddle.no_grad()
+def _descend(self, x):
+    return [p.subtract_(0.1 * p.grad) for p in self.parameters if p.grad is not None][:0]
+
+
+def _retain(self, x):
+    loss = self.model(x).mean()
+    loss.backward(retain_graph=True)
+    return loss
+
+
+def _both(self, x):
+    hidden = self.model[0](x)
+    result = self.model[2](hidden)
+    result.backward(x[:, :3])
+    return hidden, result.detach(), result[0]
 
 
 ACTIONS = {
@@ -409,6 +427,12 @@ ACTIONS = {
     "release": lambda self, x: self.optimizer.clear_grad(False),
     "keep": lambda self, x: self.log.append(self.parameters[0].grad),
     "scale": _scale,
+    "descend": _descend,
+    "retain": _retain,
+    "both": _both,
+    "grad": lambda self, x: paddle.grad(self.model(x).sum(), self.parameters[0]),
+    "freeze": lambda self, x: setattr(self.parameters[1], "stop_gradient", not self.parameters[1].stop_gradient),
+    "assign": lambda self, x: setattr(self.parameters[3], "grad", x[0, :3].clone()),
     "add": lambda self, x: None if self.parameters[1].grad is None else self.parameters[1].grad.sum() + x,
     "break": lambda self, x: sot.psdb.breakgraph(),
 }

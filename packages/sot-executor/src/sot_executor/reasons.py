@@ -101,6 +101,12 @@ HIDDEN_STATE = _reason(
     blind=True,
 )
 OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
+AUTOGRAD = _reason(
+    "autograd",
+    Scope.STEP,
+    "{call} {obstacle} is left to Paddle's engine",
+    "The passes are still compiled. For one program, call it with no hook, and no break since the forward pass began.",
+)
 OPTIMIZER = _reason(
     "optimizer",
     Scope.STEP,

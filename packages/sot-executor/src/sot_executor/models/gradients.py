@@ -52,7 +52,7 @@ def grad(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
 
     leaves = _leaves(t, "`paddle.grad`", outputs)
     if any(slots.is_hooked(t, x) for x in leaves if any(x is other for other in inputs)):
-        raise reasons.OPAQUE_OBJECT(what="`paddle.grad` for a tensor that has a hook")
+        raise reasons.AUTOGRAD(call="`paddle.grad`", obstacle="for a tensor that has a hook")
     flags = [given.get(name, const(False)) for name in ("create_graph", "allow_unused")]
     return record(t, GRAD, partial_gradients, (*(new_list(t, some) for some in (inputs, outputs, seeds)), *flags))
 
@@ -70,7 +70,7 @@ def backward(t: Trace, tensors: Value, given: Value, retain_graph: Value, pictur
         "with a sparse gradient": any(node.op == "embedding" and node.args[3] is not False for node in t.tape.nodes),
     }
     if obstacle := next((text for text, applies in obstacles.items() if applies), None):
-        raise reasons.OPAQUE_OBJECT(what=f"`backward` {obstacle}")
+        raise reasons.AUTOGRAD(call="`backward`", obstacle=obstacle)
 
     filled = [(x, slot.gradient) for x, slot in leaves if slot.gradient and not slot.state & engine.STALE]
     vacant = [(x, slot) for x, slot in leaves if not slot.gradient or slot.state & engine.STALE]
@@ -99,9 +99,9 @@ def _leaves(t: Trace, call: str, outputs: Iterable[Value]) -> list[Value]:
     # Whether such a write spoils a saved tensor depends on which inputs overlap, and no guard covers that.
     noticed = [var for node in tape.nodes for var in _noticed_writes(node)]
     if tape.inputs_behind(noticed) or any(node.op == "py_layer" for node in tape.nodes):
-        raise reasons.OPAQUE_OBJECT(what=f"{call} after a write to an input, or a `PyLayer`")
+        raise reasons.AUTOGRAD(call=call, obstacle="after a `PyLayer` or a write to an input")
     if not all(t.pin(fields.get(t, x, "is_leaf")) for x in inputs):
-        raise reasons.OPAQUE_OBJECT(what=f"{call} through a history that began before this graph")
+        raise reasons.AUTOGRAD(call=call, obstacle="through a history that began before this graph")
     return [*inputs, *(x for var, x in tape.new_leaves.items() if var in reached and x.is_fresh and x.obj.is_leaf)]
 
 

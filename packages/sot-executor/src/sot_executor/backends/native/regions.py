@@ -49,13 +49,14 @@ class Uses:
         return self.from_position(self._positions[node] + 1)
 
 
-def partition(graph: FunctionGraph, grad_enabled: bool, kind: type[Builder] | None = None) -> Iterator[Region | Node]:
-    kind = kind or Builder
-    uses = Uses(graph)
+def size_hints(graph: FunctionGraph) -> Callable[[Size], int]:
+    """From a size to its value when the graph was traced."""
     hints = {name.name: int(name.hint) for name in graph.inputs if isinstance(name, Symbol) and type(name.hint) is int}
+    return lambda size: size.resolve(hints) if isinstance(size, Dim) else size
 
-    def hint(size: Size) -> int:
-        return size.resolve(hints) if isinstance(size, Dim) else size
+
+def partition(graph: FunctionGraph, grad_enabled: bool, kind: type[Builder] | None = None) -> Iterator[Region | Node]:
+    kind, hint, uses = kind or Builder, size_hints(graph), Uses(graph)
 
     def close(position: int) -> Iterator[Region | Node]:
         return builder.finish(uses.from_position(position))
