@@ -162,3 +162,19 @@ def test_an_exception_lets_go_of_its_arguments_when_its_handler_ends():
         return reference()
 
     assert results_of(function) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("hold", "let_go"),
+    [
+        (in_an_attribute, lambda holder: holder.mortal and setattr(holder, "mortal", None)),
+        (lambda mortal: [in_an_attribute(mortal)], list.clear),
+    ],
+)
+def test_an_object_from_outside_dies_when_the_call_lets_go(hold, let_go):
+    @sot.symbolic_translate(fullgraph=True)
+    def function(holder, log):
+        let_go(holder)
+        return len(log)
+
+    assert [function(hold(Mortal(log)), log) for log in ([], [], [])] == [1, 1, 1]

@@ -97,8 +97,7 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
             for index, (name, arg) in enumerate(zip(names, request.args, strict=True))
         ]
         call = Invoke(t.track(Callee(), target), args[:split], dict(zip(request.keywords, args[split:], strict=True)))
-    machine = Machine(t, deadline)  # while it lives, so do the objects whose finalisers are due
-    ending = machine.run(call)
+    ending = Machine(t, deadline).run(call)
     return Conclusion(t, resumer, request.table.history).of(ending)
 
 

@@ -48,6 +48,7 @@ class Trace:
         self.new_classes: dict[int, dict[str, Value]] = {}
         self.generators: weakref.WeakSet[GeneratorState] = weakref.WeakSet()
         self.suspended_in_handlers: list[GeneratorState] = []
+        self.before_first_edit: Callable[[Value], None] = lambda _: None  # of an object from outside
         self._guards: list[Guard] = []
         self._assumed: set[Guard] = set()
         self._ranked: dict[Source, list[int]] = {}
@@ -226,6 +227,8 @@ class Trace:
 
     def edit(self, target: Value, function: Callable[..., Any], *args: Value) -> Any:
         """Make a call that changes `target`, now and on every hit where that can be seen."""
+        if not (target.is_fresh or self.is_edited(target)):
+            self.before_first_edit(target)
         self.outcome = result = self.run(function, args)
         self._edits_of(target).append(self.statement(function, args))
         return result

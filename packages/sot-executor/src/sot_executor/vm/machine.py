@@ -51,6 +51,7 @@ class Machine:
         self._deadline = deadline
         self._count = 0
         self._mortals = lifetimes.Mortals(t)
+        t.before_first_edit = self._mortals.watch
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
