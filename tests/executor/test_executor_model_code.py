@@ -204,9 +204,43 @@ def test_recompute_draws_the_same_numbers_again(same_as_eager, reentrant):
     assert same_as_eager(scenario).fallbacks == 0
 
 
-def test_recompute_breaks_only_to_save_state():
-    def f(x):
-        return recompute(paddle.tanh, x * 2, use_reentrant=False) + 1
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.calls = nn.Linear(4, 4), nn.BatchNorm1D(4), []
 
-    report = sot.explain(f)(paddle.to_tensor([1.0], stop_gradient=False))
-    assert {each.id for each in report.breaks} == {"hidden-state"}
+    def forward(self, x, gain=1.0, shift=0.0):
+        self.calls.append(paddle.is_grad_enabled())
+        return self.norm(self.linear(x)).tanh() * gain + shift
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_is_one_break_and_both_of_its_calls_are_translated(same_as_eager, reentrant):
+    def f(block, x):
+        return recompute(block, x * 2, shift=0.5, use_reentrant=reentrant).square().sum()
+
+    def scenario(jit):
+        block, x = Block(), paddle.to_tensor(np.random.rand(3, 4).astype("float32"), stop_gradient=False)
+        for _ in range(4):
+            jit(f)(block, x).backward()
+        return x.grad, block.linear.weight.grad, block.norm._mean, block.calls
+
+    stats = same_as_eager(scenario)
+    # Each step is four calls: before the break, the block twice, and after the break.
+    assert (stats.graph_breaks, stats.fallbacks, stats.translations + stats.cache_hits) == (1, 0, 16)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_of_what_cannot_be_translated_or_fails(same_as_eager, reentrant):
+    def f(function, x):
+        try:
+            return recompute(function, x * 2, use_reentrant=reentrant)
+        except (TypeError, ValueError) as error:
+            return type(error), str(error)
+
+    def scenario(jit):
+        functions = sot.force_dynamic(lambda x: x + 1), lambda x: x.reshape([7]), lambda: 0, None
+        return [jit(f)(each, paddle.to_tensor([1.0], stop_gradient=False)) for each in functions * 2]
+
+    with sot.override(strict_mode=True):
+        same_as_eager(scenario)

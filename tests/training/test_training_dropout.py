@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sot_executor.backends import bridge
 from sot_executor.backends.native import twister
+from sot_executor.ops import engine
 
-needs_twister = pytest.mark.skipif(bridge.pack_hook() is None, reason="only Paddle 3.3 has its masks drawn for it")
+needs_twister = pytest.mark.skipif(engine.pack_hook() is None, reason="only Paddle 3.3 has its masks drawn for it")
 
 
 def leaf(*shape, dtype="float32"):

@@ -245,7 +245,7 @@ def test_recompute(trained, use_reentrant, inside):
         return snapshot(x, *net.parameters())
 
     with sot.override(strict_mode=False):
-        trained((lambda x: recomputed(net, x)) if inside else net).agrees(scenario, compiled=False)
+        trained((lambda x: recomputed(net, x)) if inside else net).agrees(scenario, compiled=inside and use_reentrant)
 
 
 @needs_bridge

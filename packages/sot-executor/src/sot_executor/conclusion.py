@@ -12,6 +12,7 @@ from sot_executor import events, reasons
 from sot_executor.cpython import rechain, reraise, set_handled_exception
 from sot_executor.emit import Emitter
 from sot_executor.errors import GraphBreakError, InternalError, is_interrupt, let_interrupt_pass
+from sot_executor.models.recomputation import with_function_translated
 from sot_executor.ops.shortcuts import quicker
 from sot_executor.reasons import Scope
 from sot_executor.reporting import GUARDS, Reporter
@@ -108,6 +109,8 @@ class Conclusion:
         if not self.layouts:
             return Translation(self.t.guards(), None)
         way_out = Exit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
+        if step is not None and stop.reason is reasons.RECOMPUTE:
+            step = with_function_translated(self.t, step, self.resumer)
         if step is not None:
             return self._with_step(way_out, quicker(self.t, stop.reason, step), ending)
         finish = functools.partial(way_out.go_on, self.objects)

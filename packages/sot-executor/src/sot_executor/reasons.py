@@ -94,11 +94,11 @@ OPAQUE_CALL = _reason(
     "{name} is not code that the translator can follow",
     "Move the call out of the translated function, if it need not be there.",
 )
-HIDDEN_STATE = _reason(
-    "hidden-state",
+RECOMPUTE = _reason(
+    "recompute",
     Scope.STEP,
-    "{name} reads or sets the state of a random generator or of autograd, which the ops around it depend on",
-    blind=True,
+    "`recompute` calls its function again in the backward pass, so that function is translated on its own",
+    "With use_reentrant=True both calls are compiled. Otherwise ops that need gradients are replayed.",
 )
 OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
 AUTOGRAD = _reason(

@@ -15,6 +15,7 @@ from sot_executor.models import (  # noqa: F401
     operators,
     optimizers,
     py_layers,
+    recomputation,
     runtime,
     scalars,
     sequences,

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import random
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.base import core
 from paddle.distributed.communication import group
 
-from sot_executor import reasons
 from sot_executor.models.scalars import pure
 from sot_executor.ops import modes
 from sot_executor.trace.folding import fold, freeze
@@ -18,7 +15,7 @@ from sot_executor.trace.sequences import new_tuple
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Value, const
 from sot_executor.vm.calls import opaque
-from sot_executor.vm.registry import Model, methods, models
+from sot_executor.vm.registry import Model, models
 
 _TRACER = vars(core.Tracer)
 _FLAGS = core.globals()
@@ -67,25 +64,6 @@ _DEVICE_QUERIES = """
     """
 models.add_missing([vars(core)[name] for name in _DEVICE_QUERIES.split() if name in vars(core)], pure)
 models.add_missing([group.is_initialized, group._get_global_group], _query)
-
-
-def _break_for_state(function: Any) -> Model:
-    def model(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
-        raise reasons.HIDDEN_STATE(name=function.__name__)
-
-    return model
-
-
-# What `recompute` saves and restores around a call.
-models.add_missing([core.default_cpu_generator], _query)
-models.add_missing(
-    [
-        *(paddle.get_rng_state, random.Random.getstate, np.random.RandomState.get_state),
-        *(method.__func__ for method in methods("get_state get_state_index set_state_index", core.Generator)),
-        *(core.eager.register_saved_tensors_hooks, core.eager.reset_saved_tensors_hooks),
-    ],
-    _break_for_state,
-)
 
 
 @models(_FLAG_METHODS["__getitem__"].__func__)

@@ -9,6 +9,10 @@ def call_layer(self: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     return self._sot_dispatcher(*inputs, **kwargs)
 
 
+def call_recomputed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def call_static_function(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = self._sot_dispatcher if self._program_trans.enable_to_static else self._dygraph_function
     if self._sot_first_call is None:
