@@ -244,3 +244,21 @@ def test_recompute_of_what_cannot_be_translated_or_fails(same_as_eager, reentran
 
     with sot.override(strict_mode=True):
         same_as_eager(scenario)
+
+
+def test_auto_cast_leaves_only_its_net_change_in_a_graph(same_as_eager, monkeypatch):
+    monkeypatch.setattr("sot_executor.ops.modes._HAS_ACCELERATOR", False)
+
+    def lists():
+        return [sorted(names) for names in paddle.base.core._get_amp_op_list()]
+
+    def f(x, peeks):
+        with paddle.amp.auto_cast(False, custom_white_list=["tanh"]):
+            with paddle.amp.auto_cast(False, custom_black_list=["tanh"]):
+                y = x.tanh()
+            inside = sot.force_dynamic(lists)() if peeks else None
+        return y + 1, inside
+
+    same_as_eager(lambda jit: [(jit(f)(paddle.rand([2]), peeks), lists()) for peeks in (True, False)])
+    (graph,) = sot.explain(f)(paddle.rand([2]), False).graphs
+    assert [node.op for node in graph.nodes] == ["tanh", "Tensor.__add__"]

@@ -52,8 +52,9 @@ def read(t: Trace, mode: Mode) -> Any:
 def write(t: Trace, mode: Mode, setting: Any) -> Value:
     if read(t, mode) != setting:
         t.outcome = t.run(mode.set, (const(setting),))
-        t.tape.nodes.append(Node(mode.op, mode.set, (setting,), stateful=True))
-        t.tape.modes[mode.op] = setting
+        t.tape.set_mode(
+            Node(mode.op, mode.set, (setting,), stateful=True), affects_ops=mode is GRAD or _HAS_ACCELERATOR
+        )
     return const(None)
 
 

@@ -47,12 +47,22 @@ class Tape:
         self.read_gradient = False
         self.wrote_input = False
         self.reshaped: list[Var] = []  # those whose shape or dtype an op has changed in place
+        self._first_modes: dict[str, Any] = {}
         self._vars: list[Var] = []
         self._bases: dict[Var, frozenset[Var]] = {}
 
     def var(self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str) -> Var:
         self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device))
         return self._vars[-1]
+
+    def set_mode(self, node: Node, affects_ops: bool) -> None:
+        """Of a mode that no op looks at, the graph keeps only the net change."""
+        first = self._first_modes.setdefault(node.op, self.modes[node.op])
+        if not affects_ops and self.modes[node.op] != first:
+            del self.nodes[next(at for at in reversed(range(len(self.nodes))) if self.nodes[at].op == node.op)]
+        (self.modes[node.op],) = node.args
+        if affects_ops or self.modes[node.op] != first:
+            self.nodes.append(node)
 
     def note_view(self, var: Var, lenders: Iterable[Var]) -> None:
         """`var` may share the storage of any of `lenders`."""
