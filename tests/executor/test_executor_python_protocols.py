@@ -176,3 +176,14 @@ def test_a_builtin_that_is_patched_around_the_call():
     with mock.patch("builtins.len", lambda _: 7):
         patched = function([1])
     assert (patched, function([1]), sot.stats().internal_errors) == (8, 2, 0)
+
+
+@pytest.mark.parametrize("look_up", [dict.__getitem__, dict.__delitem__, collections.OrderedDict.move_to_end])
+def test_a_key_error_names_a_key_that_varies(same_as_eager, look_up):
+    def f(table, key):
+        try:
+            return look_up(table, key)
+        except KeyError as error:
+            return error.args
+
+    same_as_eager(lambda jit: [jit(f)(collections.OrderedDict(), key) for key in range(4)])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from sot_env import Settings
 from sot_executor import cpython, reasons
 from sot_executor.errors import let_interrupt_pass
+from sot_executor.graph import Poly
 from sot_executor.options import Options
 from sot_executor.resume.frame import NULL, Frame
 from sot_executor.resume.resumer import INTERRUPT, Continuation
@@ -201,6 +202,9 @@ class Trace:
         except Exception as error:
             let_interrupt_pass(error)
             caught = error
+        for arg in args:
+            if isinstance(arg.parts, Poly):  # what the error says about it is read as a constant
+                self.pin(arg)
         thrown = Value(_as_new(caught), self.statement(_error_of, [const(function), *args], kwargs))
         raise Thrown(thrown)
 
