@@ -364,6 +364,18 @@ def test_the_first_step_may_be_translated_too():
     assert (sot.stats().translations, sot.stats().cache_hits) == (before.translations, before.cache_hits + 1)
 
 
+def test_an_optimizer_may_be_translated_alone():
+    eager, translated = Trainer(), Trainer()
+    fast = sot.symbolic_translate(translated.optimizer.step)
+    sot.reset()
+    for at in range(4):
+        for trainer, step in ((eager, eager.optimizer.step), (translated, fast)):
+            trainer.loss(*trainer.batch(at)).backward()
+            step()
+        assert_same(translated.state(), eager.state())
+    assert (sot.stats().graphs, sot.stats().native_runs) == (1, 2)
+
+
 def test_a_checkpoint_loads_into_a_translated_step():
     def between(trainer, at):
         if at == 1:

@@ -12,6 +12,7 @@ from paddle.optimizer import Optimizer, lr
 
 from sot_executor import reasons
 from sot_executor.models.attributes import get_attribute
+from sot_executor.polyfills import tensors
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Statement, Value, const
 from sot_executor.vm import libraries
@@ -45,6 +46,8 @@ def _unless(obstacles: Mapping[str, Callable[[Any], bool]]) -> Callable[[Any], M
 
     def model_of(method: Any) -> Model:
         def model(t: Trace, optimizer: Value, /, *args: Value, **kwargs: Value) -> Result:
+            if not t.frames:
+                return enter(t, t.fixed(tensors.in_a_frame), (t.fixed(method), optimizer, *args), kwargs)
             for obstacle, applies in obstacles.items():
                 if optimizer.is_fresh or applies(optimizer.obj):
                     t.specialise_literal(t.query(_amount_of_state, optimizer))  # to try again when there is more

@@ -25,6 +25,11 @@ def converted(tensor: Any, dtype: Any) -> Any:
     return result
 
 
+def in_a_frame(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A graph can break at a call only if there is a frame to go on in."""
+    return function(*args, **kwargs)
+
+
 def count_elements(counts: Any, elements: Any) -> None:
     for element in elements:
         counts[element] = counts.get(element, 0) + 1
