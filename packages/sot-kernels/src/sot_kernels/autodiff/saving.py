@@ -72,8 +72,11 @@ def _cheapest_cut(available: set[Value], results: Sequence[Value], hint: Callabl
     for value in available.intersection(read):
         network.connect(("out", value), "sink")
     candidates = [value for value in values if value in available]
+    # Among equals, better what the forward pass puts in memory in any case.
+    written = {x for value in available if value.op in ("matmul", "conv") for x in (value, *value.operands)}
     for value in candidates:
-        size = hint(value.size) * DTYPES[value.dtype].itemsize + _BYTES_FOR_A_TENSOR
+        nbytes = hint(value.size) * DTYPES[value.dtype].itemsize
+        size = nbytes + (0 if value in written else nbytes // 4) + _BYTES_FOR_A_TENSOR
         # What a view shows is in memory already, but a slice may be much less than that.
         network.connect(("in", value), ("out", value), math.inf if value.op in VIEWS - {"slice"} else size)
         for origin in [("out", operand) for operand in value.operands] if _can_repeat(value) else ["source"]:

@@ -31,7 +31,7 @@ _NARROW_TABLED_ROWS = 8  # whose addresses must all fit in registers
 _THIN_HEIGHTS = (_TILE_ROWS, 3, 1)
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
 _PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
-_CACHED = 1 << 16  # elements of an operand that need no prefetching
+_CACHED = 1 << 13  # elements of an operand that need no prefetching
 
 
 def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[AnyTile]:
@@ -187,16 +187,19 @@ class _Product:
             done = end
 
     def _ahead(self, frame: Frame, done: Int, slab: _Slab) -> tuple[Reg, Int]:
-        """The first few tiles of a panel each prefetch a part of the next, whose rows are far apart."""
-        if self.right.strides[-1] != 1 or not may_exceed(self.depth.length * self.loop.shape[-1], _CACHED):
+        """The first few tiles of a slab each prefetch a part of the next."""
+        depth, across = self.depth, self.right.strides[-1]
+        is_dense = (across, depth.right_stride) == (depth.length, 1) and not self.slab  # a transposed matrix
+        if not (across == 1 or is_dense) or not may_exceed(depth.length * self.loop.shape[-1], _CACHED):
             return slab.right, 0
-        part, stride = self.fn.reg(done // _TILE_ROWS), frame.size(self.depth.right_stride)
-        start = slab.source.at(self.panel + part * (slab.length // LINES_AHEAD) * stride, self.kind)
-        if self.slab:  # then the next slab comes first
-            is_last = self.fn.reg(slab.above + slab.length).eq(frame.size(self.depth.length))
-            start = start.at(is_last.select(0 - slab.above * stride, self.slab * stride - self.panel), self.kind)
-        is_due = part < LINES_AHEAD
-        return is_due.select(start, slab.right), is_due.select(stride, 0)
+        stride = self.panel if is_dense else frame.size(depth.right_stride)
+        distance = self.panel * frame.size(across)
+        if self.slab:
+            is_last = self.fn.reg(slab.above + slab.length).eq(frame.size(depth.length))
+            distance = is_last.select(distance - slab.above * stride, self.slab * stride)
+        part = self.fn.reg(done // _TILE_ROWS)
+        start = slab.source.at(distance + part * (slab.length // LINES_AHEAD) * stride, self.kind)
+        return (part < LINES_AHEAD).select(start, slab.right), (part < LINES_AHEAD).select(stride, 0)
 
     def _prefetch_epilogue(self, frame: Frame, tile: Tile) -> None:
         if not may_exceed(volume(self.loop.shape), _CACHED):

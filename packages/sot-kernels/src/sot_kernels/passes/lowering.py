@@ -18,6 +18,7 @@ _Index: TypeAlias = Shape
 _Homes: TypeAlias = dict[Value, Buffer]
 
 _FEW_ROWS = 2  # up to here, dot products beat packing a transposed matrix
+_NARROW_ROW = 40  # up to here, filling whole rows beats filling their ends
 
 
 def lower(placement: Placement) -> list[Loop | Check]:
@@ -169,11 +170,12 @@ def _is_in_place(homes: _Homes, value: Value) -> bool:
 
 
 def _frame(hole: Window, shape: Shape) -> Iterator[Window]:
-    """Windows that cover everything outside the hole, and the hole too unless it is a box of known size."""
+    """Windows that cover everything outside the hole, and the hole too unless it is a wide box of known size."""
     everything = whole(shape)
+    is_narrow = hole[-1].length != shape[-1] and not may_exceed(shape[-1], _NARROW_ROW)
     for axis, ((start, length, step), size) in enumerate(zip(hole, shape, strict=True)):
         rest = size - start - length
-        if step != 1 or not isinstance(start, int) or not isinstance(rest, int):
+        if step != 1 or not isinstance(start, int) or not isinstance(rest, int) or is_narrow:
             yield (*hole[:axis], *everything[axis:])
             return
         for side in (Span(0, start), Span(start + length, rest)):

@@ -12,12 +12,13 @@ from sot_kernels.ir.sizes import Size, may_exceed, volume
 from sot_kernels.ir.values import Value, concat, make, narrow, reshape, transpose
 
 _MOST_PIECES = 3  # each piece gets a copy of the code that is moved
+_FEW_COLUMNS = 8
 _SMALL_IMAGE = 32  # windows
 _FEW_FILTERS = 24  # in a group: they would not repay the copies
 
 
 def simplify(program: Program) -> Program:
-    return sink_into_concats(share_equal_values(join_small_images(program)))
+    return sink_into_concats(share_equal_values(widen_products(program)))
 
 
 def count_uses(program: Program) -> Counter[Value]:
@@ -60,26 +61,43 @@ def sink_into_concats(program: Program) -> Program:
     return _rebuild(program, sink) if any(value.op == "concat" for value in program.body) else program
 
 
-def join_small_images(program: Program) -> Program:
-    """Make the batch of a convolution one more axis of a single image, whose windows then fill whole panels."""
+def widen_products(program: Program) -> Program:
+    """Respell the products whose columns would leave most lanes idle."""
+    if not any(value.op in _WIDENINGS for value in program.body):
+        return program
 
-    def join(value: Value, operands: Sequence[Value]) -> Value:
-        if not _has_small_images(value):
-            return _with_operands(value, operands)
-        (image, filters), (slides, groups) = operands, value.attrs
-        swap = (1, 0, *range(2, len(image.shape)))
-        stack = make("copy", [transpose(image, swap)])
-        filters = reshape(filters, (*filters.shape[:2], 1, *filters.shape[2:]))
-        result = make("conv", [reshape(stack, (1, *stack.shape)), filters], (Slide(1, image.shape[0]), *slides), groups)
-        return transpose(reshape(result, result.shape[1:]), swap)
+    def widen(value: Value, operands: Sequence[Value]) -> Value:
+        wider = _WIDENINGS[value.op](value, *operands) if value.op in _WIDENINGS else None
+        return _with_operands(value, operands) if wider is None else wider
 
-    return _rebuild(program, join) if any(map(_has_small_images, program.body)) else program
+    return _rebuild(program, widen)
 
 
-def _has_small_images(value: Value) -> bool:
-    if value.op != "conv" or value.shape[0] == 1 or not may_exceed(value.shape[1], _FEW_FILTERS * value.attrs[1]):
-        return False
-    return not may_exceed(volume(value.shape[2:]), _SMALL_IMAGE)
+def _joined_images(conv: Value, image: Value, filters: Value) -> Value | None:
+    """A batch of small images becomes one more axis of a single image."""
+    (slides, groups), (batch, count, *space) = conv.attrs, conv.shape
+    if batch == 1 or not may_exceed(count, _FEW_FILTERS * groups) or may_exceed(volume(space), _SMALL_IMAGE):
+        return None
+    swap = (1, 0, *range(2, len(image.shape)))
+    stack = make("copy", [transpose(image, swap)])
+    filters = reshape(filters, (*filters.shape[:2], 1, *filters.shape[2:]))
+    result = make("conv", [reshape(stack, (1, *stack.shape)), filters], (Slide(1, batch), *slides), groups)
+    return transpose(reshape(result, result.shape[1:]), swap)
+
+
+def _turned_product(product: Value, left: Value, right: Value) -> Value | None:
+    """Few columns become few rows, if the left operand lies that way already. An outer product is elementwise."""
+    *batch, rows, columns = range(len(product.shape))
+    swap = (*batch, columns, rows)
+    if left.shape[-1] == 1:
+        return left * right + 0  # a sum starts from 0.0, so it is never -0.0
+    is_turned = (left.op, left.attrs) == ("transpose", (swap,)) and may_exceed(product.shape[rows], _FEW_COLUMNS)
+    if is_turned and product.shape[columns] != 1 and not may_exceed(product.shape[columns], _FEW_COLUMNS):
+        return transpose(transpose(right, swap) @ left.operands[0], swap)
+    return None
+
+
+_WIDENINGS = {"conv": _joined_images, "matmul": _turned_product}
 
 
 def _with_operands(value: Value, operands: Sequence[Value]) -> Value:
