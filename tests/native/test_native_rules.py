@@ -29,7 +29,7 @@ OF_ONE_TENSOR = {
     "exact": lambda x: (x.abs(), x.sign(), x.floor(), x.ceil(), x.trunc(), x.round(), x.square(), x.reciprocal(), -x),
     "tests": lambda x: (x.isnan(), x.isinf(), x.isfinite(), x > 0.25, x == 0, x != 3, paddle.logical_not(x)),
     "numbers": lambda x: (x + 0.1, 0.1 - x, x - 0, x * -0.3, x / 0.3, 2 / x, x % 2, x // -2, x.scale(0.1, 0.2, False)),
-    "powers": lambda x: (x**0, x**1, x**2, x**4, x**0.5, x**-0.5, x**0.1, x.pow(-1.7), 0.9**x),
+    "powers": lambda x: (x**0, x**1, x**2, x**4, x**0.5, x**-0.5, x**1.5, x**0.1, x.pow(-1.7), 0.9**x),
     "logs": lambda x: (
         x.exp(),
         x.expm1(),
@@ -41,10 +41,11 @@ OF_ONE_TENSOR = {
         x.erf(),
         x.sin(),
         x.cos(),
+        x.atan(),
     ),
     "clamps": lambda x: (F.relu(x), F.relu6(x), F.leaky_relu(x, 0.1), F.hardtanh(x, -0.3, 0.7), x.clip(-0.1, 2)),
     "gates": lambda x: (F.sigmoid(x), F.silu(x), F.swish(x), F.hardswish(x), F.hardsigmoid(x), F.softsign(x)),
-    "soft": lambda x: (F.softplus(x), F.softplus(x, 0.3, 0.5), F.elu(x, 0.3), F.mish(x)),
+    "soft": lambda x: (F.softplus(x), F.softplus(x, 0.3, 0.5), F.elu(x, 0.3), F.mish(x), F.log_sigmoid(x)),
     "blends": lambda x: (F.prelu(x, x[:1]), paddle.lerp(x, x * 3, 0.3), paddle.lerp(x, x[::-1], 0.8), x.cumsum()),
     "casts": lambda x: [x.astype(dtype) for dtype in ("bool", "uint8", "int8", "int16", "int32", "int64")],
 }
@@ -247,3 +248,11 @@ def test_auto_cast_does_not_end_a_region(compiled, monkeypatch, has_accelerator)
     lists = paddle.base.core._get_amp_op_list()
     assert compiled(function).check(tensors(normal(6))) == 1
     assert paddle.base.core._get_amp_op_list() == lists
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_adding_by_index_and_smoothing_labels(compiled, dtype):
+    def function(x, index):
+        return paddle.index_add(x, index, 0, x * 2), paddle.scatter_nd_add(x, index[:, None], x), F.label_smooth(x)
+
+    check_all_native(compiled, function, normal(4, 7, dtype=dtype), np.array([3, 1, 3, 3]))

@@ -23,19 +23,23 @@ BY_INDEX = {
     "gather columns": lambda x, i: paddle.gather(x, i, 1),
     "index_select": lambda x, i: paddle.index_select(x, i, 1),
     "take_along_axis": lambda x, i: paddle.take_along_axis(x, i.reshape([6, 1]).tile([1, 4]), 0),
+    "index_sample": lambda x, i: paddle.index_sample(x[:2], i.reshape([2, 3])),
+    "index_add": lambda x, i: paddle.index_add(x, i, 1, x[:, :3].tile([1, 2])),
+    "scatter_nd_add": lambda x, i: paddle.scatter_nd_add(x, i.reshape([3, 2]), x[0, :3] * 2),
     "rows": lambda x, i: x[i],
     "columns": lambda x, i: x[1:, i.reshape([3, 2])],
 }
 OF_ONE = {
     **{name: getattr(paddle, name) for name in "exp expm1 log log1p sqrt rsqrt reciprocal square tanh erf".split()},
-    **{name: getattr(paddle, name) for name in "sin cos abs".split()},
+    **{name: getattr(paddle, name) for name in "sin cos atan abs floor ceil sign".split()},
     **{name: getattr(F, name) for name in "sigmoid silu swish relu relu6 hardswish softsign gelu leaky_relu".split()},
-    **{name: getattr(F, name) for name in "elu hardtanh hardsigmoid softplus mish".split()},
+    **{name: getattr(F, name) for name in "elu hardtanh hardsigmoid softplus mish log_sigmoid".split()},
     "tanh gelu": lambda x: F.gelu(x, approximate=True),
     "clip": lambda x: x.clip(0.0, 1.0),
     "x ** 2": lambda x: x**2,
     "x ** 0.5": lambda x: x**0.5,
     "x ** 2.5": lambda x: x**2.5,
+    "x ** 1.5": lambda x: x**1.5,
     "x ** 1": lambda x: x**1,
     "scaled": lambda x: 3 - (x * 2 + 1) / 4,
     "2-norms": lambda x: paddle.linalg.vector_norm(x.unsqueeze(1), 2, 1),
@@ -45,7 +49,15 @@ OF_ONE = {
     "2 / x": lambda x: 2 / x,
 }
 OF_TWO = {name: getattr(paddle, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")} | {
-    "where": lambda x, y: paddle.where(x > y, x, y)
+    "where": lambda x, y: paddle.where(x > y, x, y),
+    "pow": paddle.pow,
+    "x ** y": lambda x, y: x**y,
+    "huber": lambda x, y: F.smooth_l1_loss(x, y, "none", 0.5),
+    "divergence": lambda x, y: F.kl_div(x, y.detach(), "none"),
+    "divergence of logarithms": lambda x, y: F.kl_div(x, y.detach(), "none", log_target=True),
+    "weighted binary": lambda x, y: F.binary_cross_entropy_with_logits(
+        x, y.detach(), None, "none", paddle.full([1], 3.0)
+    ),
 }
 
 OF_TENSORS = {
@@ -107,6 +119,13 @@ OF_TENSORS = {
     "norms": (lambda x: paddle.linalg.vector_norm(x, 1, 0) + paddle.linalg.vector_norm(x, 2), M),
     "normalize": (F.normalize, M),
     "norm of zeros": (lambda x: paddle.linalg.vector_norm(x * 0, 2, 1) + paddle.linalg.vector_norm(x * 0, 1, 1), M),
+    "pixel shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 3), (2, 8, 3, 6)),
+    "focal": (lambda x, y: F.sigmoid_focal_loss(x, (y > 0).astype("float32"), gamma=1.7), M, M),
+    "smoothed labels": (lambda x: F.label_smooth(x, epsilon=0.3), M),
+    "likelihood": (lambda x: F.nll_loss(x, LABELS), M),
+    "weighted likelihood": (lambda x, w: F.nll_loss(x, LABELS, w.detach(), reduction="none"), M, (4,)),
+    "pixel likelihood": (lambda x, w: F.nll_loss(x, LABELS.reshape([2, 1, 2]), w.detach()), (2, 4, 1, 2), (4,)),
+    "all ignored": (lambda x: F.nll_loss(x, LABELS * 0, ignore_index=0), M),
     "cross_entropy": (lambda x: F.cross_entropy(x * 30, LABELS), M),
     "soft labels": (lambda x, y: F.cross_entropy(x, y.detach().abs(), soft_label=True), M, M),
     "chances": (lambda x, y: F.binary_cross_entropy((x + 0.5).clip(0, 1), y.detach(), reduction="none"), M, M),
@@ -176,8 +195,8 @@ def test_op_on_random_tensors(trained, name):
 
 @pytest.mark.parametrize("name", BY_INDEX)
 def test_reading_by_index(trained, name):
-    # Embeddings refuse a negative index, and the gradient of Paddle's `index_select` writes out of bounds for one.
-    shift = 0 if "embedding" in name or name == "index_select" else -2
+    # Some refuse a negative index, and the gradient of Paddle's `index_select` writes out of bounds for one.
+    shift = 0 if "embedding" in name or name.startswith(("index_", "scatter")) else -2
 
     def scenario(f):
         def overwritten(position):

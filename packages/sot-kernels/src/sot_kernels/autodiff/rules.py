@@ -103,6 +103,7 @@ RULES: dict[str, Rule] = {
     "log1p": lambda g, y, x: [g / (x + 1)],
     "tanh": lambda g, y, x: [g * (1 - y * y)],
     "erf": lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x))],
+    "atan": lambda g, y, x: [g / (1 + x * x)],
     "sin": lambda g, y, x: [g * apply("cos", x)],
     "cos": lambda g, y, x: [-g * apply("sin", x)],
     "broadcast": lambda g, y, x: [sum_to(g, x.shape)],

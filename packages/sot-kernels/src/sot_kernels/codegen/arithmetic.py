@@ -61,15 +61,16 @@ _INSTRUCTIONS: dict[str, Callable[..., Reg]] = {
     "abs": lambda x: x.intrinsic("fabs") if x.is_float else (x < 0).select(-x, x),
     "select": Reg.select,
     **{name: partial(Reg.intrinsic, name=name) for name in ("floor", "ceil", "trunc", "rint", "sqrt")},
-    "pow": partial(vector_math.by_lane, "pow"),
 }
-_FUNCTIONS: dict[str, Callable[[Target, Reg], Reg]] = {
+_FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "exp": vector_math.exp,
     "expm1": vector_math.expm1,
     "log": vector_math.log,
     "log1p": vector_math.log1p,
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
+    "pow": vector_math.power,
+    "atan": vector_math.atan,
     "sin": vector_math.sin,
     "cos": vector_math.cos,
 }

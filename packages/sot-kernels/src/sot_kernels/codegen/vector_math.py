@@ -23,12 +23,13 @@ class _Format(NamedTuple):
     exp_terms: int
     log_terms: int
     sine_terms: int
+    atan_terms: int
     ln2: tuple[float, float]  # the first part is short, so that its product with an exponent is exact
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, (-104.0, 89.0), 7, 5, 5, (355 / 512, math.log(2) - 355 / 512)),
-    "double": _Format("i64", 52, 1023, (-746.0, 710.0), 13, 11, 9, (0.6931471803691238, 1.9082149292705877e-10)),
+    "float": _Format("i32", 23, 127, (-104.0, 89.0), 7, 5, 5, 9, (355 / 512, math.log(2) - 355 / 512)),
+    "double": _Format("i64", 52, 1023, (-746.0, 710.0), 13, 11, 9, 20, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
 _LARGEST_ANGLE = 1e6
@@ -104,6 +105,30 @@ def erf(target: Target, x: Reg) -> Reg:
     far = _clamped(x.intrinsic("fabs"), 1, 6)
     tail = exp(target, -(far * far)) * _polynomial(((far - 3) / (far + 3) + 1 / 12) * 2.4, _scaled_erfc())
     return (x.intrinsic("fabs") < 1).select(x * _polynomial(x * x, series), (1 - tail).intrinsic("copysign", x))
+
+
+def power(target: Target, x: Reg, y: Reg) -> Reg:
+    """C's `pow`. A `float32` goes through the logarithm of a double, whose error its exponent cannot magnify enough."""
+    if x.kind == "double":
+        return by_lane("pow", x, y)
+    x, y = x.fn.matched(x, y)
+    size = x.intrinsic("fabs")
+    exponent = log(target, size.convert("fpext", "double")) * y.convert("fpext", "double")
+    result = (size.eq(1) & y.eq(y)).select(1, exp(target, exponent).convert("fptrunc", "float"))
+    is_whole, half = y.intrinsic("trunc").eq(y), y * 0.5
+    result = (is_whole & half.intrinsic("trunc").ne(half)).select(result.intrinsic("copysign", x), result)
+    result = ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, result)
+    return (x.eq(1) | y.eq(0)).select(1, result)
+
+
+def atan(_: Target, x: Reg) -> Reg:
+    """The angle is measured from the nearest multiple of an eighth of a turn, where the series is short."""
+    size = x.intrinsic("fabs")
+    is_middle, is_steep = size > math.sqrt(2) - 1, size > math.sqrt(2) + 1
+    rest = is_steep.select(-1, is_middle.select(size - 1, size)) / is_steep.select(size, is_middle.select(size + 1, 1))
+    start = is_steep.select(math.pi / 2, is_middle.select(x.fn.reg(math.pi / 4, x.kind), 0))
+    series = [(-1) ** k / (2 * k + 1) for k in range(_FORMATS[x.kind].atan_terms)]
+    return rest.intrinsic("fmuladd", _polynomial(rest * rest, series), start).intrinsic("copysign", x)
 
 
 def sin(_: Target, x: Reg) -> Reg:

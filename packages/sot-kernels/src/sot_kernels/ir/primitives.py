@@ -318,6 +318,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "log1p": _map(1, "f", np.log1p, cost=34),
     "tanh": _map(1, "f", np.tanh, cost=16),
     "erf": _map(1, "f", np.vectorize(math.erf, otypes=[float]), cost=20),
+    "atan": _map(1, "f", np.arctan, cost=28),
     "sin": _map(1, "f", np.sin, cost=40),
     "cos": _map(1, "f", np.cos, cost=40),
     "broadcast": Primitive(_broadcast, lambda xs, shape: np.broadcast_to(xs[0], shape)),

@@ -58,6 +58,7 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     4: lambda x: (x * x) * (x * x),
     -1: lambda x: 1 / x,
     0.5: _root,
+    1.5: lambda x: abs(x) * _root(x),
     -0.5: lambda x: 1 / _root(x),
 }
 
@@ -137,7 +138,7 @@ def add_all(_: Context, terms: Sequence[Value], /) -> Value:
 
 
 @lowers("pow")
-def power(context: Context, x: Value, y: Number) -> Value:
+def power(context: Context, x: Value, y: Operand) -> Value:
     return _power(context, x, y)
 
 

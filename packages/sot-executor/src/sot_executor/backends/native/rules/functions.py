@@ -18,6 +18,12 @@ def _silu(x: Value) -> Value:
     return x / (1 + _exp(-x))
 
 
+def soft_hinge(x: Value) -> Value:
+    """`log(1 + exp(x))`, without overflow. As in Paddle, it is NaN at plus infinity."""
+    largest = ops.where(x < 0, 0, x)
+    return largest + ops.apply("log", _exp(-largest) + _exp(x - largest))
+
+
 def sign(x: Value) -> Value:
     return ops.where(ops.equal(x, x), ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype), x)
 
@@ -25,11 +31,12 @@ def sign(x: Value) -> Value:
 _OF_FLOATS: dict[str, Callable[[Value], Value]] = {
     **{
         name: partial(ops.apply, name)
-        for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos", "floor", "ceil", "trunc")
+        for name in "exp expm1 log log1p sqrt tanh erf sin cos atan floor ceil trunc".split()
     },
     "rsqrt": lambda x: 1 / _sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "sigmoid": ops.sigmoid,
+    "logsigmoid": lambda x: -soft_hinge(-x),
     "silu": _silu,
     "swish": _silu,
     "relu": lambda x: ops.where(x > 0, x, 0),  # so NaN gives 0

@@ -134,12 +134,7 @@ def gather(context: Context, x: Value, index: Value, axis: int = 0) -> Value:
 
 @lowers("gather_nd")
 def gather_points(context: Context, x: Value, index: Value, /) -> Value:
-    need(bool(index.shape))
-    *points, rank = index.shape
-    sizes, rest = x.shape[: constant(rank)], x.shape[constant(rank) :]
-    columns = (ops.reshape(ops.narrow(index, len(points), axis, 1), points) for axis in range(len(sizes)))
-    places = [_places(context, column, size) for column, size in zip(columns, sizes, strict=True)]
-    return ops.take(ops.reshape(x, (volume(sizes), *rest)), _flat(places, sizes))
+    return ops.take(*_points(context, x, index))
 
 
 @lowers("take_along_axis")
@@ -149,6 +144,39 @@ def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> V
     picked = _places(context, index, x.shape[axis])
     places = [picked if i == axis else ops.positions(x, i) for i in range(len(x.shape))]
     return ops.take(ops.reshape(x, [x.size]), _flat(places, x.shape))
+
+
+@lowers("index_sample")
+def index_sample(context: Context, x: Value, index: Value, /) -> Value:
+    need(len(x.shape) == 2)
+    return take_along_axis(context, x, _not_negative(context, index), 1)
+
+
+@lowers("index_add")
+def index_add(context: Context, x: Value, index: Value, part: Value, axis: int, /) -> Value:
+    axis = axis_of(x, axis)
+    return ops.scatter(x, _places(context, _not_negative(context, index), x.shape[axis]), part, axis)
+
+
+@lowers("scatter_nd_add")
+def add_at_points(context: Context, x: Value, index: Value, part: Value, /) -> Value:
+    rows, places = _points(context, x, _not_negative(context, index))
+    return ops.reshape(ops.scatter(rows, places, part), x.shape)
+
+
+def _points(context: Context, x: Value, index: Value) -> tuple[Value, Value]:
+    """`x` with the axes that the points index as one, and their places along it."""
+    need(bool(index.shape))
+    *points, rank = index.shape
+    sizes, rest = x.shape[: constant(rank)], x.shape[constant(rank) :]
+    columns = (ops.reshape(ops.narrow(index, len(points), axis, 1), points) for axis in range(len(sizes)))
+    places = [_places(context, column, size) for column, size in zip(columns, sizes, strict=True)]
+    return ops.reshape(x, (volume(sizes), *rest)), _flat(places, sizes)
+
+
+def _not_negative(context: Context, index: Value) -> Value:
+    context.checks.append(ops.everywhere(index >= 0))
+    return index
 
 
 def _places(context: Context, index: Value, size: Size) -> Value:

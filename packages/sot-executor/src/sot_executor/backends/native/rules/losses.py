@@ -1,9 +1,10 @@
-"""Cross-entropies."""
+"""Cross-entropies and other losses."""
 
 from __future__ import annotations
 
 from typing import Literal
 
+from sot_executor.backends.native.rules.functions import soft_hinge
 from sot_executor.backends.native.rules.reductions import logarithm_of_softmax
 from sot_executor.backends.native.rules.registry import Context, axis_of, lowers, need
 from sot_kernels import Value, ops
@@ -36,12 +37,59 @@ def cross_entropy(
     return [ops.apply("exp", logarithms), 0 - ops.total(terms, [axis])]
 
 
+@lowers("nll_loss")
+def likelihood(
+    context: Context,
+    x: Value,
+    label: Value,
+    weight: Value | None,
+    ignored: int,
+    reduction: Literal["none", "sum", "mean"],
+    /,
+) -> Value:
+    need(label.type == ("int64", (*x.shape[:1], *x.shape[2:])) and (weight is None or weight.shape == x.shape[1:2]))
+    counts = ~ops.equal(label, ignored)
+    context.checks.append(ops.in_range(ops.where(counts, label, 0), 0, x.shape[1]))
+    shares = ops.where(counts, ops.const(1, x.dtype) if weight is None else ops.take(weight, label), 0)
+    is_picked = ops.equal(ops.reshape(ops.where(counts, label, -1), (x.shape[0], 1, *x.shape[2:])), ops.positions(x, 1))
+    losses = -ops.reshape(ops.reduce("add", ops.where(is_picked, x, 0), [1]), label.shape) * shares
+    if reduction == "none":
+        return losses
+    loss, share = (ops.reshape(ops.total(terms, range(len(label.shape))), ()) for terms in (losses, shares))
+    return loss if reduction == "sum" else loss / ops.where(ops.equal(share, 0), 1, share)
+
+
+@lowers("kldiv_loss")
+def divergence(_: Context, x: Value, label: Value, reduction: Literal["none"], is_logarithm: bool, /) -> Value:
+    need(label.type == x.type)
+    if is_logarithm:
+        return ops.apply("exp", label) * (label - x)
+    return ops.where(label <= 0, 0, label * (ops.apply("log", label) - x))
+
+
+@lowers("label_smooth")
+def smooth_labels(context: Context, label: Value, prior: None, epsilon: float, /) -> Value:
+    need(label.is_float and bool(label.shape))
+    share = context.scalar(epsilon, "float32")
+    return ops.cast(1 - share, label.dtype) * label + ops.cast(share / label.shape[-1], label.dtype)
+
+
+@lowers("huber_loss")
+def huber(context: Context, x: Value, label: Value, delta: float, /) -> Value:
+    need(label.type == x.type)
+    error, limit = abs(label - x), context.single(delta)
+    return ops.where(error <= limit, 0.5 * error * error, limit * (error - 0.5 * limit))
+
+
 @lowers("sigmoid_cross_entropy_with_logits")
 def binary_cross_entropy(
-    _: Context, x: Value, label: Value, weight: None, normalize: Literal[False], ignored: int, /
+    _: Context, x: Value, label: Value, weight: Value | None, normalize: Literal[False], ignored: int, /
 ) -> Value:
-    need(x.is_float and len(label.shape) == len(x.shape))
-    loss = ops.where(x > 0, x, 0) - x * label + ops.apply("log", 1 + ops.apply("exp", -abs(x)))
+    need(x.is_float and len(label.shape) == len(x.shape) and (weight is None or weight.type == x.type))
+    if weight is None:
+        loss = ops.where(x > 0, x, 0) - x * label + ops.apply("log", 1 + ops.apply("exp", -abs(x)))
+    else:
+        loss = (1 - label) * x + weight * soft_hinge(-x)
     return ops.where(is_ignored(label, ignored), 0, loss)
 
 

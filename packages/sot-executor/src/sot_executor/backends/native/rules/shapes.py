@@ -192,6 +192,18 @@ def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NC
     return ops.reshape(ops.transpose(grouped, (0, 2, 1, 3, 4)), x.shape)
 
 
+@lowers("pixel_shuffle")
+def pixel_shuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
+    blocks = ops.reshape(x, (*context.shape[:2], factor, factor, *x.shape[2:]))
+    return ops.reshape(ops.transpose(blocks, (0, 1, 4, 2, 5, 3)), context.shape)
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
+    blocks = ops.reshape(x, (*x.shape[:2], context.shape[2], factor, context.shape[3], factor))
+    return ops.reshape(ops.transpose(blocks, (0, 1, 3, 5, 2, 4)), context.shape)
+
+
 @lowers("triu")
 def triu(_: Context, x: Value, diagonal: Size = 0) -> Value:
     return ops.where(_diagonals(x) >= diagonal, x, 0)

@@ -44,7 +44,7 @@ as_spelt("where", keeps="condition")
 as_spelt("masked_fill", keeps="mask")
 as_spelt("lerp", keeps="x y weight out")
 as_spelt("prelu", keeps="x slopes")
-as_spelt("log log1p erf sin cos", keeps="x")
+as_spelt("log log1p erf sin cos atan", keeps="x")
 
 # What the node keeps, and the gradient from (g, out, x).
 _OF_ONE: dict[str, tuple[str, Callable[[Value, Value, Value], Value]]] = {
@@ -62,6 +62,8 @@ _OF_ONE: dict[str, tuple[str, Callable[[Value, Value, Value], Value]]] = {
     "softsign": ("x", lambda g, out, x: g / ((1 + abs(x)) * (1 + abs(x)))),
     "hardswish": ("x", lambda g, out, x: g * (_masked(2 * x + 3, (x > -3) & (x < 3)) / 6 + ops.cast(x >= 3, x.dtype))),
     "silu": ("x out", lambda g, out, x: g / (1 + _exp(-x)) * (1 + x * _exp(-x) / (1 + _exp(-x)))),
+    "logsigmoid": ("x", lambda g, out, x: g * soft_step(-x)),
+    **dict.fromkeys(("floor", "ceil", "sign"), ("", lambda g, out, x: ops.const(0, *x.type))),
     "swish": ("x", lambda g, out, x: g * _swish_slope(x)),
 }
 
@@ -69,6 +71,12 @@ _OF_ONE: dict[str, tuple[str, Callable[[Value, Value, Value], Value]]] = {
 def _swish_slope(x: Value) -> Value:
     gate = ops.sigmoid(x)
     return gate * (1 + x * (1 - gate))
+
+
+def soft_step(x: Value) -> Value:
+    """The slope of `soft_hinge`."""
+    largest = ops.where(x < 0, 0, x)
+    return _exp(x - largest) / (_exp(-largest) + _exp(x - largest))
 
 
 def _register(name: str, keeps: str, gradient: Callable[[Value, Value, Value], Value]) -> None:
@@ -93,8 +101,12 @@ _register_extreme("maximum", lambda a, b: a > b)
 _register_extreme("minimum", lambda a, b: a < b)
 
 
-@derives("pow Tensor.__pow__", keeps="x")
-def power(context: Context, g: Value, out: Value, /, x: Value, y: float) -> Gradients:
+@derives("pow elementwise_pow Tensor.__pow__", keeps="x y")
+def power(context: Context, g: Value, out: Value, /, x: Value, y: float | Value) -> Gradients:
+    if isinstance(y, Value):
+        need(x.dtype == y.dtype)
+        by_x = ops.where(ops.equal(y, 0), 0, g * y * ops.apply("pow", x, y - 1))
+        return {x: by_x, y: ops.where(ops.equal(x, 0) & (y >= 0), 0, g * ops.apply("log", x) * ops.apply("pow", x, y))}
     need(y != 0)
     return {x: g * context.single(y) * arithmetic.power(context, x, y - 1)}
 

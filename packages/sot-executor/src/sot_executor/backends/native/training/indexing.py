@@ -1,4 +1,4 @@
-"""Derivatives of reading by index. They are scatters, which add up the gradients of an index that repeats."""
+"""Derivatives of reading and adding by index. Each is the adjoint of the other."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from sot_executor.backends.native.training.registry import Gradients, as_spelt, 
 from sot_kernels import Value
 
 as_spelt("Tensor._getitem_dygraph Tensor.__getitem__", keeps="index")
-as_spelt("gather index_select gather_nd take_along_axis", keeps="index")
+as_spelt("gather index_select gather_nd take_along_axis index_sample index_add scatter_nd_add", keeps="index")
 as_spelt("nearest_interp linear_interp bilinear_interp trilinear_interp")
 
 

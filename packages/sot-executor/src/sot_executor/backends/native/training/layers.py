@@ -1,13 +1,11 @@
-"""Derivatives of views, reductions, layers and losses."""
+"""Derivatives of views, reductions and layers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from sot_executor.backends.native.rules import functions, layers
-from sot_executor.backends.native.rules.losses import is_ignored
-from sot_executor.backends.native.rules.reductions import Axes, logarithm_of_softmax
+from sot_executor.backends.native.rules.reductions import Axes
 from sot_executor.backends.native.rules.registry import Context, Number, axis_of
 from sot_executor.backends.native.training.registry import Gradients, as_spelt, derives
 from sot_kernels import Value, ops
@@ -17,7 +15,7 @@ as_spelt("reshape flatten squeeze unsqueeze transpose slice unbind unstack split
 as_spelt("expand tile flip pad triu tril sum mean mean_all")
 as_spelt("Tensor._tensor_use_gpudnn")
 as_spelt("matmul bmm Tensor.__matmul__", keeps="x y")
-as_spelt("expand_as roll channel_shuffle pad3d")
+as_spelt("expand_as roll channel_shuffle pixel_shuffle pixel_unshuffle pad3d")
 as_spelt("repeat_interleave cumsum", keeps="x")
 as_spelt("linear", keeps="x weight")
 
@@ -90,38 +88,3 @@ def layer_norm(
 @derives(layers.DROPOUT_BY_MASK, keeps="mask")
 def dropout(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str, /) -> Gradients:
     return {x: layers.upscaled(g * ops.cast(mask, g.dtype), p, mode)}
-
-
-@derives("cross_entropy_with_softmax", keeps="label", result=1)
-def cross_entropy(
-    context: Context,
-    g: Value,
-    out: Value,
-    x: Value,
-    label: Value,
-    is_soft: bool,
-    use_softmax: Literal[True],
-    is_stable: bool,
-    ignored: int,
-    axis: int,
-    /,
-) -> Gradients:
-    """Of the loss. The op's other result, the softmax, passes no gradient on."""
-    chances = ops.apply("exp", logarithm_of_softmax(x, axis_of(x, axis)))
-    if is_soft:
-        return {x: g * (chances - label)}  # Paddle takes the labels to add up to 1
-    ids = ops.cast(label, "int64")
-    is_right = ops.equal(ids, ops.positions(x, axis_of(x, axis)))
-    return {x: ops.where(ops.equal(ids, ignored), 0, ops.where(is_right, g * chances - g, g * chances))}
-
-
-@derives("sigmoid_cross_entropy_with_logits", keeps="x label")
-def binary_cross_entropy(
-    _: Context, g: Value, out: Value, x: Value, label: Value, weight: None, normalize: Literal[False], ignored: int, /
-) -> Gradients:
-    return {x: ops.where(is_ignored(label, ignored), 0, g * (ops.sigmoid(x) - label))}
-
-
-@derives("bce_loss", keeps="x label")
-def binary_cross_entropy_of_chances(_: Context, g: Value, out: Value, x: Value, label: Value, /) -> Gradients:
-    return {x: g * (x - label) / ops.apply("max", (1 - x) * x, 1e-12)}
