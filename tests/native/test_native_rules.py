@@ -256,3 +256,21 @@ def test_adding_by_index_and_smoothing_labels(compiled, dtype):
         return paddle.index_add(x, index, 0, x * 2), paddle.scatter_nd_add(x, index[:, None], x), F.label_smooth(x)
 
     check_all_native(compiled, function, normal(4, 7, dtype=dtype), np.array([3, 1, 3, 3]))
+
+
+LOSSES = {
+    "weighted binary": lambda x, y: F.binary_cross_entropy_with_logits(x, y, None, "none", y.abs()),
+    "huber": lambda x, y: F.smooth_l1_loss(x, y, "none", 0.3),
+    "divergence": lambda x, y: (F.kl_div(x, y, "none"), F.kl_div(x, y, "none", log_target=True)),
+    "likelihood": lambda x, y: F.nll_loss(x, y.argmax(1), y[0].abs(), 2, "none"),
+    "total likelihood": lambda x, y: [F.nll_loss(x, y.argmax(1), y[0].abs(), reduction=how) for how in ("sum", "mean")],
+    "samples": lambda x, y: paddle.index_sample(x, (y > 0).astype("int64")),
+    "shuffles": lambda x, y: F.pixel_unshuffle(F.pixel_shuffle(x.reshape([1, 4, 3, 3]), 2), 3) + 1,
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_and_their_helpers(compiled, name, dtype):
+    x = normal(6, 6, dtype=dtype)
+    check_all_native(compiled, LOSSES[name], x * 4, x[::-1].copy(), atol=30 * np.finfo(dtype).eps)

@@ -12,6 +12,7 @@ from sot_executor.ops import engine
 
 KINKS = [0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 25.0, -100.0, 100.0, math.nan, math.inf, -math.inf]
 LABELS = paddle.to_tensor([2, -100, 0, 3])
+FIRST_IGNORED = LABELS.roll(-1)  # for any other, Paddle's `nll_loss` writes past the end of a total
 INDEX = paddle.to_tensor([2, 0, 2, 3, 2, 0])
 M = (4, 4)
 PADDINGS = ("constant", "reflect", "replicate", "circular")
@@ -122,10 +123,10 @@ OF_TENSORS = {
     "pixel shuffles": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 3), (2, 8, 3, 6)),
     "focal": (lambda x, y: F.sigmoid_focal_loss(x, (y > 0).astype("float32"), gamma=1.7), M, M),
     "smoothed labels": (lambda x: F.label_smooth(x, epsilon=0.3), M),
-    "likelihood": (lambda x: F.nll_loss(x, LABELS), M),
+    "likelihood": (lambda x: F.nll_loss(x, FIRST_IGNORED), M),
     "weighted likelihood": (lambda x, w: F.nll_loss(x, LABELS, w.detach(), reduction="none"), M, (4,)),
-    "pixel likelihood": (lambda x, w: F.nll_loss(x, LABELS.reshape([2, 1, 2]), w.detach()), (2, 4, 1, 2), (4,)),
-    "all ignored": (lambda x: F.nll_loss(x, LABELS * 0, ignore_index=0), M),
+    "pixel likelihood": (lambda x, w: F.nll_loss(x, FIRST_IGNORED.reshape([2, 1, 2]), w.detach()), (2, 4, 1, 2), (4,)),
+    "all ignored": (lambda x: F.nll_loss(x, FIRST_IGNORED[:1]), (1, 4)),
     "cross_entropy": (lambda x: F.cross_entropy(x * 30, LABELS), M),
     "soft labels": (lambda x, y: F.cross_entropy(x, y.detach().abs(), soft_label=True), M, M),
     "chances": (lambda x, y: F.binary_cross_entropy((x + 0.5).clip(0, 1), y.detach(), reduction="none"), M, M),
