@@ -187,3 +187,17 @@ def test_a_key_error_names_a_key_that_varies(same_as_eager, look_up):
             return error.args
 
     same_as_eager(lambda jit: [jit(f)(collections.OrderedDict(), key) for key in range(4)])
+
+
+def test_a_property_asks_its_getter_for_its_name(same_as_eager):
+    class Getter:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    def f(wrapper):
+        try:
+            return wrapper.__name__
+        except (AttributeError, KeyError) as error:  # the first before Python 3.13
+            return type(error)
+
+    same_as_eager(lambda jit: jit(f)(property(Getter(), doc="")))

@@ -41,7 +41,6 @@ _TRANSPARENT = (
     ModuleType,
     collections.deque,
     functools.partial,
-    property,
     type,
     *C_METHODS,
 )
