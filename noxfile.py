@@ -127,7 +127,7 @@ def oldest_paddle(session: nox.Session) -> None:
 def asan(session: nox.Session, package: str) -> None:
     """Run a C extension's tests under AddressSanitizer. Needs Linux and gcc."""
     install_tools(session, "test")
-    session.install("paddlepaddle")  # the guards read its tensors in C
+    session.install("paddlepaddle", "setuptools")  # the guards read its tensors in C; it needs the second to import
     flags = "-fsanitize=address -fno-omit-frame-pointer -g -O1 -UNDEBUG -Wall -Wextra"
     with tempfile.TemporaryDirectory() as scratch:
         # A copy, so that no later build picks up the instrumented objects.
