@@ -6,6 +6,7 @@ import random
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -143,3 +144,53 @@ def test_padding(compiled, seed):
         scene.rng.choice(["constant", "reflect", "replicate", "circular"]),
     )
     assert scene.check(compiled, lambda x: F.pad(x, widths, mode, 0.1, scene.layout) * 2)
+
+
+def same(stride, taps, groups=1):
+    filters = paddle.rand([4, 4 // groups, taps, taps])
+    return lambda x: F.conv2d(x, filters, stride=stride, padding="SAME", groups=groups)
+
+
+def window_mask(x):
+    mask = paddle.zeros(x.shape[2:])
+    for number, rows in enumerate([slice(0, -9), slice(-9, -3), slice(-3, None)]):
+        mask[rows, 2:-18] = number + 1
+        mask[rows, 3:3] = -1
+    return mask
+
+
+def with_infinities(x):
+    return x.masked_fill(x > 1, math.inf)
+
+
+OF_ANY_SIZE = {
+    "slices that may be empty": window_mask,
+    "perhaps the same size": lambda x: F.interpolate(with_infinities(x), (x.shape[2], 20), mode="bilinear"),
+    "perhaps no scaling": lambda x: F.interpolate(with_infinities(x), scale_factor=[1, 33 / 32], mode="bilinear"),
+    **{f"same padding, {taps} taps": same(2, taps) for taps in (1, 2, 3, 4, 5)},
+    "same padding, stride 3": same(3, 2),
+    "same padding, depthwise": same(2, 3, groups=4),
+    "same pooling": lambda x: (F.max_pool2d(x, 3, 2, "SAME"), F.avg_pool2d(x, 3, 2, "SAME")),
+    "pyramid": lambda x: [F.adaptive_avg_pool2d(x, bins) for bins in (2, 3, (1, 6))],
+    "back to the size": lambda x: F.interpolate(F.max_pool2d(x, 2), x.shape[2:], mode="bilinear") + x,
+    "back to the shape": lambda x: F.interpolate(x[:, :, :3, :4], paddle.shape(x)[2:], mode="nearest") + x,
+    "padded to a multiple": lambda x: F.pad(x, [0, 0, 0, 0, 0, -x.shape[2] % 7, 0, -x.shape[3] % 7]) * 2,
+    "shifted": lambda x: paddle.roll(x, shifts=(-3, 2), axis=(2, 3)) * 2,
+    "merged patches": lambda x: (x[:, :, 0::2, 1::2] * 2, x[:, None, 1, 1::3] * 2),
+    "sizes in tensors": lambda x: (
+        paddle.ones(paddle.shape(x)) + x[:1].expand(paddle.shape(x)),
+        x[:1, :, :1].tile([paddle.shape(x)[0], 2, paddle.shape(x)[2], 1]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OF_ANY_SIZE)
+def test_geometry_that_depends_on_the_size_of_the_image(compiled, name):
+    sot.reset()
+    numbers, subject = np.random.default_rng(0), compiled(OF_ANY_SIZE[name])
+    subject.fast(paddle.rand([2, 4, 9, 10]))  # some of Paddle's wrappers start a count of their calls
+    for shape in [(2, 4, 9, 10), (3, 4, 12, 15), (4, 4, 13, 38), (2, 4, 14, 20), (2, 4, 11, 33)]:
+        image = numbers.standard_normal(shape, "float32")
+        assert subject.check(lambda image=image: [paddle.to_tensor(image)], atol=1e-4) == 1
+    assert subject.replayed == []
+    assert subject.graphs <= 3

@@ -18,6 +18,8 @@ from sot_executor.backends.native.rules.registry import (
 )
 from sot_kernels import Dim, Size, Value, ops, volume
 
+_SMALL = 1 << 14  # elements, so few that visiting them all costs less than a call of Paddle's
+
 
 @dataclass(frozen=True)
 class _Selection:
@@ -32,6 +34,13 @@ class _Selection:
     def write(self, x: Value, part: Value) -> Value:
         return ops.update(x, self.spans, ops.reshape(part, (span.length for span in self.spans)))
 
+    def mask(self, x: Value) -> Value:
+        """For spans of step 1. Unlike a window, it can be empty."""
+        inside = ops.const(True, "bool")
+        for axis, span in enumerate(self.spans):
+            inside &= (ops.positions(x, axis) >= span.start) & (ops.positions(x, axis) < span.start + span.length)
+        return inside
+
 
 def _items(x: Value, index: object) -> list[object]:
     """One item for each axis, and each None."""
@@ -44,14 +53,15 @@ def _items(x: Value, index: object) -> list[object]:
     return [*items[:gap], *[slice(None)] * missing, *items[gap + 1 :]]
 
 
-def _select(context: Context, x: Value, items: Sequence[object]) -> _Selection:
+def _select(context: Context, x: Value, items: Sequence[object], observed: Sequence[Size] = ()) -> _Selection:
+    """The `observed` shape of the selection, if there is one, gives the lengths that are no polynomials."""
     spans: list[ops.Span] = []
     shape: list[Size] = []
     for item in items:
         if item is None:
             shape.append(1)
         elif isinstance(item, slice):
-            spans.append(_span(context, item, x.shape[len(spans)]))
+            spans.append(_span(context, item, x.shape[len(spans)], *observed[len(shape) :][:1]))
             shape.append(spans[-1].length)
         else:
             spans.append(ops.Span(_from_start(context, item, x.shape[len(spans)]), 1))
@@ -64,7 +74,7 @@ def _from_start(context: Context, position: object, size: Size) -> Size:
     return position if context.at_most(0, position) else position + size
 
 
-def _span(context: Context, item: slice, size: Size) -> ops.Span:
+def _span(context: Context, item: slice, size: Size, observed: Size | None = None) -> ops.Span:
     step = 1 if item.step is None else item.step
     need(type(step) is int and step != 0)
     if step < 0:  # Paddle clamps the bounds of a backward slice in its own way
@@ -81,8 +91,11 @@ def _span(context: Context, item: slice, size: Size) -> ops.Span:
     extent = bound(item.stop, size) - start
     if isinstance(extent, int):
         return ops.Span(start, -(-extent // step), step)
-    need(step == 1)
-    return ops.Span(start, extent)
+    if step == 1:
+        return ops.Span(start, extent)
+    if observed is None:
+        raise UnsupportedError
+    return ops.Span(start, observed, step)
 
 
 @lowers("Tensor._getitem_dygraph", "Tensor.__getitem__")
@@ -90,7 +103,7 @@ def getitem(context: Context, x: Value, index: object, /) -> Value | View:
     items = _items(x, index)
     tensors = [(axis, item) for axis, item in enumerate(items) if isinstance(item, Value)]
     if not tensors:
-        selection = _select(context, x, items)
+        selection = _select(context, x, items, context.shape)
         return View(selection.read, selection.write)
     (axis, indices), *_ = tensors
     items[axis] = slice(None)
@@ -107,6 +120,9 @@ def setitem(context: Context, x: Value, index: object, value: Value | Number, /)
         need(mask.type == ("bool", x.shape) and bool(x.shape) and not isinstance(value, Value))
         return ops.where(mask, part, x)
     selection = _select(context, x, _items(x, index))
+    may_be_empty = any(isinstance(span.length, Dim) or span.length <= 0 for span in selection.spans)
+    if may_be_empty and not part.shape and context.hint(x.size) <= _SMALL and all(s.step == 1 for s in selection.spans):
+        return ops.where(selection.mask(x), part, x)
     return selection.write(x, ops.broadcast(part, selection.shape))
 
 

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
+from functools import reduce
 
 from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, lowers, need
 from sot_executor.backends.native.rules.windows import Layout, channels_first
 from sot_kernels import Size, Value, ops, volume
 
-# From the image, its axis, each new pixel's number, the ratio of old pixels to new, align_corners and align_mode.
-_Resample: TypeAlias = Callable[[Value, int, Value, Value, bool, int], Value]
+
+@dataclass(frozen=True)
+class _Grid:
+    """The new pixels along one axis."""
+
+    axis: int
+    pixels: Value  # their numbers
+    ratio: Value  # of old pixels to new
+    align_corners: bool
+    align_mode: int
+    is_copy: Value | None  # whether no size changes, if only the run can tell
 
 
-def _nearest(x: Value, axis: int, pixels: Value, ratio: Value, align_corners: bool, align_mode: int) -> Value:
-    places = ops.cast(pixels * ratio, "float64") + 0.5 if align_corners else pixels * ratio
-    return ops.take(x, ops.cast(places, "int64"), axis)
+def _nearest(x: Value, grid: _Grid) -> Value:
+    places = grid.pixels * grid.ratio
+    places = ops.cast(places, "float64") + 0.5 if grid.align_corners else places
+    return ops.take(x, ops.cast(places, "int64"), grid.axis)
 
 
-def _linear(x: Value, axis: int, pixels: Value, ratio: Value, align_corners: bool, align_mode: int) -> Value:
+def _linear(x: Value, grid: _Grid) -> Value:
+    pixels, ratio, axis = grid.pixels, grid.ratio, grid.axis
     places = pixels * ratio
-    if align_mode == 0 and not align_corners:
+    if grid.align_mode == 0 and not grid.align_corners:
         centres = ops.cast(ratio, "float64") * (ops.cast(pixels, "float64") + 0.5) - 0.5
         places = ops.cast(ops.apply("max", centres, 0), ratio.dtype)
     lower = ops.cast(places, "int64")
     weight = ops.reshape(places - ops.cast(lower, ratio.dtype), (*pixels.shape, *[1] * (len(x.shape) - axis - 1)))
-    return ops.take(x, lower, axis) * (1 - weight) + ops.take(x, lower + 1, axis) * weight
+    first = ops.take(x, lower, axis)
+    blend = first * (1 - weight) + ops.take(x, lower + 1, axis) * weight
+    return blend if grid.is_copy is None else ops.where(grid.is_copy, first, blend)  # 0 * inf would show
 
 
 def _ratio(context: Context, old: Size, new: Size, scale: float, align_corners: bool) -> Value:
@@ -37,7 +52,7 @@ def _ratio(context: Context, old: Size, new: Size, scale: float, align_corners: 
     return ops.as_value(old - align_corners, "float32") / (new - align_corners)
 
 
-def _register(resample: _Resample, *names: str) -> None:
+def _register(resample: Callable[[Value, _Grid], Value], *names: str) -> None:
     @lowers(*names)
     def interpolate(
         context: Context,
@@ -46,9 +61,9 @@ def _register(resample: _Resample, *names: str) -> None:
         size_tensors: None,
         scale_tensor: None,
         layout: Layout,
-        depth: int,
-        height: int,
-        width: int,
+        depth: Size,
+        height: Size,
+        width: Size,
         scales: Sequence[float],
         method: str,
         align_corners: bool,
@@ -58,13 +73,20 @@ def _register(resample: _Resample, *names: str) -> None:
         def function(image: Value, space: Sequence[Size]) -> Value:
             sizes = list(zip(image.shape[2:], space, scales or [0] * len(space), strict=False))
             need(x.dtype == "float32" and len(sizes) == len(space))
-            if context.at_most(sum((new - old) * (new - old) for old, new, _ in sizes), 0):
-                return image  # Paddle copies, whatever the scales
+            # Paddle copies an image whose size stays, whatever the scales.
+            changes = [new - old for old, new, _ in sizes if new != old]
+            if not changes:
+                return image
+            is_copy = None
+            if not any(isinstance(change, int) for change in changes):
+                is_copy = reduce(operator.and_, (ops.equal(ops.as_value(change, "int64"), 0) for change in changes))
             grows = context.hint(x.size) < context.hint(volume(context.shape))
             # The last axis needs a gather, so it goes while the image is small.
             for axis, (old, new, scale) in sorted(enumerate(sizes, 2), reverse=grows):
                 ratio = _ratio(context, old, new, scale, align_corners)
-                image = resample(image, axis, ops.cast(ops.iota(new), ratio.dtype), ratio, align_corners, align_mode)
+                ratio = ratio if is_copy is None else ops.where(is_copy, 1, ratio)
+                pixels = ops.cast(ops.iota(new), ratio.dtype)
+                image = resample(image, _Grid(axis, pixels, ratio, align_corners, align_mode, is_copy))
             return image
 
         return channels_first(context, x, layout, function)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from sot_executor.backends.native.rules.registry import (
     need,
 )
 from sot_kernels import Size, Value, ops
+
+# A graph holds tensors as sizes only if guards determine their data, so the result's shape says it all.
+_AnySizes: TypeAlias = Sequence[Size | Value] | Value
 
 _LARGEST_EXACT_FLOAT = 2**24
 
@@ -99,7 +102,7 @@ def stack(_: Context, x: Sequence[Value], axis: int = 0) -> Value:
 
 
 @lowers("expand")
-def expand(context: Context, x: Value, shape: Sequence[Size], /) -> Value:
+def expand(context: Context, x: Value, shape: _AnySizes, /) -> Value:
     return ops.broadcast(x, context.shape)
 
 
@@ -116,11 +119,17 @@ def meshgrid(context: Context, lines: Sequence[Value], /) -> list[Value]:
 
 
 @lowers("tile")
-def tile(context: Context, x: Value, repeats: Sequence[Size], /) -> Value:
+def tile(context: Context, x: Value, repeats: _AnySizes, /) -> Value:
     rank = len(context.shape)
+    if isinstance(repeats, Value) or any(isinstance(repeat, Value) for repeat in repeats):
+        repeats = list(map(_quotient, context.shape, (*[1] * (rank - len(x.shape)), *x.shape)))
     pairs = list(zip(*((*[1] * (rank - len(sizes)), *sizes) for sizes in (repeats, x.shape)), strict=True))
     spread = ops.reshape(x, (size for _, length in pairs for size in (1, length)))
     return ops.reshape(ops.broadcast(spread, (size for pair in pairs for size in pair)), context.shape)
+
+
+def _quotient(whole: Size, part: Size) -> Size:
+    return whole if part == 1 else 1 if whole == part else constant(whole) // constant(part)
 
 
 @lowers("flip")
@@ -130,8 +139,8 @@ def flip(_: Context, x: Value, axes: Ints, /) -> Value:
 
 
 @lowers("pad")
-def pad(context: Context, x: Value, widths: Ints, value: float, /) -> Value:
-    need(min(widths, default=0) >= 0 and len(widths) == 2 * len(x.shape))
+def pad(context: Context, x: Value, widths: Sequence[Size], value: float, /) -> Value:
+    need(all(context.at_most(0, width) for width in widths) and len(widths) == 2 * len(x.shape))
     filled = ops.broadcast(context.scalar(value, x.dtype), context.shape)
     return ops.update(filled, map(ops.Span, widths[::2], x.shape), x)
 
@@ -166,15 +175,15 @@ def pad3d(
 
 
 @lowers("roll")
-def roll(context: Context, x: Value, shifts: int | Ints, axes: int | Ints, /) -> Value:
-    shifts, axes = ([given] if isinstance(given, int) else given for given in (shifts, axes))
+def roll(context: Context, x: Value, shifts: int | Ints, axis: int | Ints) -> Value:
+    shifts, axes = ([given] if isinstance(given, int) else given for given in (shifts, axis))
     need(len(shifts) == len(axes))
-    for shift, axis in zip(shifts, (axis_of(x, axis) for axis in axes), strict=True):
-        size = x.shape[axis]
+    for shift, along in zip(shifts, (axis_of(x, each) for each in axes), strict=True):
+        size = x.shape[along]
         cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
         if cut != 0:
             need(context.at_most(1, cut) and context.at_most(cut + 1, size))
-            x = ops.concat([ops.narrow(x, axis, cut, size - cut), ops.narrow(x, axis, 0, cut)], axis)
+            x = ops.concat([ops.narrow(x, along, cut, size - cut), ops.narrow(x, along, 0, cut)], along)
     return x
 
 
@@ -219,7 +228,7 @@ def _diagonals(x: Value) -> Value:
 
 
 @lowers("full")
-def full(context: Context, shape: Sequence[Size], value: Number, dtype: object, place: object, /) -> Value:
+def full(context: Context, shape: _AnySizes, value: Number, dtype: object, place: object, /) -> Value:
     return ops.broadcast(context.scalar(value, context.dtype), context.shape)
 
 

@@ -13,6 +13,7 @@ from sot_kernels import Size, Value, ops, volume
 Layout: TypeAlias = Literal["NCHW", "NHWC", "NCDHW", "NDHWC"]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
 
+_FEW_BINS = 8  # along a symbolic size, where each must look as far as the whole of it
 _FEW_PIXELS = 64
 _SMALL_FILTERS = 1 << 14  # elements
 
@@ -28,20 +29,26 @@ def channels_first(
     return ops.transpose(result, (0, *range(2, last + 1), 1))
 
 
-def _margins(how: Padding, pads: Ints, slides: Sequence[ops.Slide], extents: Sequence[Size]) -> list[tuple[int, int]]:
-    if how == "EXPLICIT":
-        both = [pad for pad in pads for _ in range(2 if len(pads) == len(slides) else 1)]
-        need(len(both) == 2 * len(slides) and min(both) >= 0)
-        return list(zip(both[::2], both[1::2], strict=True))
-    totals = [0 if how == "VALID" else max(0, constant(s.reach - n)) for s, n in zip(slides, extents, strict=True)]
-    return [(total // 2, total - total // 2) for total in totals]
-
-
 def _slides(image: Sequence[Size], unplaced: Sequence[ops.Slide], pads: Ints, how: Padding) -> list[ops.Slide]:
     if how == "SAME":  # Paddle then ignores the dilation
-        unplaced = [slide._replace(dilation=1) for slide in unplaced]
-    margins = _margins(how, pads, unplaced, image)
-    return [slide._replace(before=before) for slide, (before, _) in zip(unplaced, margins, strict=True)]
+        return [_centred(slide._replace(dilation=1), extent) for slide, extent in zip(unplaced, image, strict=True)]
+    if how == "VALID":
+        return list(unplaced)
+    befores = pads if len(pads) == len(unplaced) else pads[::2]
+    need(len(pads) in (len(unplaced), 2 * len(unplaced)) and min(pads) >= 0)
+    return [slide._replace(before=before) for slide, before in zip(unplaced, befores, strict=True)]
+
+
+def _centred(slide: ops.Slide, extent: Size) -> ops.Slide:
+    """Half of what the windows overhang goes before the image, rounded down."""
+    overhang = slide.reach - extent
+    if isinstance(overhang, int):
+        return slide._replace(before=max(0, overhang) // 2)
+    # It depends on a remainder, and is from `taps - stride` to `taps - 1`. A line goes through any two halves.
+    most = constant(slide.taps) - 1
+    need(slide.stride == 2 or most <= 1)
+    slope = most // 2 - max(0, most - 1) // 2
+    return slide._replace(before=most // 2 - slope * (most - overhang))
 
 
 @lowers("conv3d", "depthwise_conv2d")
@@ -169,21 +176,22 @@ def _average(image: Value, slides: Sequence[ops.Slide], exclusive: bool) -> Valu
 def _adaptive_average(image: Value, counts: Ints) -> Value:
     if all(count == 1 for count in counts):
         return ops.mean(image, range(2, len(image.shape)))
-    extents = [constant(extent) for extent in image.shape[2:]]
-    if all(extent % count == 0 for extent, count in zip(extents, counts, strict=True)):
-        slides = [ops.Slide(n // count, count, n // count) for n, count in zip(extents, counts, strict=True)]
-        return _average(image, slides, exclusive=True)
+    extents = image.shape[2:]
+    bins = [n // count for n, count in zip(extents, counts, strict=True) if isinstance(n, int) and n % count == 0]
+    if len(bins) == len(counts):
+        return _average(image, list(map(ops.Slide, bins, counts, bins)), exclusive=True)
     for axis, (extent, count) in enumerate(zip(extents, counts, strict=True), 2):
         image = _uneven_average(image, axis, extent, count)
     return image
 
 
-def _uneven_average(x: Value, axis: int, extent: int, count: int) -> Value:
+def _uneven_average(x: Value, axis: int, extent: Size, count: int) -> Value:
     """Bin `i` runs from `floor(i * extent / count)` up to `ceil((i + 1) * extent / count)`."""
     trailing = (1,) * (len(x.shape) - axis - 1)
     bins = ops.reshape(ops.iota(count), (count, 1))
     start, stop = bins * extent / count, ((bins + 1) * extent + (count - 1)) / count
-    places = start + ops.iota(-(-extent // count) + 1)
+    need(isinstance(extent, int) or count <= _FEW_BINS)
+    places = start + ops.iota(-(-extent // count) + 1 if isinstance(extent, int) else extent)
     terms = ops.where(ops.reshape(places < stop, places.shape + trailing), ops.take(x, places, axis), 0)
     means = ops.total(terms, [axis + 1]) / ops.reshape(ops.cast(stop - start, x.dtype), (count, 1, *trailing))
     return ops.reshape(means, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
