@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, overload
@@ -96,4 +97,4 @@ def reset() -> None:
 
 
 def _loaded_native_backend() -> Any:
-    return native_backend() if native_backend.cache_info().currsize else None
+    return native_backend() if "sot_executor.backends.native" in sys.modules else None
