@@ -176,7 +176,7 @@ class RandomProgram:
     def filter_gradient(self, x):
         slides, groups = [self.slide(size) for size in x.shape[2:]], self.groups(x)
         count = groups * self.rng.choice([1, 2, 7, 70 if groups == 1 else 1])
-        if any(s.stride > 1 and not isinstance(s.reach + n, int) for s, n in zip(slides, x.shape[2:])):
+        if any(not isinstance(s.reach - n, int) for s, n in zip(slides, x.shape[2:])):
             return None  # the derivative takes it that such windows end near the edge
         filters = self.fresh([count, x.shape[1] // groups, *(slide.taps for slide in slides)])
         result = ops.convolve(x, filters, slides, groups)

@@ -14,7 +14,7 @@ from sot_kernels.codegen.folding import tabulate
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.team import Share
-from sot_kernels.codegen.tiles import LINE_BYTES, LINES_AHEAD, ThinTile, Tile, widths
+from sot_kernels.codegen.tiles import LINE_BYTES, LINES_AHEAD, TILE_ROWS, ThinTile, Tile, widths
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import may_exceed, volume
 from sot_kernels.passes.loops import Access, Depth, Instr, Loop, Store
@@ -24,14 +24,14 @@ AnyTile: TypeAlias = Tile | ThinTile
 # The tiles that can fill a block, tallest first, and their last arguments, given how many rows of the panel are done.
 _Filling: TypeAlias = tuple[Sequence[AnyTile], Callable[[Int], Sequence[Int]]]
 
-_TILE_ROWS = 6
-_TILE_HEIGHTS = (_TILE_ROWS, 4, 2, 1)
+_TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
 _NARROW_ROWS = 12  # for one vector, where six sums could not hide the latency
 _NARROW_TABLED_ROWS = 8  # whose addresses must all fit in registers
-_THIN_HEIGHTS = (_TILE_ROWS, 3, 1)
+_THIN_HEIGHTS = (TILE_ROWS, 3, 1)
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
 _PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
 _CACHED = 1 << 13  # elements of an operand that need no prefetching
+_FEW_ROWS, _CACHED_FOR_FEW_ROWS = 12, 1 << 16  # so few have no time to spare, and little else to fill the cache with
 
 
 def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[AnyTile]:
@@ -41,7 +41,7 @@ def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[AnyTile
     panels = (width + (product.panel - 1)) // product.panel
     jobs = panels * frame.size(volume(loop.shape[:-2]))
     of_panels, of_rows = _divided(frame, jobs, height)
-    rows = of_rows.of(fn, height, _TILE_ROWS)
+    rows = of_rows.of(fn, height, TILE_ROWS)
     with frame.batches(loop.shape[:-2]) as (batch, number):
         for start, columns in product.panels(width):
             with of_panels.claim(fn, number * panels + start // product.panel, jobs):
@@ -178,7 +178,7 @@ class _Product:
                 continue
             self.tiles.add(tile)
             with self.fn.loop(end, done, tile.rows) as row:
-                if tile.rows >= _TILE_ROWS and isinstance(tile, Tile):
+                if tile.rows >= TILE_ROWS and isinstance(tile, Tile):
                     self._prefetch_epilogue(frame.moved(-2, row), tile)
                 down = self.row_table.at(row, "i64") if self.depth.folds else frame.size(self.left.strides[-2])
                 left, sums = frame.advance(self.left, origin, -2, row), block.at(row * self.panel, self.kind)
@@ -190,14 +190,15 @@ class _Product:
         """The first few tiles of a slab each prefetch a part of the next."""
         depth, across = self.depth, self.right.strides[-1]
         is_dense = (across, depth.right_stride) == (depth.length, 1) and not self.slab  # a transposed matrix
-        if not (across == 1 or is_dense) or not may_exceed(depth.length * self.loop.shape[-1], _CACHED):
+        cached = _CACHED if may_exceed(self.loop.shape[-2], _FEW_ROWS) else _CACHED_FOR_FEW_ROWS
+        if not (across == 1 or is_dense) or not may_exceed(depth.length * self.loop.shape[-1], cached):
             return slab.right, 0
         stride = self.panel if is_dense else frame.size(depth.right_stride)
         distance = self.panel * frame.size(across)
         if self.slab:
             is_last = self.fn.reg(slab.above + slab.length).eq(frame.size(depth.length))
             distance = is_last.select(distance - slab.above * stride, self.slab * stride)
-        part = self.fn.reg(done // _TILE_ROWS)
+        part = self.fn.reg(done // TILE_ROWS)
         start = slab.source.at(distance + part * (slab.length // LINES_AHEAD) * stride, self.kind)
         return (part < LINES_AHEAD).select(start, slab.right), (part < LINES_AHEAD).select(stride, 0)
 

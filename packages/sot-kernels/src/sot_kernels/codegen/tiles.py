@@ -11,6 +11,7 @@ from sot_kernels.codegen.nest import lane_mask
 from sot_kernels.codegen.target import Target
 from sot_kernels.ir.primitives import DTYPES
 
+TILE_ROWS = 6
 LINE_BYTES = 64
 LINES_AHEAD = 4  # of each row that a tile prefetches
 
@@ -51,7 +52,8 @@ class Tile:
                 step = fn.reg(k)
                 next_line = ahead.at((step >> LINES_AHEAD.bit_length() - 1) * ahead_stride, kind)
                 next_line.at((step & LINES_AHEAD - 1) * LINE_BYTES).prefetch(2)
-                left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across, kind).prefetch(2)
+                if self.rows >= TILE_ROWS:  # a lower one is the last
+                    left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across, kind).prefetch(2)
             vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
             for start, totals in zip(rows, sums, strict=True):
                 factor = start.at(across, kind).load(kind).splat(lanes)
