@@ -7,6 +7,8 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
+from sot_executor.backends.native.rules.registry import PADDLE_3_2
+
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -1.5, 0.25, 3.0, -7.0]
 FLOATS = ["float32", "float64"]
 
@@ -120,6 +122,8 @@ OF_A_BLOCK = {
 
 @pytest.mark.parametrize("name", OF_A_BLOCK)
 def test_reductions_and_rearrangements(compiled, name):
+    if name == "attention" and PADDLE_3_2:
+        pytest.skip("eager code has no causal attention on the CPU there")
     check_all_native(compiled, OF_A_BLOCK[name], normal(3, 4, 19), atol=2e-5)
 
 
