@@ -175,3 +175,11 @@ def test_machine_code_checks_each_tensor_and_its_outputs_outlive_it():
     del call
     gc.collect()
     assert result.sum().item() == 20_000
+
+
+def test_a_driver_that_is_too_long_to_optimise(compiled, monkeypatch):
+    monkeypatch.setattr("sot_kernels.codegen.driver._MOST_STEPS_TIMES_SIZES", 0)
+    sot.reset()
+    subject = compiled(attention, dynamic=True)
+    for length in (9, 700):  # the second is worth a team of threads
+        assert subject.check(lambda n=length: [normal(2, n, 8), 2, 0.5], atol=1e-4) == 1

@@ -22,6 +22,8 @@ from sot_kernels.passes.scheduling import collapsed
 from sot_kernels.passes.sharing import WORK_WORTH_A_TEAM, granule
 
 _LARGEST_STACK_ARENA = 4096
+# Beyond this, LLVM takes seconds to keep the sizes in registers, which would save microseconds between the calls.
+_MOST_STEPS_TIMES_SIZES = 3000
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
 
 
@@ -88,6 +90,8 @@ class Driver:
             self.task = Function("i32", ["ptr", "ptr", "ptr", "i64", "i64"])
             is_long = fn.reg(size(sum(step.work for step in steps))) > WORK_WORTH_A_TEAM
             members = is_long.select(fn.call("team_size", "i32").convert("zext", "i64"), 1)
+        for function in filter(None, (fn, self.task)):
+            function.is_optimised = len(steps) * len(names) <= _MOST_STEPS_TIMES_SIZES
         common, private = (_Offsets(arena, size).end for arena in arenas)
         nbytes = common + members * private
         is_pooled = isinstance(nbytes, Reg) or nbytes > _LARGEST_STACK_ARENA
