@@ -61,6 +61,33 @@ def shared_past_is_freed(f):
     return first, snapshot(*leaves), failure(side.backward), failure(loss.backward)
 
 
+def many_passes(f):
+    leaves = inputs()
+    loss = f(*leaves)[1]
+    found = []
+    for _ in range(3):
+        loss.backward(retain_graph=True)
+        found += paddle.grad(loss, leaves[:2], retain_graph=True)
+    loss.backward()
+    return found, snapshot(*leaves), failure(paddle.grad, loss, leaves[0]), failure(loss.backward)
+
+
+def pass_after_a_failed_one(f):
+    leaves = inputs()
+    loss = f(*leaves)[1]
+    handles = [x.register_hook(lambda g: 1 / 0) for x in leaves]
+    error = failure(loss.backward, retain_graph=True)
+    for handle in handles:
+        handle.remove()
+    return error, paddle.grad(loss, leaves[:2])
+
+
+def inputs_left_out(f):
+    x, w, v = inputs()
+    hidden = f(x, w, v)[0]
+    return paddle.grad(hidden, w, retain_graph=True, no_grad_vars=x), paddle.grad(hidden, x, no_grad_vars=w)
+
+
 def accumulation(f):
     leaves = inputs()
     results = [f(leaves[0] * k, *leaves[1:]) for k in (1, 2)]
@@ -139,6 +166,9 @@ def hooks_on_saved_tensors(f):
     [
         unused_output,
         shared_past_is_freed,
+        many_passes,
+        pass_after_a_failed_one,
+        inputs_left_out,
         accumulation,
         between_outputs,
         hooks,

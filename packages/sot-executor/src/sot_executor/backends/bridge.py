@@ -1,10 +1,10 @@
-"""Giving a tensor a backward function of our own, with nodes that Paddle made.
+"""Giving a tensor a backward function of our own.
 
-`PyLayer` cannot do it: its node crashes in a second backward pass, and checks no versions. So the gradient goes
-through Paddle's ordinary nodes, whose tensors have been swapped for an empty one, and hooks carry the real data:
+A `PyLayer` alone cannot do it: its node checks no versions, and is not told whether the graph is retained. So two of
+Paddle's ordinary nodes go before it, over tensors of one element, and a hook carries the real gradient past them:
 
-    result <- unbind <- divide(., token) <- concat <- a view of each input
-                     ^ takes the gradient ^ runs    ^ hands over one input's gradient
+    result <- unbind <- divide(., token) <- PyLayer <- the inputs
+                     ^ takes the gradient      ^ runs the backward function
 
 The engine then does all that it does for any op: it orders, prunes, accumulates, calls users' hooks, refuses a
 pass that comes too late, and frees the token, which owns whatever the backward function has saved.
@@ -19,17 +19,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
+from paddle.base import core
+
+from sot_executor.ops import engine
 
 Tensor: TypeAlias = Any  # with its private methods
 # From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
 Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor]]
 
 _CPU = paddle.CPUPlace()
-_OPS = ("assign", "view_shape", "concat", "divide", "unbind")
-_assign, _view, _concat, _divide, _unbind = (getattr(paddle._C_ops, op) for op in _OPS)
+_assign, _view, _divide, _unbind = (getattr(paddle._C_ops, op) for op in ("assign", "view_shape", "divide", "unbind"))
 # The engine casts a gradient to the dtype that its node was made with, so the nodes have that of the result.
-_DTYPES = {paddle.float32: np.float32, paddle.float64: np.float64}
-_EMPTY = {dtype: paddle._C_ops.empty([1, 0], dtype, _CPU) for dtype in _DTYPES}
+_DTYPES = {paddle.float32: np.dtype("float32"), paddle.float64: np.dtype("float64")}
+_ONES = {dtype: paddle._C_ops.full([1], 1, dtype, _CPU) for dtype in _DTYPES}
+# The node refuses a gradient for its first input if that is among `no_grad_vars`. This one never is.
+_ANCHOR: Tensor = paddle._C_ops.full([], 0, paddle.float32, _CPU)
+_ANCHOR.stop_gradient = False
+_version = vars(paddle.Tensor)["_inplace_version"]
 
 
 def frozen(x: Tensor) -> Tensor:
@@ -41,21 +47,14 @@ def frozen(x: Tensor) -> Tensor:
 
 def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], backward: Backward) -> Tensor:
     """`result`, as a function of `inputs`. The backward pass fails if one of `watched` is overwritten before it."""
-    empty, saved = _EMPTY[result.dtype], _Saved(1, _DTYPES[result.dtype])
+    dtype = result.dtype
+    one, saved = _ONES[dtype], _Saved(1, _DTYPES[dtype])
+    saved[0] = 1
     saved.backward, saved.result_shape = backward, result.shape
-    saved.watched, saved.versions = watched, [x._inplace_version() for x in watched]
-    token = empty._tensor_use_gpudnn(False)  # by far the cheapest way to a new tensor
-    token.get_tensor().set(saved, _CPU, True)  # it shares the array's memory, and so keeps it alive
-
-    gradients: dict[int, Tensor] = {}
-    stubs = [_view(x, x.shape) for x in inputs]
-    for position, stub in enumerate(stubs):
-        stub._set_impl(empty)
-        stub._register_grad_hook(functools.partial(gradients.pop, position))
-    joined = _concat(stubs, 1)
-    relay = _Relay(saved, joined.detach(), gradients)
-    joined._register_grad_hook(relay.run)
-    quotient = _divide(joined, token)
+    saved.watched, saved.versions = watched, [*map(_version, watched)]
+    relay = _Relay(saved, one)
+    saved.dividend = _Link.apply(relay, [_ANCHOR, *inputs])  # in one list, which `paddle.grad` does not prune
+    quotient = _divide(saved.dividend, _owning(saved, _copy(one)))
     quotient._register_grad_hook(relay.take)
     (attached,) = _unbind(quotient, 0)  # its node stacks a gradient of any shape, and survives a missing one
     attached._set_impl(result)
@@ -86,36 +85,65 @@ def spender(dtype: str) -> Callable[[Tensor], Tensor]:
     return spend
 
 
+def _copy(x: Tensor) -> Tensor:
+    """A tensor with its own version, by far the cheapest way. It shares the history of `x`."""
+    return x._tensor_use_gpudnn(False)
+
+
+def _owning(array: np.ndarray[Any, Any], x: Tensor) -> Tensor:
+    """`x`, changed to share the memory of the array, and so to keep it alive."""
+    x.get_tensor().set(array, _CPU, True)
+    return x
+
+
 class _Saved(np.ndarray[Any, Any]):
-    __slots__ = ("backward", "result_shape", "versions", "watched")
+    __slots__ = ("backward", "dividend", "result_shape", "versions", "watched")
     backward: Backward
+    dividend: Tensor
     result_shape: list[int]
     versions: Sequence[int]
     watched: Sequence[Tensor]
 
 
 class _Relay:
-    """The hooks. They live as long as the result does, so between passes they own nothing large."""
+    """The hook. It lives as long as the result does, so between passes it owns nothing large."""
 
-    __slots__ = ("_dividend", "_gradients", "_pending", "_saved")
+    __slots__ = ("_saved", "one", "pending")
 
-    def __init__(self, saved: _Saved, dividend: Tensor, gradients: dict[int, Tensor]) -> None:
-        self._saved, self._dividend, self._gradients = weakref.ref(saved), dividend, gradients
-        self._pending: list[tuple[Backward, Tensor]] = []
+    def __init__(self, saved: _Saved, one: Tensor) -> None:
+        self._saved, self.one = weakref.ref(saved), one
+        self.pending: list[tuple[_Saved, Tensor]] = []
 
     def take(self, stacked: Tensor) -> Tensor:
         saved = self._saved()
         assert saved is not None
-        if [x._inplace_version() for x in saved.watched] != saved.versions:
-            self._dividend._bump_inplace_version()  # so that Paddle raises its own error
+        if [*map(_version, saved.watched)] != saved.versions:
+            saved.dividend._bump_inplace_version()  # so that Paddle raises its own error
         else:
-            # A `PyLayer` may give no gradient, which Paddle's nodes take for zeros if they can take it at all.
             shape = saved.result_shape
-            gradient = _view(stacked, shape) if stacked._numel() else paddle._C_ops.full(shape, 0, stacked.dtype, _CPU)
-            self._pending[:] = [(saved.backward, gradient)]
-        return _EMPTY[self._dividend.dtype]
+            is_given = len(stacked.shape) > len(shape)  # a `PyLayer` may give none, which counts as zeros
+            gradient = _view(stacked, shape) if is_given else paddle._C_ops.full(shape, 0, stacked.dtype, _CPU)
+            self.pending[:] = [(saved, gradient)]
+        return self.one
 
-    def run(self, echo: Tensor) -> None:
-        backward, gradient = self._pending.pop()
-        # The dividend's gradient has a history only if the engine is recording.
-        self._gradients.update(enumerate(backward(gradient, echo.grad_fn is not None)))
+
+class _Link(core.eager.PyLayer):
+    """A `PyLayer` that is its own context."""
+
+    def forward(self, relay: _Relay, _inputs: Sequence[Tensor]) -> Tensor:
+        self.relay = relay
+        return _copy(relay.one).detach()
+
+    def backward(self, echo: Tensor) -> tuple[list[Tensor | None]]:
+        saved, gradient = self.relay.pending.pop()
+        gradients = saved.backward(gradient, paddle.is_grad_enabled())
+        for x in gradients:
+            x.stop_gradient = False  # as Paddle's nodes leave theirs
+        # The node drops its context as this returns, and would crash in a later pass. The engine frees `echo` next.
+        fuse = np.zeros(1)
+        self.mending = weakref.ref(fuse, engine.context_setter(saved.dividend, self))
+        _owning(fuse, echo)
+        return ([None, *gradients],)
+
+
+_Link._backward_function = _Link

@@ -35,6 +35,13 @@ _node_of = _reader({24: "Q"})  # of its meta
 _fields_of = _reader({800: "Q", 913: "?", 936: "2Q"})  # of a leaf's node: how many hooks, staleness, the reduce hooks
 _final_hooks_of = _reader({112: "2Q"})  # of the controller
 
+_CONTEXT = 920  # in the node of a `PyLayer`
+_T_OBJECT = 6
+_CONTEXT_MEMBER = struct.pack("PinIP", 0, _T_OBJECT, _CONTEXT, 0, 0)  # a PyMemberDef
+# The last two arguments are ignored.
+_SET_MEMBER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.py_object] * 3)
+_set_member = _SET_MEMBER(("PyMember_SetOne", ctypes.pythonapi))
+
 # The bits of a leaf's state.
 HOOKED = 1
 FILLED = 2  # it has a gradient
@@ -71,9 +78,14 @@ def has_global_hooks() -> bool:
     return start != end or bool(_exported(_PACK_HOOK))
 
 
+def context_setter(result: Any, context: object) -> Callable[[object], object]:
+    """A callback that gives the `PyLayer` node of `result` a context. It runs no Python, so Ctrl-C cannot stop it."""
+    return functools.partial(_set_member, _node_address(result), _CONTEXT_MEMBER, context, result)
+
+
 def pack_hook() -> ctypes.c_void_p | None:
     """True while `saved_tensors_hooks` is on. None on a Paddle whose nodes have not been built on."""
-    return _exported(_PACK_HOOK) if _VERSION.startswith("3.3.") else None
+    return _exported(_PACK_HOOK) if _finds_contexts() else None
 
 
 @functools.cache
@@ -96,6 +108,30 @@ def is_readable() -> bool:
         if state_of(leaf) != expected:
             return False
     return bool(_exported(_CONTROLLER)) and _exported(_PACK_HOOK) is not None
+
+
+@functools.cache
+def _finds_contexts() -> bool:
+    if not _VERSION.startswith("3.3.") or not is_readable():
+        return False
+    contexts = []
+
+    class Trial(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context: object, x: Any) -> Any:
+            contexts.append(context)
+            return x.clone()
+
+    leaf: Any = paddle._C_ops.full([1], 0, paddle.float32, paddle.CPUPlace())
+    leaf.stop_gradient = False
+    with paddle.enable_grad():
+        result = Trial.apply(leaf)
+    return ctypes.c_void_p.from_address(_node_address(result) + _CONTEXT).value == id(contexts[0])
+
+
+def _node_address(tensor: Any) -> int:
+    memory = _memory()
+    return cast(int, _node_of(memory, _meta_of(memory, id(tensor))[0])[0])
 
 
 @functools.cache
