@@ -23,6 +23,21 @@ test_type_is(const Step *step, const Frame *frame)
     return (PyObject *)Py_TYPE(operand(step, frame, 0)) == held_object(step);
 }
 
+Identity
+identity_of(const Step *guard)
+{
+    Tester test = guard->test;
+    if (test != test_is && test != test_is_not && test != test_type_is) {
+        return (Identity){0};
+    }
+    return (Identity){
+        .holder = guard->payload,
+        .is_weak = guard->number != 0,
+        .of_type = test == test_type_is,
+        .wanted = test != test_is_not,
+    };
+}
+
 static int
 test_equals(const Step *step, const Frame *frame)
 {

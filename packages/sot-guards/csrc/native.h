@@ -12,6 +12,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdbool.h>
 #include <structmember.h>
 
 #include "compat.h"
@@ -120,6 +121,14 @@ typedef struct {
 typedef PyObject *(*Reader)(const Step *, const Frame *);
 typedef int (*Tester)(const Step *, const Frame *);
 
+/* That a value, or its type, is or is not an object that the program holds. */
+typedef struct {
+    PyObject *holder;           /* borrowed: the object, or a weak reference */
+    bool is_weak;
+    bool of_type;
+    bool wanted;
+} Identity;
+
 struct Step {
     Reader read;                /* exactly one of read and test is set */
     Tester test;
@@ -127,6 +136,8 @@ struct Step {
     Py_ssize_t number;
     int *operands;              /* registers that earlier steps have filled */
     int count;
+    int first;                  /* operands[0], without the indirection */
+    Identity identity;          /* a guard on what is read, if it has a holder */
     uint64_t seen_version;      /* of the dict or class last read */
     PyObject *seen_item;        /* borrowed from it, at that version only */
 };
@@ -152,7 +163,7 @@ int program_run(const Program *program, const Call *call, Values *outputs);
 static inline PyObject *
 operand(const Step *step, const Frame *frame, int index)
 {
-    return frame->registers[step->operands[index]];
+    return frame->registers[index == 0 ? step->first : step->operands[index]];
 }
 
 /* Fill *values, which the caller must release, with the step's operands. */
@@ -184,12 +195,27 @@ holds_object(const Step *step)
     return !step->number || PyWeakref_CheckRef(step->payload);
 }
 
+static inline bool
+identity_holds(const Identity *identity, PyObject *value)
+{
+    PyObject *subject = identity->of_type ? (PyObject *)Py_TYPE(value) : value;
+    PyObject *object = identity->is_weak ? weak_referent(identity->holder)
+                                         : identity->holder;
+    return (subject == object) == identity->wanted;
+}
+
 /* sources.c, guards.c and tensors.c: the operations. */
 
 extern const Operation source_operations[];
 extern const Operation guard_operations[];
 extern const Operation tensor_operations[];
 extern PyTypeObject TensorProbe_Type;
+
+/* What a guard tests; with a NULL holder, if it tests something else. */
+Identity identity_of(const Step *guard);
+
+/* The quickest reader for a step whose operation is read. */
+Reader specialized_reader(Step *step, Reader read);
 
 Py_ssize_t raw_length(PyObject *container);
 PyObject *instance_dict(PyObject *object);

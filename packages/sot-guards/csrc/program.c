@@ -28,6 +28,11 @@ run_steps(const Program *program, Frame *frame)
                 return forgive_exception();
             }
             frame->registers[frame->filled++] = value;
+            if (step->identity.holder != NULL
+                && !identity_holds(&step->identity, value))
+            {
+                return 0;
+            }
         }
         else {
             int verdict = step->test(step, frame);
@@ -105,6 +110,7 @@ load_operands(const Program *program, Step *step, PyObject *operands)
         }
         step->operands[step->count++] = (int)index;
     }
+    step->first = count > 0 ? step->operands[0] : 0;
     return 0;
 }
 
@@ -133,10 +139,30 @@ load_step(Program *program, Step *step, PyObject *line)
         PyErr_Format(PyExc_ValueError, "malformed '%s' instruction", name);
         return -1;
     }
-    step->read = operation->read;
+    step->read = specialized_reader(step, operation->read);
     step->test = operation->test;
     program->register_count += step->read != NULL;
     return 0;
+}
+
+/* Most guards ask which object the step before them has read. Folding those
+   into that step saves two fifths of the steps. */
+static void
+fold_last_step(Program *program)
+{
+    if (program->length < 2) {
+        return;
+    }
+    Step *guard = &program->steps[program->length - 1], *source = guard - 1;
+    Identity identity = identity_of(guard);
+    if (identity.holder != NULL && guard->first == program->register_count - 1
+        && source->read != NULL && source->identity.holder == NULL)
+    {
+        source->identity = identity;
+        PyMem_Free(guard->operands);
+        *guard = (Step){0};
+        program->length--;
+    }
 }
 
 static int
@@ -148,12 +174,12 @@ load_listing(Program *program, PyObject *listing, PyObject *outputs)
         PyErr_NoMemory();
         return -1;
     }
-    program->length = PyTuple_GET_SIZE(listing);
-    for (Py_ssize_t i = 0; i < program->length; i++) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(listing); i++) {
         PyObject *line = PyTuple_GET_ITEM(listing, i);
-        if (load_step(program, &program->steps[i], line) < 0) {
+        if (load_step(program, &program->steps[program->length++], line) < 0) {
             return -1;
         }
+        fold_last_step(program);
     }
     return load_operands(program, &program->outputs, outputs);
 }

@@ -186,6 +186,46 @@ read_attr(const Step *step, const Frame *frame)
     return value;
 }
 
+/* The step's number is the offset of the attribute in a function. */
+static PyObject *
+read_function_field(const Step *step, const Frame *frame)
+{
+    PyObject *base = operand(step, frame, 0);
+    if (!PyFunction_Check(base)) {
+        return read_attr(step, frame);
+    }
+    PyObject *value = *(PyObject **)((char *)base + step->number);
+    return Py_NewRef(value != NULL ? value : Py_None);
+}
+
+/* Each inlined call is guarded on several of these. */
+static const struct {
+    const char *name;
+    Py_ssize_t offset;
+} function_fields[] = {
+    {"__code__",     offsetof(PyFunctionObject, func_code)},
+    {"__globals__",  offsetof(PyFunctionObject, func_globals)},
+    {"__builtins__", offsetof(PyFunctionObject, func_builtins)},
+    {"__closure__",  offsetof(PyFunctionObject, func_closure)},
+    {"__defaults__", offsetof(PyFunctionObject, func_defaults)},
+};
+
+Reader
+specialized_reader(Step *step, Reader read)
+{
+    if (read != read_attr) {
+        return read;
+    }
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(function_fields); i++) {
+        const char *name = function_fields[i].name;
+        if (PyUnicode_CompareWithASCIIString(step->payload, name) == 0) {
+            step->number = function_fields[i].offset;
+            return read_function_field;
+        }
+    }
+    return read;
+}
+
 static PyObject *
 read_class_attr(const Step *step, const Frame *frame)
 {
