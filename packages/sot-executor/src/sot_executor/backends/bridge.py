@@ -1,13 +1,13 @@
 """Giving a tensor a backward function of our own.
 
-A `PyLayer` alone cannot do it: its node checks no versions, and is not told whether the graph is retained. So two of
-Paddle's ordinary nodes go before it, over tensors of one element, and a hook carries the real gradient past them:
+A `PyLayer` alone cannot do it: its node checks no versions, and does not know whether the graph is retained. So an
+ordinary node of Paddle's stands before it as a gate, which multiplies by one:
 
-    result <- unbind <- divide(., token) <- PyLayer <- the inputs
-                     ^ takes the gradient      ^ runs the backward function
+    result <- [unbind] <- multiply <- PyLayer <- the inputs
 
-The engine then does all that it does for any op: it orders, prunes, accumulates, calls users' hooks, refuses a
-pass that comes too late, and frees the token, which owns whatever the backward function has saved.
+The gate works on single numbers. The gradient of a larger result is taken from it by a hook, and `unbind` keeps that
+apart from users' hooks. The engine then does all that it does for any op: it orders, prunes, accumulates, calls users'
+hooks, and refuses a pass that comes too late.
 """
 
 from __future__ import annotations
@@ -25,17 +25,18 @@ from sot_executor.ops import engine
 
 Tensor: TypeAlias = Any  # with its private methods
 # From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
+# It may keep the first only under `create_graph`.
 Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor]]
 
 _CPU = paddle.CPUPlace()
-_assign, _view, _divide, _unbind = (getattr(paddle._C_ops, op) for op in ("assign", "view_shape", "divide", "unbind"))
+_OPS = ("assign", "full", "multiply", "unbind", "view_shape")
+_assign, _full, _multiply, _unbind, _view = (getattr(paddle._C_ops, op) for op in _OPS)
+version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
 # The engine casts a gradient to the dtype that its node was made with, so the nodes have that of the result.
-_DTYPES = {paddle.float32: np.dtype("float32"), paddle.float64: np.dtype("float64")}
-_ONES = {dtype: paddle._C_ops.full([1], 1, dtype, _CPU) for dtype in _DTYPES}
+_ONES = {dtype: (_full([], 1, dtype, _CPU), _full([1], 1, dtype, _CPU)) for dtype in (paddle.float32, paddle.float64)}
 # The node refuses a gradient for its first input if that is among `no_grad_vars`. This one never is.
-_ANCHOR: Tensor = paddle._C_ops.full([], 0, paddle.float32, _CPU)
+_ANCHOR = _full([], 0, paddle.float32, _CPU)
 _ANCHOR.stop_gradient = False
-_version = vars(paddle.Tensor)["_inplace_version"]
 
 
 def frozen(x: Tensor) -> Tensor:
@@ -47,16 +48,13 @@ def frozen(x: Tensor) -> Tensor:
 
 def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], backward: Backward) -> Tensor:
     """`result`, as a function of `inputs`. The backward pass fails if one of `watched` is overwritten before it."""
-    dtype = result.dtype
-    one, saved = _ONES[dtype], _Saved(1, _DTYPES[dtype])
-    saved[0] = 1
-    saved.backward, saved.result_shape = backward, result.shape
-    saved.watched, saved.versions = watched, [*map(_version, watched)]
-    relay = _Relay(saved, one)
-    saved.dividend = _Link.apply(relay, [_ANCHOR, *inputs])  # in one list, which `paddle.grad` does not prune
-    quotient = _divide(saved.dividend, _owning(saved, _copy(one)))
-    quotient._register_grad_hook(relay.take)
-    (attached,) = _unbind(quotient, 0)  # its node stacks a gradient of any shape, and survives a missing one
+    link = _Link(result, watched, backward)
+    factor = _Context.apply(link, (_ANCHOR, *inputs))  # in one slot, which `paddle.grad` does not prune
+    attached = _multiply(factor, link.one)
+    attached._register_grad_hook(functools.partial(link.admit, factor))
+    link.factor, link.gate = weakref.ref(factor), engine.node_address(attached)
+    if link.shape:
+        (attached,) = _unbind(attached, 0)  # its node stacks a gradient of any shape, and survives a missing one
     attached._set_impl(result)
     return attached
 
@@ -71,7 +69,7 @@ def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:
 @functools.cache
 def spender(dtype: str) -> Callable[[Tensor], Tensor]:
     """Gives a result the history of one that `backward` has been through, so that a second pass raises."""
-    leaf = paddle._C_ops.full([], 0, getattr(paddle, dtype), _CPU)
+    leaf = _full([], 0, getattr(paddle, dtype), _CPU)
     leaf.stop_gradient = False
     with paddle.enable_grad():
         spent = _assign(leaf)
@@ -85,65 +83,54 @@ def spender(dtype: str) -> Callable[[Tensor], Tensor]:
     return spend
 
 
-def _copy(x: Tensor) -> Tensor:
-    """A tensor with its own version, by far the cheapest way. It shares the history of `x`."""
-    return x._tensor_use_gpudnn(False)
+class _Link:
+    """What the gate and the `PyLayer` share. Both own it, so it owns no tensor that has either in its history."""
 
+    __slots__ = ("backward", "factor", "gate", "one", "shape", "taken", "versions", "watched")
+    factor: weakref.ref[Tensor]  # the result of the `PyLayer`, which the gate's hook keeps alive
+    gate: int
+    taken: Tensor
 
-def _owning(array: np.ndarray[Any, Any], x: Tensor) -> Tensor:
-    """`x`, changed to share the memory of the array, and so to keep it alive."""
-    x.get_tensor().set(array, _CPU, True)
-    return x
+    def __init__(self, result: Tensor, watched: Sequence[Tensor], backward: Backward) -> None:
+        self.shape = result.shape
+        self.one = _ONES[result.dtype][bool(self.shape)]
+        self.backward, self.watched, self.versions = backward, watched, [*map(version_of, watched)]
 
+    def admit(self, factor: Tensor, gradient: Tensor) -> Tensor:
+        if [*map(version_of, self.watched)] != self.versions:
+            factor._bump_inplace_version()  # so that the gate raises Paddle's own error
+        elif self.shape:
+            is_given = len(gradient.shape) > len(self.shape)  # a `PyLayer` may give none, which counts as zeros
+            self.taken = _view(gradient, self.shape) if is_given else _full(self.shape, 0, gradient.dtype, _CPU)
+        return self.one if self.shape else gradient
 
-class _Saved(np.ndarray[Any, Any]):
-    __slots__ = ("backward", "dividend", "result_shape", "versions", "watched")
-    backward: Backward
-    dividend: Tensor
-    result_shape: list[int]
-    versions: Sequence[int]
-    watched: Sequence[Tensor]
-
-
-class _Relay:
-    """The hook. It lives as long as the result does, so between passes it owns nothing large."""
-
-    __slots__ = ("_saved", "one", "pending")
-
-    def __init__(self, saved: _Saved, one: Tensor) -> None:
-        self._saved, self.one = weakref.ref(saved), one
-        self.pending: list[tuple[_Saved, Tensor]] = []
-
-    def take(self, stacked: Tensor) -> Tensor:
-        saved = self._saved()
-        assert saved is not None
-        if [*map(_version, saved.watched)] != saved.versions:
-            saved.dividend._bump_inplace_version()  # so that Paddle raises its own error
+    def run(self, echo: Tensor, create_graph: bool) -> Sequence[Tensor]:
+        if self.shape:
+            gradient, self.taken = self.taken, None
         else:
-            shape = saved.result_shape
-            is_given = len(stacked.shape) > len(shape)  # a `PyLayer` may give none, which counts as zeros
-            gradient = _view(stacked, shape) if is_given else paddle._C_ops.full(shape, 0, stacked.dtype, _CPU)
-            self.pending[:] = [(saved, gradient)]
-        return self.one
-
-
-class _Link(core.eager.PyLayer):
-    """A `PyLayer` that is its own context."""
-
-    def forward(self, relay: _Relay, _inputs: Sequence[Tensor]) -> Tensor:
-        self.relay = relay
-        return _copy(relay.one).detach()
-
-    def backward(self, echo: Tensor) -> tuple[list[Tensor | None]]:
-        saved, gradient = self.relay.pending.pop()
-        gradients = saved.backward(gradient, paddle.is_grad_enabled())
+            gradient = _view(echo, ()) if create_graph else echo
+        gradients = self.backward(gradient, create_graph)
+        if engine.is_spent(self.gate):
+            del self.backward, self.watched
         for x in gradients:
             x.stop_gradient = False  # as Paddle's nodes leave theirs
-        # The node drops its context as this returns, and would crash in a later pass. The engine frees `echo` next.
+        return gradients
+
+
+class _Context(core.eager.PyLayer):
+    """A `PyLayer` that is its own context."""
+
+    def forward(self, link: _Link, _inputs: Sequence[Tensor]) -> Tensor:
+        self._link = link
+        return link.one._tensor_use_gpudnn(False).detach()  # by far the cheapest way to a version of its own
+
+    def backward(self, echo: Tensor) -> tuple[list[Tensor | None]]:
+        gradients = self._link.run(echo, paddle.is_grad_enabled())
+        # The node drops its context when this returns, and would crash in a later pass. The engine frees `echo` next.
         fuse = np.zeros(1)
-        self.mending = weakref.ref(fuse, engine.context_setter(saved.dividend, self))
-        _owning(fuse, echo)
+        self._mending = weakref.ref(fuse, engine.context_setter(self._link.factor(), self))
+        echo.get_tensor().set(fuse, _CPU, True)  # it shares the array's memory, and so keeps it alive
         return ([None, *gradients],)
 
 
-_Link._backward_function = _Link
+_Context._backward_function = _Context

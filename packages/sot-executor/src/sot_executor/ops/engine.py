@@ -1,6 +1,6 @@
-"""What Paddle's autograd engine knows and has no call to tell: which hooks it holds, and which gradients are stale.
+"""What Paddle's autograd engine has no call for: its hooks, its stale gradients, and the state of its nodes.
 
-These are read from the memory of its objects, on versions whose layout is known and passes a trial.
+These are reached in the memory of its objects, on versions whose layout is known and passes a trial.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ def _reader(fields: dict[int, str]) -> Callable[[memoryview, int], tuple[Any, ..
 _meta_of = _reader({32: "Q"})  # of a tensor
 _node_of = _reader({24: "Q"})  # of its meta
 _fields_of = _reader({800: "Q", 913: "?", 936: "2Q"})  # of a leaf's node: how many hooks, staleness, the reduce hooks
+_spent_of = _reader({873: "?"})  # of any node
 _final_hooks_of = _reader({112: "2Q"})  # of the controller
 
 _CONTEXT = 920  # in the node of a `PyLayer`
@@ -78,14 +79,24 @@ def has_global_hooks() -> bool:
     return start != end or bool(_exported(_PACK_HOOK))
 
 
+def node_address(tensor: Any) -> int:
+    memory = _memory()
+    return cast(int, _node_of(memory, _meta_of(memory, id(tensor))[0])[0])
+
+
+def is_spent(node: int) -> bool:
+    """Whether a pass without `retain_graph` has been through the node at this address."""
+    return cast(bool, _spent_of(_memory(), node)[0])
+
+
 def context_setter(result: Any, context: object) -> Callable[[object], object]:
     """A callback that gives the `PyLayer` node of `result` a context. It runs no Python, so Ctrl-C cannot stop it."""
-    return functools.partial(_set_member, _node_address(result), _CONTEXT_MEMBER, context, result)
+    return functools.partial(_set_member, node_address(result), _CONTEXT_MEMBER, context, result)
 
 
 def pack_hook() -> ctypes.c_void_p | None:
     """True while `saved_tensors_hooks` is on. None on a Paddle whose nodes have not been built on."""
-    return _exported(_PACK_HOOK) if _finds_contexts() else None
+    return _exported(_PACK_HOOK) if _can_be_built_on() else None
 
 
 @functools.cache
@@ -111,7 +122,7 @@ def is_readable() -> bool:
 
 
 @functools.cache
-def _finds_contexts() -> bool:
+def _can_be_built_on() -> bool:
     if not _VERSION.startswith("3.3.") or not is_readable():
         return False
     contexts = []
@@ -126,12 +137,7 @@ def _finds_contexts() -> bool:
     leaf.stop_gradient = False
     with paddle.enable_grad():
         result = Trial.apply(leaf)
-    return ctypes.c_void_p.from_address(_node_address(result) + _CONTEXT).value == id(contexts[0])
-
-
-def _node_address(tensor: Any) -> int:
-    memory = _memory()
-    return cast(int, _node_of(memory, _meta_of(memory, id(tensor))[0])[0])
+    return ctypes.c_void_p.from_address(node_address(result) + _CONTEXT).value == id(contexts[0])
 
 
 @functools.cache

@@ -43,8 +43,10 @@ def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
         program = Program([seed, *(readable[position] for position in reads)], results)
         kept = {region.exposed.get(region.aliases[x].storage) for step in piece.steps for x in region.kept[step]}
         watched = [position for position, var in enumerate(live) if var in kept]
-        backward = _Backward(region, piece, forward, bind_program(program, 0), program.size_names, reads, watched)
-        attach = Node("attach", backward.attach, (run, piece.root, piece.sources), result=piece.root)
+        sizes = [*map(parts.forward.size_names.index, program.size_names)]
+        inner = [var for var in piece.sources if var not in region.tensors]
+        backward = _Backward(region, piece, inner, forward, bind_program(program, 0), sizes, reads, watched)
+        attach = Node("attach", backward.attach, (run, piece.root, piece.sources, inner), result=piece.root)
         attaching[region.origins[piece.steps[0]]].append(attach)
 
     outputs, afterwards = [*region.outputs, run], _afterwards(region, attaching)
@@ -104,8 +106,8 @@ class _Forward:
             results = on_dense_copies(self._call, *args)
         if results is None:
             return None
-        tensors = list(map(bridge.frozen, args[self._first_tensor :]))
-        inputs = Inputs(self._program, args[: self._first_tensor], tensors, [x._inplace_version() for x in tensors])
+        tensors = [*map(bridge.frozen, args[self._first_tensor :])]
+        inputs = Inputs(self._program, args[: self._first_tensor], tensors, [*map(bridge.version_of, tensors)])
         return (*results[: self._outputs], _Run(inputs, (*tensors, *results)))
 
 
@@ -113,26 +115,28 @@ class _Forward:
 class _Backward:
     region: TrainingRegion
     piece: Piece
+    inner: Sequence[Var]  # the sources that are not inputs of the region
     forward: _Forward
     call: Bound
-    size_names: Sequence[str]
+    sizes: Sequence[int]  # positions among the forward program's
     reads: Sequence[int]
     watched: Sequence[int]
 
-    def attach(self, run: _Run, root: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    def attach(self, run: _Run, root: Tensor, sources: Sequence[Tensor], inner: Sequence[Tensor]) -> Tensor:
         pick: Callable[[int], Tensor] = run.readable.__getitem__
-        backward = partial(self._run, run.inputs, [*map(pick, self.reads)], [*map(bridge.frozen, sources)])
+        backward = partial(self._run, run.inputs, [*map(pick, self.reads)], [*map(bridge.frozen, inner)])
         return bridge.attach(root, sources, [*map(pick, self.watched)], backward)
 
     def _run(
-        self, inputs: Inputs, reads: Sequence[Tensor], sources: Sequence[Tensor], seed: Tensor, create_graph: bool
+        self, inputs: Inputs, reads: Sequence[Tensor], inner: Sequence[Tensor], seed: Tensor, create_graph: bool
     ) -> Sequence[Tensor]:
-        args = (*map(inputs.sizes().__getitem__, self.size_names), seed, *reads)
+        args = (*map(inputs.scalars.__getitem__, self.sizes), seed, *reads)
         gradients = self.call(*args) or on_dense_copies(self.call, *args)
         if gradients is None:
             raise RuntimeError("a gradient or a saved tensor no longer has its dtype, shape or device")
         if not create_graph:
             return gradients
         self.forward.is_retired = True  # from now on Paddle's own nodes do better
-        known = {self.region.steps[var]: tensor for var, tensor in zip(self.piece.sources, sources, strict=True)}
+        tensors = dict(zip((*self.region.tensors, *self.inner), (*inputs.tensors, *inner), strict=True))
+        known = {self.region.steps[var]: tensors[var] for var in self.piece.sources}
         return with_history(inputs, self.piece.steps[0], known, seed, gradients)
