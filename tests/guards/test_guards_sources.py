@@ -63,7 +63,18 @@ class HiddenDict:
         self.field = 1
 
 
+def closed_over(value):
+    return lambda default=1: value
+
+
+CLOSED = closed_over(0)
+
 READS = {
+    "code": (Attr(X, "__code__"), CLOSED, CLOSED.__code__),
+    "closure": (Attr(X, "__closure__"), CLOSED, CLOSED.__closure__),
+    "defaults": (Attr(X, "__defaults__"), CLOSED, (1,)),
+    "no closure": (Attr(X, "__closure__"), forbidden, None),
+    "field of a function on another object": (Attr(X, "__code__"), types.SimpleNamespace(__code__=7), 7),
     "list": (Item(X, 1), [1, 2], 2),
     "from the end": (Item(X, -2), (1, 2), 1),
     "past the end": (Item(X, 2), [1, 2], MISSING),

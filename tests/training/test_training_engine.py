@@ -88,6 +88,25 @@ def inputs_left_out(f):
     return paddle.grad(hidden, w, retain_graph=True, no_grad_vars=x), paddle.grad(hidden, x, no_grad_vars=w)
 
 
+def gradients_given_and_kept(f):
+    leaves, seed, seen = inputs(), paddle.full([], 3.0), []
+    loss = f(*leaves)[1]
+    loss.retain_grads()
+    loss.register_hook(seen.append)
+    loss.backward(seed)
+    return seed, seen, snapshot(loss, *leaves)
+
+
+def overwritten_input_spoils_its_own_graph(f):
+    w, v = inputs()[1:]
+    first, second = paddle.randn([3, 4]), paddle.randn([3, 4])
+    spoilt, whole = f(first, w, v)[1], f(second, w, v)[1]
+    first.scale_(2.0)
+    error = failure(spoilt.backward)
+    whole.backward()
+    return error, snapshot(w)
+
+
 def accumulation(f):
     leaves = inputs()
     results = [f(leaves[0] * k, *leaves[1:]) for k in (1, 2)]
@@ -169,6 +188,8 @@ def hooks_on_saved_tensors(f):
         many_passes,
         pass_after_a_failed_one,
         inputs_left_out,
+        gradients_given_and_kept,
+        overwritten_input_spoils_its_own_graph,
         accumulation,
         between_outputs,
         hooks,
@@ -206,7 +227,8 @@ def test_float64_is_not_rounded_on_the_way(trained):
     trained(model).agrees(scenario, rtol=1e-11, atol=1e-13)
 
 
-def test_py_layer_that_gives_no_gradient(trained):
+@pytest.mark.parametrize("function", [lambda x: paddle.sin(x) * x, lambda x: paddle.sin(x).sum() * x.sum()])
+def test_py_layer_that_gives_no_gradient(trained, function):
     class First(paddle.autograd.PyLayer):
         forward = staticmethod(lambda context, a, b: a + b)
         backward = staticmethod(lambda context, g: (g, None))
@@ -216,7 +238,7 @@ def test_py_layer_that_gives_no_gradient(trained):
         First.apply(leaf(3), f(x)).backward()
         return x.grad
 
-    trained(lambda x: paddle.sin(x) * x).agrees(scenario)
+    trained(function).agrees(scenario)
 
 
 def test_view_that_leaves_is_on_the_gradients_path(trained):

@@ -117,7 +117,7 @@ class _Link:
         return gradients
 
 
-class _Context(core.eager.PyLayer):
+class _Context(core.eager.PyLayer):  # type: ignore[misc]
     """A `PyLayer` that is its own context."""
 
     def forward(self, link: _Link, _inputs: Sequence[Tensor]) -> Tensor:
