@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn
@@ -74,6 +77,50 @@ def layout_of_set(members: set[Any] | frozenset[Any]) -> tuple[int, ...]:
         raise TypeError("only a set has such a table")
     header = _SetHeader.from_address(id(members))
     return tuple(header.table[1 : 2 * header.mask + 2 : 2])  # with no call in between, so no other thread runs
+
+
+def referent_of(proxy: object) -> Any:
+    """What a weak proxy stands for, or None."""
+    if type(proxy) not in weakref.ProxyTypes:
+        raise TypeError("only a weak proxy has a referent")
+    return ctypes.py_object.from_address(id(proxy) + object.__basicsize__).value
+
+
+class _CacheLink(ctypes.Structure):
+    _fields_ = (
+        ("head", ctypes.c_byte * object.__basicsize__),
+        ("place", ctypes.c_void_p * 4),
+        ("result", ctypes.py_object),
+    )
+
+
+class _CacheHeader(ctypes.Structure):
+    _fields_ = (
+        ("root", _CacheLink),
+        ("call", ctypes.c_void_p),
+        ("is_typed", ctypes.c_int),
+        ("entries", ctypes.py_object),
+        *((name, ctypes.c_ssize_t) for name in ("hits", "function", "limit", "misses")),
+        ("before_keywords", ctypes.py_object),
+    )
+
+
+def cached_result(wrapper: object, names: tuple[str, ...], *values: object) -> Any:
+    """What an `lru_cache` holds for a call whose last arguments have these names, or MISSING. It notices nothing."""
+    if type(wrapper) is not functools._lru_cache_wrapper:
+        raise TypeError("only an lru_cache has such entries")
+    header, positional = _CacheHeader.from_address(id(wrapper)), len(values) - len(names)
+    key: object = values
+    if names or header.is_typed:
+        keywords = (header.before_keywords, *itertools.chain(*zip(names, values[positional:], strict=True)))
+        key = (*values[:positional], *(keywords if names else ()), *(map(type, values) if header.is_typed else ()))
+    elif len(values) == 1 and (type(values[0]) is int or type(values[0]) is str):
+        key = values[0]
+    found = header.entries.get(key, MISSING)
+    if header.limit < 0 or found is MISSING:
+        return found
+    result = _CacheLink.from_address(id(found)).result
+    return result if header.entries.get(key) is found else MISSING  # another thread may have reused the link
 
 
 def shares_slot(cls: type, other: type, name: str) -> bool:

@@ -3,6 +3,7 @@
 from sot_executor.models import (  # noqa: F401
     arrays,
     attributes,
+    caches,
     callables,
     class_statements,
     composites,
@@ -14,6 +15,7 @@ from sot_executor.models import (  # noqa: F401
     objects,
     operators,
     optimizers,
+    proxies,
     py_layers,
     recomputation,
     runtime,
@@ -21,6 +23,7 @@ from sot_executor.models import (  # noqa: F401
     sequences,
     sets,
     slots,
+    sorting,
     tensor_layouts,
     tensors,
     wrappers,

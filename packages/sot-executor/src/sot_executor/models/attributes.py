@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Callable
-from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
 from typing import Any, TypeAlias
 
 from paddle.base import core
@@ -20,7 +20,7 @@ from sot_executor.trace.folding import fold
 from sot_executor.trace.trace import Trace
 from sot_executor.trace.value import Thrown, Value, const
 from sot_executor.vm.calls import apply, call, call_method
-from sot_executor.vm.registry import Result, methods, models, readers
+from sot_executor.vm.registry import Result, methods, models
 from sot_guards import MISSING
 
 Getter: TypeAlias = Callable[[Trace, Value, str], Result | None]
@@ -257,29 +257,3 @@ def _implicit_super_arguments(t: Trace) -> tuple[Value, Value]:
     if after is None or receiver is None:
         raise reasons.FRAME_INSPECTION(name="super()")
     return after, receiver
-
-
-@readers(vars(type)["__dict__"])
-def _class_namespace(t: Trace, cls: Value) -> Value:
-    return t.make(cpython.namespace_of, cls, parts=t.pin(cls))
-
-
-def _own(t: Trace, proxy: Value, name: Value) -> Value | None:
-    if proxy.parts is None:
-        raise reasons.OPAQUE_OBJECT(what="a mapping proxy")
-    return classes.lookup_among(t, (proxy.parts,), _name(t, name))
-
-
-@models(vars(MappingProxyType)["__contains__"])
-def _class_has(t: Trace, proxy: Value, name: Value, /) -> Value:
-    return const(_own(t, proxy, name) is not None)
-
-
-@models(vars(MappingProxyType)["get"])
-def _class_get(t: Trace, proxy: Value, name: Value, default: Value | None = None, /) -> Value:
-    return _own(t, proxy, name) or default or const(None)
-
-
-@models(vars(MappingProxyType)["__getitem__"])
-def _class_item(t: Trace, proxy: Value, name: Value, /) -> Value:
-    return _own(t, proxy, name) or t.fail(MappingProxyType.__getitem__, proxy, name)

@@ -223,6 +223,10 @@ def new_weak_reference(t: Trace, referent: Value, /) -> Value:
 @models(vars(weakref.ref)["__call__"])
 def dereference(t: Trace, reference: Value, /) -> Value:
     referent = (reference.parts() or const(None)) if reference.is_fresh else t.query(weakref.ref.__call__, reference)
+    return require_held(t, referent)
+
+
+def require_held(t: Trace, referent: Value) -> Value:
     if isinstance(referent.origin, Argument) and not lifetimes.is_held(t, referent):
         raise reasons.OPAQUE_OBJECT(what="whether an object that has been dropped is still alive")
     return referent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import cmath
 import math
 import operator
@@ -140,6 +141,7 @@ models.add_missing(
     ],
     pure,
 )
+models.add_missing([bisect.bisect_left, bisect.bisect_right], lambda search: lambda t, /, *args: fold(t, search, args))
 substitutes.add([math.prod], functions.prod)
 
 

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from sot_executor import cpython, reasons
-from sot_executor.models.objects import allocate, new_slice
+from sot_executor.models.objects import allocate
 from sot_executor.polyfills import containers, functions, opcodes, primitives, protocols
 from sot_executor.trace import classes, fields
 from sot_executor.trace.atoms import is_atom_type
@@ -51,17 +51,6 @@ def _measures_itself(t: Trace, cls: type) -> bool:
 @models(primitives.ask_length)
 def ask_length(t: Trace, iterable: Value) -> Result:
     return apply(t, protocols.guess_length, iterable) if _measures_itself(t, t.type_of(iterable)) else const(None)
-
-
-@models(primitives.arrange)
-def arrange(t: Trace, positions: Value, keys: Value, reverse: Value) -> Value:
-    order = list(positions.obj)
-    try:
-        primitives.arrange(order, freeze(t, keys), freeze(t, reverse))
-    except (TypeError, ValueError):
-        raise reasons.OPAQUE_OBJECT(what="a sort that fails") from None
-    set_item(t, positions, new_slice(t, const(None)), const(tuple(order)))
-    return const(None)
 
 
 def _position(t: Trace, key: Value) -> Value:

@@ -17,6 +17,7 @@ from sot_executor.polyfills.primitives import (
     arrange,
     ask_length,
     defines,
+    go_on_sorting,
     has_type,
     matches,
     refuse,
@@ -146,6 +147,12 @@ def list_sort(items: list[Any], /, *, key: Any = None, reverse: bool = False) ->
         list.__setitem__(items, slice(None), [members[position] for position in positions])
     if changed:
         raise ValueError("list modified during sort")
+
+
+def arrange_step_by_step(positions: list[int], keys: list[Any], reverse: bool) -> None:
+    answers: list[bool] = []
+    while (pair := go_on_sorting(positions, keys, reverse, answers)) is not None:
+        answers.append(bool(pair[0] < pair[1]))
 
 
 def tuple_new(cls: type, iterable: Iterable[Any]) -> Any:

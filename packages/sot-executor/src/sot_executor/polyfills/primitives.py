@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import cmp_to_key
 from operator import length_hint
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from sot_executor import cpython
@@ -59,6 +62,28 @@ def ask_length(iterable: object) -> None:
 def arrange(positions: list[int], keys: list[Any], reverse: bool) -> None:
     """In place, so that a comparison that fails leaves the order that was reached."""
     positions.sort(key=keys.__getitem__, reverse=reverse)
+
+
+def go_on_sorting(positions: list[int], keys: list[Any], reverse: bool, answers: list[bool]) -> Any:
+    """`arrange`, whose first comparisons have been made. Its model stops at the next, and gives those two keys."""
+    given = iter(answers)
+    sort_by(positions, lambda left, right: next(given) if length_hint(given) else keys[left] < keys[right], reverse)
+
+
+def sort_by(positions: list[int], is_less: Callable[[int, int], object], reverse: bool) -> None:
+    def compare(left: int, right: int) -> int:
+        return -1 if is_less(left, right) else 0
+
+    positions[:] = range(len(positions))
+    positions.sort(key=cmp_to_key(compare), reverse=reverse)
+
+
+def behind(proxy: object) -> Any:
+    """The object that a weak proxy or a mapping proxy stands for."""
+    if type(proxy) is MappingProxyType:
+        return gc.get_referents(proxy)[0]
+    referent = cpython.referent_of(proxy)
+    return refuse(bool, proxy) if referent is None else referent
 
 
 def row_of(*items: Any) -> tuple[Any, ...]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import index, length_hint
 from sys import maxsize, version_info
+from types import MethodType
 from typing import Any
 
 from sot_executor.polyfills.primitives import convert_result, defines, has_type, matches, special, type_name
@@ -208,3 +209,19 @@ def reduce_plain_object(obj: Any, new: Any) -> tuple[Any, ...]:
 
 def call_by_name(obj: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(obj, name)(*args, **kwargs)
+
+
+def bind_as_function(function: Any, instance: object, owner: type | None = None, /) -> Any:
+    return function if instance is None else MethodType(function, instance)
+
+
+def get_or_compute(descriptor: Any, instance: object, name: str) -> Any:
+    namespace = instance.__dict__
+    value = namespace.get(name, MISSING)
+    if value is MISSING:
+        value = namespace[name] = descriptor.func(instance)
+    return value
+
+
+def precedes(compare: Callable[[Any, Any], Any], left: object, right: object) -> Any:
+    return compare(left, right) < 0
