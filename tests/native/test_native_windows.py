@@ -97,7 +97,8 @@ def test_pooling(compiled, seed):
     scene = Scene(seed, ranks=(2, 2, 3))
     rank, layout, counts = scene.rank, scene.layout, scene.each(1, 2, 3, 7)
     geometry = {"kernel_size": scene.each(2, 3, 4), "stride": scene.each(1, 2, 3), "padding": scene.padding()}
-    geometry |= {"ceil_mode": geometry["padding"] != "VALID" and scene.rng.random() < 0.4, "data_format": layout}
+    is_explicit = not isinstance(geometry["padding"], str)
+    geometry |= {"ceil_mode": is_explicit and scene.rng.random() < 0.4, "data_format": layout}
     geometry |= {"exclusive": False} if (is_inclusive := scene.rng.random() < 0.3) else {}
     kind = "avg" if is_inclusive else scene.rng.choice(["avg", "max", "max"])
     pool, adaptive = getattr(F, f"{kind}_pool{rank}d"), getattr(F, f"adaptive_avg_pool{rank}d")
@@ -194,3 +195,16 @@ def test_geometry_that_depends_on_the_size_of_the_image(compiled, name):
         assert subject.check(lambda image=image: [paddle.to_tensor(image)], atol=1e-4) == 1
     assert subject.replayed == []
     assert subject.graphs <= 3
+
+
+def test_pooling_with_same_padding_and_ceil_mode(compiled):
+    image = np.random.default_rng(0).standard_normal((1, 2, 8, 9), "float32")
+    subject = compiled(lambda x: F.avg_pool2d(x, [3, 2], [1, 3], "SAME", ceil_mode=True) + 1)
+    subject.check(lambda: [paddle.to_tensor(image)])
+
+
+@pytest.mark.parametrize(("old", "new"), [(7, 5), (5, 3), (3, 23)])
+def test_interpolation_reads_paddles_pixels_where_a_place_is_nearly_whole(compiled, old, new):
+    scene = Scene(0, dtypes=["float32"])
+    scene.image = np.where(np.eye(old), math.nan, 1).astype("float32")[None]
+    assert scene.check(compiled, lambda x: F.interpolate(x, [new], mode="linear", data_format="NCW"))

@@ -34,10 +34,10 @@ def _linear(x: Value, grid: _Grid) -> Value:
     pixels, ratio, axis = grid.pixels, grid.ratio, grid.axis
     places = pixels * ratio
     if grid.align_mode == 0 and not grid.align_corners:
-        centres = ops.cast(ratio, "float64") * (ops.cast(pixels, "float64") + 0.5) - 0.5
-        places = ops.cast(ops.apply("max", centres, 0), ratio.dtype)
-    lower = ops.cast(places, "int64")
-    weight = ops.reshape(places - ops.cast(lower, ratio.dtype), (*pixels.shape, *[1] * (len(x.shape) - axis - 1)))
+        places = ops.apply("max", ops.cast(ratio, "float64") * (ops.cast(pixels, "float64") + 0.5) - 0.5, 0)
+    lower = ops.cast(places, "int64")  # before `places` is rounded, which may make it whole
+    fraction = ops.cast(places, ratio.dtype) - ops.cast(lower, ratio.dtype)
+    weight = ops.reshape(fraction, (*pixels.shape, *[1] * (len(x.shape) - axis - 1)))
     first = ops.take(x, lower, axis)
     blend = first * (1 - weight) + ops.take(x, lower + 1, axis) * weight
     return blend if grid.is_copy is None else ops.where(grid.is_copy, first, blend)  # 0 * inf would show

@@ -134,6 +134,7 @@ def pool(
     /,
 ) -> Value:
     need(x.is_float and (kind == "avg" or not is_adaptive))
+    need(not (ceil_mode and how == "SAME"))  # Paddle would pad for fewer windows than it then has
 
     def function(image: Value, space: Sequence[Size]) -> Value:
         if is_adaptive:
