@@ -1,5 +1,6 @@
 """Each op's compiled gradient against Paddle's: its values, its kinks, and the tensors that it needs unchanged."""
 
+import itertools
 import math
 from functools import partial
 
@@ -192,6 +193,50 @@ def test_op_on_random_tensors(trained, name):
         return [random_leaf(shape) for shape in shapes]
 
     trained(function).agrees(lambda f: (with_gradients(f, leaves()), refusals(f, leaves)))
+
+
+def with_statistics(training):
+    return lambda x, w, b: F.batch_norm(x, paddle.zeros([4]), paddle.ones([4]), w, b, training)
+
+
+OF_SEVERAL = {name: row for name, row in OF_TENSORS.items() if len(row) > 2} | {
+    "batch_norm": (with_statistics(True), (2, 4, 3), (4,), (4,)),
+    "batch_norm for inference": (with_statistics(False), (2, 4, 3), (4,), (4,)),
+    "batch_norm without a bias": (lambda x, w: with_statistics(True)(x, w, None), (2, 4, 3), (4,)),
+    "computed scale": (lambda x, w, b: F.layer_norm(x + b, [4], (w * w)[0], b), M, M, (4,)),
+    "shared scale": (lambda x, w: F.layer_norm(x * w, [4], w).sin() * w, M, (4,)),
+}
+
+
+@pytest.mark.parametrize("name", OF_SEVERAL)
+def test_op_with_gradients_that_are_not_wanted(trained, name):
+    """Paddle's kernels take other paths then, and some of those give other gradients."""
+    function, *shapes = OF_SEVERAL[name]
+    positions = range(len(shapes))
+
+    def gradients(f, wanted, how):
+        leaves = [random_leaf(shape) for shape in shapes]
+        for position, x in enumerate(leaves):
+            x.stop_gradient = how == "frozen" and position not in wanted
+        tensors = [x * 1 for x in leaves] if how == "pruned behind" else leaves
+        out = f(*tensors)
+        if out.stop_gradient:
+            return None
+        loss = (out * paddle.randn(out.shape, out.dtype)).sum()
+        try:
+            if how != "frozen":
+                return paddle.grad(loss, [leaves[position] for position in wanted], allow_unused=True)
+            loss.backward()
+        except ValueError as error:
+            return str(error)
+        return [x.grad for x in leaves]
+
+    choices = [wanted for count in range(1, len(shapes)) for wanted in itertools.combinations(positions, count)]
+    choices = [wanted for wanted in choices if 0 in wanted or name != "prelu"]  # Paddle's kernel would crash
+    # Under `paddle.grad`, these kernels lose a gradient that a compiled pass gives.
+    ways = ["frozen"] if name.startswith(("batch_norm", "instance_norm")) else ["frozen", "pruned", "pruned behind"]
+    cases = list(itertools.product(choices, ways))
+    trained(function).agrees(lambda f: [gradients(f, *case) for case in cases], atol=1e-4, compiled=False)
 
 
 @pytest.mark.parametrize("name", BY_INDEX)

@@ -18,12 +18,12 @@ from sot_executor.backends.native.regions import Builder, Region, Uses
 from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.registry import Context, Lowered, Rule, View, need
 from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
-from sot_executor.backends.native.training.registry import Gradients
+from sot_executor.backends.native.training.calls import Call, listed
 from sot_executor.graph import Node, Var
-from sot_executor.graph.ir import leaves, map_leaves
+from sot_executor.graph.ir import map_leaves
 from sot_executor.ops.gradients import GRAD
 from sot_kernels import Size, Value, ops
-from sot_kernels.autodiff import Step, differentiate, gradients, history, record, sum_to
+from sot_kernels.autodiff import Step, differentiate, history, record
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class TrainingRegion(Region):
     steps: Mapping[Var, Step]
     origins: Mapping[Step, Node]
     kept: Mapping[Step, Sequence[Step]]  # what Paddle's node for each step would keep
+    forgotten: Mapping[Step, Step]  # an operand that counts as ones in a pass that does not need its gradient
     aliases: Mapping[Step, Alias]
     exposed: Mapping[Storage, Var]  # memory that other code can write: the inputs', and the outputs'
     extras: Mapping[Node, Sequence[Node]]  # what Paddle does in a node's place, once the program has run
@@ -51,10 +52,11 @@ class TrainingBuilder(Builder):
     def __init__(self, hint: Callable[[Size], int], used: Uses) -> None:
         super().__init__(hint, used)
         self._steps: dict[Var, Step] = {}
-        self._forgotten: dict[Var, Step] = {}  # those that a backward pass has used up
+        self._used_up: dict[Var, Step] = {}  # by a backward pass
         self._extras: defaultdict[Node, list[Node]] = defaultdict(list)
         self._origins: dict[Step, Node] = {}
         self._kept: dict[Step, list[Step]] = {}
+        self._forgotten: dict[Step, Step] = {}
         self._pinned: set[Storage] = set()  # a write to these would change what the backward pass does
 
     def _add(self, node: Node, grad_enabled: bool) -> None:
@@ -73,7 +75,7 @@ class TrainingBuilder(Builder):
         need(self._pinned.isdisjoint(storages))
 
     def _define(self, context: Context, node: Node, results: Sequence[Var], lowered: Lowered) -> None:
-        given = _listed(lowered)
+        given = listed(lowered)
         # A rule for an op that also writes gives the new contents last.
         given, contents = given[: len(given) - len(node.writes)], given[len(given) - len(node.writes) :]
         targets = [self._aliases[var] for var in node.writes]
@@ -111,7 +113,7 @@ class TrainingBuilder(Builder):
         return self._steps.get(var) or Step(cast(Value, self._argument(var)), not var.stop_gradient)
 
     def _forget_steps(self) -> None:
-        self._forgotten |= self._steps
+        self._used_up |= self._steps
         self._steps.clear()
         self._pinned.clear()
 
@@ -133,12 +135,15 @@ class TrainingBuilder(Builder):
         for position, (var, item) in enumerate(zip(results, given, strict=False)):
             if var not in self._used:
                 continue
-            call = _Call(self, context, node, position, operands)
+            call = Call(self, context, node, position, operands)
+            need(call.is_complete())
             step = record(item.read(operands[0].value) if isinstance(item, View) else item, operands, call.derivative)
             # Paddle would give a gradient, if only of zeros, where we have none.
             need(len(step.edges) == sum(operand.varies for operand in operands))
             need(step.value.is_float and not var.stop_gradient)
             steps[var], kept[step] = step, call.kept(step)
+            if (at := call.forgotten()) is not None and operands[at].varies:
+                self._forgotten[step] = operands[at]
         return steps, kept
 
     def arguments(self, node: Node, tensors: Sequence[Value]) -> tuple[Sequence[object], dict[str, object]]:
@@ -179,49 +184,15 @@ class TrainingBuilder(Builder):
         return TrainingRegion(
             **fields,
             pieces=pieces,
-            steps=self._forgotten | steps,
+            steps=self._used_up | steps,
             origins=self._origins,
             kept=self._kept,
+            forgotten=self._forgotten,
             aliases={step: self._aliases[var] for var, step in self._steps.items()},
             exposed=storages,
             extras=self._extras,
             hint=self._hint,
         )
-
-
-@dataclass(frozen=True)
-class _Call:
-    """One result of a node, as the table of derivatives sees it."""
-
-    builder: TrainingBuilder
-    context: Context
-    node: Node
-    position: int
-    operands: Sequence[Step]
-
-    def derivative(self, g: Value, out: Value, tensors: Sequence[Value]) -> Sequence[Value | None]:
-        row, context = DERIVATIVES[self.node.op], dataclasses.replace(self.context, checks=[])
-        args, kwargs = self.builder.arguments(self.node, tensors)
-        varying = [x for x, step in zip(tensors, self.operands, strict=True) if step.varies]
-        if row.formula is None:
-            item = _listed(self.builder.rules[self.node.op](context, args, kwargs))[self.position]
-            pulled = gradients(item.read(tensors[0]) if isinstance(item, View) else item, g, varying)
-            return list(map(dict(zip(varying, pulled, strict=True)).get, tensors))
-        need(self.position == row.result)
-        found = cast(Gradients, row.formula(context, (g, out, *args), kwargs))
-        return [ops.cast(sum_to(found[x], x.shape), x.dtype) if x in found and x in varying else None for x in tensors]
-
-    def kept(self, result: Step) -> list[Step]:
-        _, out, *tensors = result.names
-        steps = dict(zip((out, *tensors), (result, *self.operands), strict=True))
-        bound = self.builder.rules[self.node.op].bind(self.context, *self.builder.arguments(self.node, tensors))
-        arguments = {**bound.arguments, "out": out}
-        named = map(arguments.get, DERIVATIVES[self.node.op].keeps(arguments).split())
-        return [steps[x] for x in leaves(tuple(named)) if isinstance(x, Value)]
-
-
-def _listed(lowered: Lowered) -> Sequence[Value | View]:
-    return [lowered] if isinstance(lowered, (Value, View)) else lowered
 
 
 def _cut(roots: set[Step], ends: set[Step]) -> list[tuple[list[Step], list[Step]]]:

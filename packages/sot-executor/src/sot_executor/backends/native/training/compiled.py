@@ -14,12 +14,13 @@ from sot_executor.backends.bridge import Tensor
 from sot_executor.backends.native.aliases import Alias
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.regions import Region, without_idle_modes
+from sot_executor.backends.native.training import asking
 from sot_executor.backends.native.training.builder import Piece, TrainingRegion
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.graph import Node, Var
 from sot_executor.ops import engine
 from sot_kernels import Program, Value, ops, param
-from sot_kernels.autodiff import Step, ancestors, backpropagate, split
+from sot_kernels.autodiff import Step, ancestors, backpropagate, history, split
 
 
 def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
@@ -30,7 +31,8 @@ def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
     # Tensors that other code can write are read when the backward pass runs, exactly where Paddle would read them.
     live = {var: param(*value.type) for var, value in _visible(region).items()}
     seeds = [param(*piece.steps[0].value.type) for piece in region.pieces]
-    passes = [_backward_pass(region, piece, seed, live) for piece, seed in zip(region.pieces, seeds, strict=True)]
+    asked = {operand: param("float64", ()) for operand in region.forgotten.values()}  # each is 1 or 0
+    passes = [_backward_pass(region, *pair, live, asked) for pair in zip(region.pieces, seeds, strict=True)]
     parts = split(region.program, passes, region.hint)
 
     forward = _Forward(region, parts.forward)
@@ -40,12 +42,14 @@ def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
     for piece, seed, results in zip(region.pieces, seeds, parts.backwards, strict=True):
         read = set(ancestors(results))
         reads = [position for position, value in enumerate(readable) if value in read]
-        program = Program([seed, *(readable[position] for position in reads)], results)
+        flags = {flag: _sources_behind(region, piece, operand) for operand, flag in asked.items() if flag in read}
+        program = Program([*flags, seed, *(readable[position] for position in reads)], results)
         kept = {region.exposed.get(region.aliases[x].storage) for step in piece.steps for x in region.kept[step]}
         watched = [position for position, var in enumerate(live) if var in kept]
         sizes = [*map(parts.forward.size_names.index, program.size_names)]
         inner = [var for var in piece.sources if var not in region.tensors]
-        backward = _Backward(region, piece, inner, forward, bind_program(program, 0), sizes, reads, watched)
+        call = bind_program(program, len(flags))
+        backward = _Backward(region, piece, inner, forward, call, sizes, [*flags.values()], reads, watched)
         attach = Node("attach", backward.attach, (run, piece.root, piece.sources, inner), result=piece.root)
         attaching[region.origins[piece.steps[0]]].append(attach)
 
@@ -67,8 +71,18 @@ def _visible(region: TrainingRegion) -> dict[Var, Value]:
     return dict(zip((*region.tensors, *region.outputs), values, strict=True))
 
 
-def _backward_pass(region: TrainingRegion, piece: Piece, seed: Value, live: Mapping[Var, Value]) -> list[Value]:
+def _sources_behind(region: TrainingRegion, piece: Piece, step: Step) -> list[Var]:
+    behind = set(history([step]))
+    return [var for var in piece.sources if region.steps[var] in behind]
+
+
+def _backward_pass(
+    region: TrainingRegion, piece: Piece, seed: Value, live: Mapping[Var, Value], asked: Mapping[Step, Value]
+) -> list[Value]:
     def read(step: Step, x: Step) -> Value:
+        return ops.where(asked[x] > 0, contents(step, x), 1) if region.forgotten.get(step) is x else contents(step, x)
+
+    def contents(step: Step, x: Step) -> Value:
         alias = region.aliases[x] if x in region.kept[step] else None
         if alias is None or alias.storage not in region.exposed or alias.storage.maybe_copied:
             return x.value
@@ -119,6 +133,7 @@ class _Backward:
     forward: _Forward
     call: Bound
     sizes: Sequence[int]  # positions among the forward program's
+    flags: Sequence[Sequence[Var]]  # each says whether the pass needs the gradient of any of these sources
     reads: Sequence[int]
     watched: Sequence[int]
 
@@ -130,13 +145,19 @@ class _Backward:
     def _run(
         self, inputs: Inputs, reads: Sequence[Tensor], inner: Sequence[Tensor], seed: Tensor, create_graph: bool
     ) -> Sequence[Tensor]:
-        args = (*map(inputs.scalars.__getitem__, self.sizes), seed, *reads)
+        flags = [True] * len(self.flags)
+        if flags and (is_needed := asking.running_grad()):
+            flags = [is_needed(map(self._tensors(inputs, inner).get, sources)) for sources in self.flags]
+        args = (*map(inputs.scalars.__getitem__, self.sizes), *flags, seed, *reads)
         gradients = self.call(*args) or on_dense_copies(self.call, *args)
         if gradients is None:
             raise RuntimeError("a gradient or a saved tensor no longer has its dtype, shape or device")
         if not create_graph:
             return gradients
         self.forward.is_retired = True  # from now on Paddle's own nodes do better
-        tensors = dict(zip((*self.region.tensors, *self.inner), (*inputs.tensors, *inner), strict=True))
+        tensors = self._tensors(inputs, inner)
         known = {self.region.steps[var]: tensors[var] for var in self.piece.sources}
         return with_history(inputs, self.piece.steps[0], known, seed, gradients)
+
+    def _tensors(self, inputs: Inputs, inner: Sequence[Tensor]) -> dict[Var, Tensor]:
+        return dict(zip((*self.region.tensors, *self.inner), (*inputs.tensors, *inner), strict=True))

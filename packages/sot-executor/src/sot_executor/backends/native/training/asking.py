@@ -1,0 +1,63 @@
+"""Gradient kernels of Paddle's whose answer depends on which gradients they are asked for.
+
+None is asked for the gradient of a tensor with `stop_gradient`, or of one that `paddle.grad` does not need.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Container, Iterable
+from types import FrameType
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from sot_executor.backends.bridge import Tensor
+from sot_executor.ops import engine
+
+# By the names of the arguments that vary: whether the kernel gives all of their gradients. If not, it is replayed.
+IS_COMPLETE: dict[str, Callable[[Container[str]], bool]] = {
+    "batch_norm": lambda asked: ("scale" in asked) == ("bias" in asked),
+    "instance_norm": lambda asked: ("scale" in asked) == ("bias" in asked) and "x" in asked,
+}
+# The argument that the kernel takes for ones, unless it is asked for that argument's gradient too.
+FORGOTTEN = {"layer_norm": "scale"}
+
+_GRAD = inspect.unwrap(paddle.grad).__code__
+_verdicts: list[bool] = []
+
+
+def forgets() -> bool | None:
+    """Whether this Paddle has the fault in `FORGOTTEN`. None while its engine cannot be tried unnoticed."""
+    if not (_verdicts or core.eager._is_run_in_backward() or engine.has_global_hooks()):
+        x: Tensor = paddle.to_tensor([[0, 1, 3]], "float32", paddle.CPUPlace(), stop_gradient=False)
+        with paddle.enable_grad():
+            paddle.nn.functional.layer_norm(x, 3, x.detach()[0] * 0)[0, 0].backward()
+        _verdicts.append(bool(x.grad.numpy().any()))
+    return _verdicts[0] if _verdicts else None
+
+
+def running_grad() -> Callable[[Iterable[Tensor]], bool] | None:
+    """If the engine is at work for `paddle.grad`: whether that needs the gradient of any of some tensors."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("sot_executor.backends."):
+        frame = frame.f_back
+    if frame is None or frame.f_code is not _GRAD:
+        return None
+    wanted, barred = (_nodes(frame.f_locals[name]) for name in ("inputs", "no_grad_vars"))
+
+    def is_needed(tensors: Iterable[Tensor]) -> bool:
+        seen, pending = set(barred), [x.grad_fn for x in tensors]
+        while pending:
+            if (node := pending.pop()) is not None and node.node_ptr() not in seen:
+                seen.add(node.node_ptr())
+                pending += node.next_functions
+        return not wanted.isdisjoint(seen - barred)
+
+    return is_needed
+
+
+def _nodes(tensors: Iterable[Any]) -> set[int]:
+    return {x.grad_fn.node_ptr() for x in tensors if x.grad_fn is not None}
