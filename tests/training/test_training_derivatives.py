@@ -203,6 +203,9 @@ OF_SEVERAL = {name: row for name, row in OF_TENSORS.items() if len(row) > 2} | {
     "batch_norm": (with_statistics(True), (2, 4, 3), (4,), (4,)),
     "batch_norm for inference": (with_statistics(False), (2, 4, 3), (4,), (4,)),
     "batch_norm without a bias": (lambda x, w: with_statistics(True)(x, w, None), (2, 4, 3), (4,)),
+    "weighted lerp": (paddle.lerp, M, M, (4,)),
+    "filled from a tensor": (lambda x, y: x.masked_fill(x > 0, y.sum()), M, (4,)),
+    "gather of one column": (lambda x, y: paddle.gather(x, INDEX[0], 1) * y, (4, 3, 2), (2,)),
     "computed scale": (lambda x, w, b: F.layer_norm(x + b, [4], (w * w)[0], b), M, M, (4,)),
     "shared scale": (lambda x, w: F.layer_norm(x * w, [4], w).sin() * w, M, (4,)),
 }

@@ -136,7 +136,7 @@ class TrainingBuilder(Builder):
             if var not in self._used:
                 continue
             call = Call(self, context, node, position, operands)
-            need(call.is_complete())
+            need(call.is_sound())
             step = record(item.read(operands[0].value) if isinstance(item, View) else item, operands, call.derivative)
             # Paddle would give a gradient, if only of zeros, where we have none.
             need(len(step.edges) == sum(operand.varies for operand in operands))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from sot_executor.backends.native.rules.registry import Context, Lowered, View, need
-from sot_executor.backends.native.training import DERIVATIVES, asking
+from sot_executor.backends.native.training import DERIVATIVES, faults
 from sot_executor.backends.native.training.registry import Gradients
 from sot_executor.graph import Node
 from sot_executor.graph.ir import leaves
@@ -51,16 +51,18 @@ class Call:
         named = map(arguments.get, DERIVATIVES[self.node.op].keeps(arguments).split())
         return [steps[x] for x in leaves(tuple(named)) if isinstance(x, Value)]
 
-    def is_complete(self) -> bool:
-        test = asking.IS_COMPLETE.get(self.node.op)
-        return test is None or test([name for name, at in self._positions().items() if self.operands[at].varies])
+    def is_sound(self) -> bool:
+        if (test := faults.IS_SOUND.get(self.node.op)) is None:
+            return True
+        asked = [name for name, at in self._positions().items() if self.operands[at].varies]
+        return test(self._named([step.value for step in self.operands]), asked)
 
     def forgotten(self) -> int | None:
         """The position of the operand that Paddle may take for ones."""
-        if self.node.op not in asking.FORGOTTEN:
+        if self.node.op not in faults.FORGOTTEN:
             return None
-        need(asking.forgets() is not None)
-        return self._positions().get(asking.FORGOTTEN[self.node.op]) if asking.forgets() else None
+        need(faults.forgets() is not None)
+        return self._positions().get(faults.FORGOTTEN[self.node.op]) if faults.forgets() else None
 
     def _positions(self) -> dict[str, int]:
         """Of the operands, by their names in the rule."""

@@ -14,7 +14,7 @@ from sot_executor.backends.bridge import Tensor
 from sot_executor.backends.native.aliases import Alias
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.regions import Region, without_idle_modes
-from sot_executor.backends.native.training import asking
+from sot_executor.backends.native.training import faults
 from sot_executor.backends.native.training.builder import Piece, TrainingRegion
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.graph import Node, Var
@@ -146,7 +146,7 @@ class _Backward:
         self, inputs: Inputs, reads: Sequence[Tensor], inner: Sequence[Tensor], seed: Tensor, create_graph: bool
     ) -> Sequence[Tensor]:
         flags = [True] * len(self.flags)
-        if flags and (is_needed := asking.running_grad()):
+        if flags and (is_needed := faults.running_grad()):
             flags = [is_needed(map(self._tensors(inputs, inner).get, sources)) for sources in self.flags]
         args = (*map(inputs.scalars.__getitem__, self.sizes), *flags, seed, *reads)
         gradients = self.call(*args) or on_dense_copies(self.call, *args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sot_executor.backends.native.regions import GRAD_MODE, Region, partition
-from sot_executor.backends.native.training import asking, nested
+from sot_executor.backends.native.training import faults, nested
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.backends.native.training.whole_step import StepBuilder
 from sot_executor.graph import FunctionGraph, Node
@@ -32,8 +32,8 @@ def plan(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Node]:
 
 
 def _with_modes(graph: FunctionGraph, grad_enabled: bool) -> Iterator[tuple[Region | Node, bool]]:
-    if any(node.op in asking.FORGOTTEN for node in graph.nodes):
-        asking.forgets()  # early, since `recompute` compiles its gradients while the engine is busy
+    if any(node.op in faults.FORGOTTEN for node in graph.nodes):
+        faults.forgets()  # early, since `recompute` compiles its gradients while the engine is busy
     for part in partition(graph, grad_enabled, StepBuilder):
         yield part, grad_enabled
         for node in _nodes(part):

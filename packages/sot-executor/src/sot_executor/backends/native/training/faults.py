@@ -1,4 +1,4 @@
-"""Gradient kernels of Paddle's whose answer depends on which gradients they are asked for.
+"""Gradient kernels of Paddle's that give no gradient, or a wrong one, in some calls.
 
 None is asked for the gradient of a tensor with `stop_gradient`, or of one that `paddle.grad` does not need.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -17,10 +17,13 @@ from paddle.base import core
 from sot_executor.backends.bridge import Tensor
 from sot_executor.ops import engine
 
-# By the names of the arguments that vary: whether the kernel gives all of their gradients. If not, it is replayed.
-IS_COMPLETE: dict[str, Callable[[Container[str]], bool]] = {
-    "batch_norm": lambda asked: ("scale" in asked) == ("bias" in asked),
-    "instance_norm": lambda asked: ("scale" in asked) == ("bias" in asked) and "x" in asked,
+# By a call's arguments, and the names of those that vary: whether the kernel is right. If not, it is replayed.
+IS_SOUND: dict[str, Callable[[Mapping[str, Any], Container[str]], bool]] = {
+    "batch_norm": lambda _, asked: ("scale" in asked) == ("bias" in asked),
+    "instance_norm": lambda _, asked: ("scale" in asked) == ("bias" in asked) and "x" in asked,
+    "lerp": lambda _, asked: "weight" not in asked,
+    "masked_fill": lambda _, asked: "value" not in asked,
+    "gather": lambda given, _: bool(given["index"].shape) or given.get("axis", 0) in (0, -len(given["x"].shape)),
 }
 # The argument that the kernel takes for ones, unless it is asked for that argument's gradient too.
 FORGOTTEN = {"layer_norm": "scale"}
