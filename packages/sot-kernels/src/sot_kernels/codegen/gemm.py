@@ -14,7 +14,7 @@ from sot_kernels.codegen.folding import tabulate
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.team import Share
-from sot_kernels.codegen.tiles import LINE_BYTES, LINES_AHEAD, TILE_ROWS, ThinTile, Tile, widths
+from sot_kernels.codegen.tiles import LINE_BYTES, PARTS_AHEAD, TILE_ROWS, ThinTile, Tile, widths
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import may_exceed, volume
 from sot_kernels.passes.loops import Access, Depth, Instr, Loop, Store
@@ -199,8 +199,8 @@ class _Product:
             is_last = self.fn.reg(slab.above + slab.length).eq(frame.size(depth.length))
             distance = is_last.select(distance - slab.above * stride, self.slab * stride)
         part = self.fn.reg(done // TILE_ROWS)
-        start = slab.source.at(distance + part * (slab.length // LINES_AHEAD) * stride, self.kind)
-        return (part < LINES_AHEAD).select(start, slab.right), (part < LINES_AHEAD).select(stride, 0)
+        start = slab.source.at(distance + part * (slab.length // PARTS_AHEAD) * stride, self.kind)
+        return (part < PARTS_AHEAD).select(start, slab.right), (part < PARTS_AHEAD).select(stride, 0)
 
     def _prefetch_epilogue(self, frame: Frame, tile: Tile) -> None:
         if not may_exceed(volume(self.loop.shape), _CACHED):

@@ -13,9 +13,10 @@ from sot_kernels.ir.primitives import DTYPES
 
 TILE_ROWS = 6
 LINE_BYTES = 64
-LINES_AHEAD = 4  # of each row that a tile prefetches
+PARTS_AHEAD = 4  # tiles that share the prefetching of the next panel
 
 _ROWS_AHEAD = 8  # of the left operand
+_LAG = 32  # steps: rows 4 KiB apart share a cache set, so prefetching them level with the tile would evict its own
 _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 
 
@@ -41,6 +42,7 @@ class Tile:
         fn = Function("void", ["ptr", walk, "i64", "ptr", "ptr", "i64", walk, "i64", "i64", "ptr", "i64"])
         left, down, depth, block, right, right_stride, along, columns, adds, ahead, ahead_stride = fn.parameters
         kind, (lanes, panel) = IN_MEMORY[self.dtype], widths(target, self.dtype)
+        lines = -(-panel * DTYPES[self.dtype].itemsize // LINE_BYTES)  # in a row of a panel
         masks: list[Reg | None] = [None] * self.vectors
         if self.ragged:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
@@ -50,10 +52,11 @@ class Tile:
             line, across = right.at(k * right_stride, kind), self._offset(along, k)
             if self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1 and not self.tabled:
                 step = fn.reg(k)
-                next_line = ahead.at((step >> LINES_AHEAD.bit_length() - 1) * ahead_stride, kind)
-                next_line.at((step & LINES_AHEAD - 1) * LINE_BYTES).prefetch(2)
-                if self.rows >= TILE_ROWS:  # a lower one is the last
-                    left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across, kind).prefetch(2)
+                next_line = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * ahead_stride, kind)
+                next_line.at((step & lines - 1) * LINE_BYTES if lines > 1 else 0).prefetch(2)
+                # A lower tile is the last. A narrower one is slow enough for the processor's own prefetcher.
+                if self.rows >= TILE_ROWS and lines > 1:
+                    left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across - _LAG * along, kind).prefetch(2)
             vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
             for start, totals in zip(rows, sums, strict=True):
                 factor = start.at(across, kind).load(kind).splat(lanes)
