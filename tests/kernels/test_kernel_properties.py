@@ -293,6 +293,7 @@ def _filter_gradient(image, filters, g):
 DEEP = {
     "product": (lambda x, y: x @ y + 1, (55, dim("n")), (dim("n"), 70)),
     "transposed": (lambda x, y: ops.transpose(x, (1, 0)) @ ops.transpose(y, (1, 0)), (2100, 7), (20, 2100)),
+    "far steps": (lambda x, y: ops.transpose(x, (1, 0)) @ y + 1, (dim("n"), 515), (dim("n"), 259)),
     "small images": (lambda x, w: ops.convolve(x, w, [ops.Slide(3, 4, 1, 1, 1)] * 2), (5, 130, 4, 4), (26, 130, 3, 3)),
     "strided": (lambda x, w: ops.convolve(x, w, [ops.Slide(3, 4, 2, 1, 1)] * 2), (1, 130, 8, 8), (5, 130, 3, 3)),
     "filter gradient": (_filter_gradient, (4, 6, 19, 19), (20, 6, 3, 3), (4, 20, 19, 19)),

@@ -12,6 +12,7 @@ import numpy as np
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY, IN_REGISTERS, compute, identity_of
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
+from sot_kernels.codegen.lanes import fewest_lanes, lane_mask, store_first
 from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.team import Share
 from sot_kernels.ir.primitives import DTYPES
@@ -72,19 +73,6 @@ def computed(size: Size, named: Mapping[str, Reg]) -> Int:
         return size
     terms: list[Int] = [functools.reduce(operator.mul, map(named.__getitem__, names), k) for names, k in size.terms]
     return functools.reduce(operator.add, terms)
-
-
-def lane_mask(fn: Function, lanes: int, count: Int) -> Reg:
-    if isinstance(count, int):
-        return fn.vector([int(lane < count) for lane in range(lanes)], "i1")
-    return fn.vector(range(lanes), "i32") < count.convert("trunc", "i32")
-
-
-def fewest_lanes(lanes: int, length: Size, least: int = 4) -> int:
-    """A narrower vector, if one covers the length."""
-    while isinstance(length, int) and lanes >= 2 * max(length, least):
-        lanes //= 2
-    return lanes
 
 
 class _Nest:
@@ -203,11 +191,19 @@ class _Nest:
         stride = store.access.strides[self.axis]
         if strip is None or stride == 0:
             start.store(value if value.lanes == 1 else value.lane(0))
+            return
+        value = value.splat(self.lanes)
+        if stride == 1:
+            places = self._addresses(frame, store.access, start, strip, kind)
+            store_first(self.target, places, value, strip.mask, strip.count or self.lanes)
+        elif not self.target.has_cheap_masks and strip.mask is None:
+            for lane in range(self.lanes):
+                frame.advance(store.access, start, self.axis, lane).store(value.lane(lane))
         elif isinstance(stride, int) and 1 < stride <= WIDEST_SHUFFLE:
             mask = self._spread_mask(stride, strip)
-            start.store(value.splat(self.lanes).shuffled([i // stride % self.lanes for i in range(mask.lanes)]), mask)
+            start.store(value.shuffled([i // stride % self.lanes for i in range(mask.lanes)]), mask)
         else:
-            self._addresses(frame, store.access, start, strip, kind).store(value.splat(self.lanes), strip.mask)
+            self._addresses(frame, store.access, start, strip, kind).store(value, strip.mask)
 
     def _scatter(self, frame: Frame, store: Store, value: Reg, shift: Reg, strip: _Strip) -> None:
         start, kind = frame.origins[store.access], value.kind

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg, Variable, joined
-from sot_kernels.codegen.nest import Frame, fewest_lanes, lane_mask
+from sot_kernels.codegen.lanes import fewest_lanes, lane_mask, store_first
+from sot_kernels.codegen.nest import Frame
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import dense_strides, inner_product
 from sot_kernels.passes.loops import Depth
@@ -21,7 +22,7 @@ class Image:
 
     def __init__(self, frame: Frame, dtype: str, depth: Depth, channels: Int = 1) -> None:
         assert depth.patches is not None
-        self.fn, self.size, self.patches = frame.fn, frame.size, depth.patches
+        self.fn, self.target, self.size, self.patches = frame.fn, frame.target, frame.size, depth.patches
         self.kind, self.lanes = IN_MEMORY[dtype], frame.target.vector_bytes // DTYPES[dtype].itemsize
         self._channel_stride, self._channels = depth.right_stride, channels
 
@@ -85,7 +86,8 @@ class Image:
             with fn.loop(self._channels) as channel:
                 source = row.at(channel * self.size(self._channel_stride), self.kind)
                 source.at(first + ahead, self.kind).prefetch(2)
-                lines.at(channel * self.size(self.patches.taps * pitch), self.kind).store(read(source), mask)
+                line = lines.at(channel * self.size(self.patches.taps * pitch), self.kind)
+                store_first(self.target, line, read(source), mask, count)
 
     def _pack_shifted(self, origin: Reg, start: Int, vectors: int, panel: Reg, pitch: int) -> None:
         """The windows lie as the pixels do, so each tap is the image shifted, however short its rows are."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from sot_kernels.codegen.emitter import Int, Reg, Variable
 from sot_kernels.codegen.epilogue import emit_epilogue
-from sot_kernels.codegen.nest import Frame, fewest_lanes
+from sot_kernels.codegen.lanes import fewest_lanes
+from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.sizes import Size

@@ -33,5 +33,10 @@ class Target:
         return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
 
     @property
+    def has_cheap_masks(self) -> bool:
+        """AVX2 has masked stores too, but AMD's take dozens of cycles."""
+        return self.vector_bytes == 64
+
+    @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
-from sot_kernels.codegen.nest import Frame, emit_loop, lane_mask
+from sot_kernels.codegen.lanes import lane_mask, store_masks
+from sot_kernels.codegen.nest import Frame, emit_loop
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.passes.loops import Loop
 from sot_kernels.passes.scheduling import transposed_axis
@@ -35,9 +36,10 @@ def _emit_tile(frame: Frame, loop: Loop, read_axis: int, lanes: int, height: Int
     # At an edge the last row is read again, and the last column stored again, which needs no branches.
     starts = [frame.advance(source, frame.origins[source], -1, fn.minimum(row, height - 1)) for row in range(lanes)]
     columns = _turned([start.load(kind, lanes, across) for start in starts])
-    for column in reversed(range(lanes)):  # so the last store to each place is the right one
-        start = frame.advance(target, frame.origins[target], read_axis, fn.minimum(column, width - 1))
-        start.store(columns[column], down)
+    for mask in store_masks(frame.target, down, height):
+        for column in reversed(range(lanes)):  # so the last store to each place is the right one
+            start = frame.advance(target, frame.origins[target], read_axis, fn.minimum(column, width - 1))
+            start.store(columns[column], mask)
 
 
 def _turned(rows: list[Reg]) -> list[Reg]:

@@ -23,6 +23,7 @@ _ROWS_WORTH_PACKING = 24
 _DEPTH_FOR_A_THIN_COLUMN = 32  # repays adding up the lanes of each sum
 _NARROW = 4
 _SMALL_TRANSPOSITION = 4096  # elements
+_FAR_STEPS, _WORTH_TURNING = 512, 256  # the left operand's stride along the depth; the least depth and columns
 
 
 def schedule(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
@@ -30,8 +31,11 @@ def schedule(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
     for step in steps:
         if isinstance(step, Check):
             scheduled.append(step)
+        elif step.patches:
+            scheduled.append(_with_workspace(as_products(step)))
         elif step.dot:
-            scheduled.append(_with_workspace(as_products(step) if step.patches else _with_product_axes(step)))
+            *copies, product = _with_left_turned(_with_product_axes(step))
+            scheduled += [*copies, _with_workspace(product)]
         else:
             scheduled += _with_transpositions_first(_ordered(step))
     return scheduled
@@ -164,6 +168,22 @@ def _with_product_axes(loop: Loop) -> Loop:
     loop = collapsed(loop, spared=1)
     has_rows = len(loop.shape) > 1 and loop.dot is not None and loop.dot.accesses[1].strides[-2] == 0
     return loop if has_rows else _with_unit_axis(loop, len(loop.shape) - 1)
+
+
+def _with_left_turned(loop: Loop) -> Iterator[Loop]:
+    """Steps of the depth that lie far apart would miss the cache for every panel, so a wide product copies them."""
+    assert loop.dot is not None
+    dot, (left, right), depth = loop.dot, loop.dot.accesses, loop.dot.attr
+    is_far = isinstance(depth.left_stride, int) and depth.left_stride >= _FAR_STEPS and left.strides == (1, 0)
+    if is_far and all(may_exceed(size, _WORTH_TURNING - 1) for size in (depth.length, loop.shape[1])):
+        shape = loop.shape[0], depth.length
+        turned = Access(Buffer("temporary", dot.dtype, volume(shape)), 0, dense_strides(shape))
+        load = Instr("load", dot.dtype, (), (left._replace(strides=(1, depth.left_stride)),))
+        yield Loop(shape, (load,), (Store(turned, 0),))
+        operands = turned._replace(strides=(depth.length, 0)), right
+        dense = dot._replace(accesses=operands, attr=depth._replace(left_stride=1))
+        loop = replace(loop, body=tuple(dense if instr is dot else instr for instr in loop.body))
+    yield loop
 
 
 def _with_workspace(loop: Loop) -> Loop:
