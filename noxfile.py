@@ -25,6 +25,8 @@ OLDEST_PADDLE = "3.2.2"
 PACKAGES = {folder.name: folder for folder in sorted((ROOT / "packages").glob("sot-*"))}
 PROJECTS = {**PACKAGES, "sot": ROOT}
 C_EXTENSIONS = {"sot-hook": "tests/hook", "sot-guards": "tests/guards"}
+# Slow, and about tensors more than bytecode, so each runs on one Python unless arguments ask for it.
+TENSOR_TESTS = {"tests/kernels": "3.11", "tests/native": "3.11", "tests/training": "3.12", "tests/sweep": "3.13"}
 CONFORMANCE = "tests/conformance/run.py"
 FUZZ_PROGRAMS = 6700  # on each Python
 QUICKSTART = ROOT / "examples" / "quickstart.py"
@@ -58,7 +60,8 @@ def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
     install_tools(session, "test")
     install_project(session)
-    session.run("pytest", "-q", "--numprocesses=2", *session.posargs)
+    elsewhere = [f"--ignore={folder}" for folder, python in TENSOR_TESTS.items() if python != session.python]
+    session.run("pytest", "-q", "--numprocesses=2", *(session.posargs or elsewhere))
 
 
 @nox.session(python=PYTHONS)
