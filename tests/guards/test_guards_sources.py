@@ -5,6 +5,7 @@ import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 
+import numpy as np
 import pytest
 
 from sot_guards import (
@@ -227,6 +228,7 @@ def test_shared_operands_cost_linear_time(accepts):
         (Call(operator.mul, (Call(operator.add, (Length(X), Constant(1))), Y)), "((len(x) + 1) * y)"),
         (Call(operator.contains, (X, Y)), "(y in x)"),
         (Call(max, (X, Y)), "max(x, y)"),
+        (Call(np.isfinite, (X,)), "isfinite(x)"),
     ],
 )
 def test_printing(source, text):

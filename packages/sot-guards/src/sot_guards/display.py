@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from sot_guards._native import Sentinel
@@ -26,6 +26,8 @@ def show(obj: Any) -> str:
     for base, attribute in _NAME_ATTRIBUTES.items():
         if issubclass(kind, base):
             return str(getattr(obj, attribute, f"<{kind.__name__}>"))
+    if callable(obj) and isinstance(vars(kind).get("__name__"), GetSetDescriptorType):  # as NumPy names its functions
+        return str(obj.__name__)
     return f"<{kind.__qualname__} at {id(obj):#x}>"
 
 
