@@ -13,7 +13,7 @@ import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
 from sot_kernels.codegen.jit import assembly
 from sot_kernels.codegen.kernels import as_call, emit_kernel, load_kernel
-from sot_kernels.codegen.tiles import ThinTile, Tile
+from sot_kernels.codegen.tiles import TILE_ROWS, ThinTile, Tile, widths
 from sot_kernels.compiler import plan
 from sot_kernels.passes.loops import Band
 from sot_kernels.passes.memory import plan_arena
@@ -231,6 +231,25 @@ def test_code_is_generated_at_the_width_of_each_target(target, instruction):
         filters = param("float32", [4, 4 // groups, 3, 3])
         (loop,) = plan(Program([image, filters], [ops.apply("exp", ops.convolve(image, filters, slides, groups))]))
         assert re.search(instruction, assembly(emit_kernel(as_call(loop).kernel, target)[0], target))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [
+        ("znver3", "+avx2,+fma"),
+        ("skylake", "+avx2,+fma"),
+        ("znver4", "+avx2,+fma,+avx512f"),
+        ("icelake-server", "+avx2,+fma,+avx512f"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_largest_tiles_keep_their_sums_in_registers(cpu, features, dtype):
+    target = Target("x86_64-unknown-linux-gnu", cpu, features)
+    lanes, panel = widths(target, dtype)
+    for tabled in (False, True):
+        code = assembly(Tile(dtype, TILE_ROWS, panel // lanes, ragged=False, tabled=tabled).emit(target), target)
+        assert "vfmadd" in code
+        assert not re.search(r"%[yz]mm\d+, -?\d*\(%rsp\)", code)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,12 @@ class Tile:
         sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in rows]
         with fn.loop(depth) as k:
             line, across = right.at(k * right_stride, kind), self._offset(along, k)
+            vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
+            for start, totals in zip(rows, sums, strict=True):
+                factor = start.at(across, kind).load(kind).splat(lanes)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.set(factor.intrinsic("fmuladd", vector, total.get()))
+            # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
             if self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1 and not self.tabled:
                 step = fn.reg(k)
                 next_line = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * ahead_stride, kind)
@@ -57,11 +63,6 @@ class Tile:
                 # A lower tile is the last. A narrower one is slow enough for the processor's own prefetcher.
                 if self.rows >= TILE_ROWS and lines > 1:
                     left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across - _LAG * along, kind).prefetch(2)
-            vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
-            for start, totals in zip(rows, sums, strict=True):
-                factor = start.at(across, kind).load(kind).splat(lanes)
-                for vector, total in zip(vectors, totals, strict=True):
-                    total.set(factor.intrinsic("fmuladd", vector, total.get()))
         places = joined(
             [block.at(row * panel + i * lanes, kind) for row in range(self.rows) for i in range(len(masks))]
         )
