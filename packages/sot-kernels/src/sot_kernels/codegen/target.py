@@ -38,5 +38,10 @@ class Target:
         return self.vector_bytes == 64
 
     @property
+    def rewards_prefetching(self) -> bool:
+        """In a tile's inner loop. Intel's cores fetch as well unaided, and the extra instructions slow them."""
+        return self.cpu.startswith("znver")
+
+    @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32

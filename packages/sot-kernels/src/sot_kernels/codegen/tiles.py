@@ -24,7 +24,7 @@ _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 class Tile:
     """`rows` by `vectors` sums, which replace those in the block or are added to them.
 
-    At each step it also prefetches a line of the rows that start at `ahead`, and one of the next tile's left operand.
+    Where it pays, each step prefetches a line of the rows that start at `ahead`, and of the next tile's left operand.
     """
 
     dtype: str
@@ -36,6 +36,10 @@ class Tile:
     @property
     def name(self) -> str:
         return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' * self.ragged}{'_tabled' * self.tabled}"
+
+    @property
+    def _can_prefetch(self) -> bool:
+        return self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1 and not self.tabled
 
     def emit(self, target: Target) -> Function:
         walk = "ptr" if self.tabled else "i64"
@@ -56,7 +60,7 @@ class Tile:
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            if self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1 and not self.tabled:
+            if target.rewards_prefetching and self._can_prefetch:
                 step = fn.reg(k)
                 next_line = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * ahead_stride, kind)
                 next_line.at((step & lines - 1) * LINE_BYTES if lines > 1 else 0).prefetch(2)
