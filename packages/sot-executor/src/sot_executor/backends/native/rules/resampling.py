@@ -34,7 +34,9 @@ def _linear(x: Value, grid: _Grid) -> Value:
     pixels, ratio, axis = grid.pixels, grid.ratio, grid.axis
     places = pixels * ratio
     if grid.align_mode == 0 and not grid.align_corners:
-        places = ops.apply("max", ops.cast(ratio, "float64") * (ops.cast(pixels, "float64") + 0.5) - 0.5, 0)
+        centres = ops.cast(ratio, "float64") * (ops.cast(pixels, "float64") + 0.5)
+        is_rounded_early = PADDLE_3_2 and len(x.shape) == 3
+        places = ops.apply("max", (ops.cast(centres, ratio.dtype) if is_rounded_early else centres) - 0.5, 0)
     lower = ops.cast(places, "int64")  # before `places` is rounded, which may make it whole
     fraction = ops.cast(places, ratio.dtype) - ops.cast(lower, ratio.dtype)
     weight = ops.reshape(fraction, (*pixels.shape, *[1] * (len(x.shape) - axis - 1)))
