@@ -1,6 +1,8 @@
 import os
 import tempfile
+from importlib.metadata import version
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # No test, and no process that one starts, touches the user's own cache. The folder is deleted at exit.
@@ -12,3 +14,9 @@ settings.register_profile(
     "default", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("default")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs_paddle_3_3"):
+        if version("paddlepaddle").startswith("3.2."):
+            pytest.skip(f"Paddle 3.2 {marker.args[0]}")

@@ -128,7 +128,16 @@ def test_a_layer_shares_its_state_and_leaves_the_original_alone():
     assert fast.training
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        pytest.param(
+            lambda layer: pickle.loads(pickle.dumps(layer)),
+            marks=pytest.mark.needs_paddle_3_3("cannot pickle a parameter"),
+        ),
+    ],
+)
 def test_a_layer_can_be_copied_and_pickled(duplicate):
     fast, x = sot.symbolic_translate(Net(), backend="replay"), paddle.rand([4, 2])
     fast.eval()
@@ -197,6 +206,7 @@ def test_enabled_survives_breaks_fallbacks_and_translated_functions():
     assert sot.stats().internal_errors == 0
 
 
+@pytest.mark.needs_paddle_3_3("has small graphs replayed")
 def test_reset_empties_the_caches_and_zeroes_the_counters():
     zero = sot.stats()
     for _ in range(3):

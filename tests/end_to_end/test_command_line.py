@@ -76,6 +76,7 @@ def test_explain_json_is_alone_on_standard_output(run):
     assert "__main__" in done.stderr and "     2  " in done.stderr and "script.py:9: tensor-branch" in done.stderr
 
 
+@pytest.mark.needs_paddle_3_3("has small graphs replayed")
 def test_check_passes_a_sound_backend(run):
     done = run(MODEL, "check")
     assert (done.returncode, done.stderr) == (0, "sot check: no difference from replay (graphs: 4, runs: 4)\n")
@@ -146,6 +147,7 @@ def test_config_gives_each_value_and_its_origin(sot_command, tmp_path):
     assert "no effect" in rows["SOT_ENABLE_GUARD_TREE"]
 
 
+@pytest.mark.needs_paddle_3_3("has small graphs replayed")
 def test_cache_is_shown_and_cleared(sot_command, run, tmp_path):
     folder = tmp_path / "kernels"
     run(MODEL, "run", SOT_CACHE_DIR=str(folder))

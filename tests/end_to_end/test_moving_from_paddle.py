@@ -83,7 +83,16 @@ def test_checkpoints_load_either_way(make, tmp_path):
 
 
 @every_way
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        pytest.param(
+            lambda layer: pickle.loads(pickle.dumps(layer)),
+            marks=pytest.mark.needs_paddle_3_3("cannot pickle a parameter"),
+        ),
+    ],
+)
 def test_a_copy_has_its_own_weights_and_is_still_translated(make, duplicate):
     original = called(make())
     twin = duplicate(original)
@@ -135,6 +144,7 @@ def test_summary_and_the_high_level_model(make):
     assert sot.stats().cache_hits >= 5
 
 
+@pytest.mark.needs_paddle_3_3("cannot pickle a parameter")
 def test_pickles_name_only_what_later_releases_must_keep():
     class Names(pickle.Unpickler):
         found = set()

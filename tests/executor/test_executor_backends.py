@@ -48,6 +48,7 @@ def test_backends_do_not_share_entries():
 
 
 @pytest.mark.parametrize(("backend", "runs"), [("native", 2), ("replay", 0)])
+@pytest.mark.needs_paddle_3_3("has small graphs replayed")
 def test_the_setting_chooses_the_backend(backend, runs):
     with sot.override(backend=backend):
         assert [sot.symbolic_translate(f)(ones()).tolist() for _ in range(3)] == [[3, 3]] * 3

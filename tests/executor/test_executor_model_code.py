@@ -214,7 +214,9 @@ class Block(nn.Layer):
         return self.norm(self.linear(x)).tanh() * gain + shift
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "reentrant", [pytest.param(False, marks=pytest.mark.needs_paddle_3_3("crashes on it in eager code")), True]
+)
 def test_recompute_is_one_break_and_both_of_its_calls_are_translated(same_as_eager, reentrant):
     def f(block, x):
         return recompute(block, x * 2, shift=0.5, use_reentrant=reentrant).square().sum()

@@ -65,7 +65,7 @@ CONTAINERS = lines("""
     operator.setitem(xs, slice(1), [x, x])
     operator.delitem(xs, 0) ;; x in [x], 1 in xs, 4 not in ts, 1 in range(3), "ell" in text
     range(1, 7, 2)[1], len(range(3)), list(reversed(range(3))), range(2) == range(2) ;; slice(1, 2).stop, slice(3).step
-    Point(x, 2).first, Point(first=1, second=x)[1], Point(1, 2)._fields ;; x.shape[1:], x.shape + [1], x.shape.numel()
+    Point(x, 2).first, Point(first=1, second=x)[1], Point(1, 2)._fields ;; x.shape[1:], x.shape + [1]
     Box(x).item, Box(1) == Box(1), box.scale ;; Colour.RED == Colour.GREEN, Colour.RED.value, Colour.RED is Colour.RED
 """)
 BUILTINS = lines("""
@@ -118,7 +118,10 @@ PADDLE = lines("""
 """)
 
 
-@pytest.mark.parametrize("case", CONTAINERS + BUILTINS + MATH + NUMPY + PADDLE)
+SHAPE_METHOD = pytest.param("x.shape.numel()", marks=pytest.mark.needs_paddle_3_3("has plain lists for shapes"))
+
+
+@pytest.mark.parametrize("case", [*CONTAINERS, *BUILTINS, *MATH, *NUMPY, *PADDLE, SHAPE_METHOD])
 def test_expression(same_as_eager, case):
     names = [name for name in arguments(0) if name in compile(case, "<case>", "eval").co_names or f" {name} " in case]
     function = eval(f"lambda {', '.join(arguments(0))}: ({case})", globals() | MODULES)

@@ -59,6 +59,7 @@ def test_an_error_in_an_unused_result_is_still_raised():
     assert (sot.stats().pir_runs, sot.stats().internal_errors) == (1, 0)
 
 
+@pytest.mark.needs_paddle_3_3("has gradients replayed")
 def test_gradients_run_on_the_static_executor(same_as_eager):
     def scenario(jit):
         net, seen = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), []
@@ -77,6 +78,7 @@ def test_gradients_run_on_the_static_executor(same_as_eager):
     assert same_as_eager(scenario, backend="pir").pir_runs == 2
 
 
+@pytest.mark.needs_paddle_3_3("has gradients replayed")
 def test_higher_derivatives(same_as_eager):
     def scenario(jit):
         fast, seen = jit(lambda x: (paddle.tanh(x) * x).sum()), []
@@ -93,6 +95,7 @@ def test_higher_derivatives(same_as_eager):
 @pytest.mark.parametrize(
     ("function", "is_saved"), [(lambda x: paddle.sin(x).sum(), True), (lambda x: (x + 1).sum(), False)]
 )
+@pytest.mark.needs_paddle_3_3("has gradients replayed")
 def test_overwriting_an_input_fails_in_backward_only_if_eager_code_saves_it(function, is_saved):
     fast = sot.symbolic_translate(function, backend="pir")
     for _ in range(3):

@@ -19,6 +19,7 @@ def run(function, *sizes):
     return sot.stats()
 
 
+@pytest.mark.needs_paddle_3_3("has small graphs replayed")
 def test_an_empty_input_falls_back_once_and_other_sizes_stay_compiled():
     fast = sot.symbolic_translate(f)
     stats = run(fast, 3, 0, 0, [0, 7], 3)
@@ -64,6 +65,7 @@ def test_disable_runs_everything_eagerly():
 
 
 @pytest.mark.parametrize(("size", "runs"), [(2, 1), (3, 0)])
+@pytest.mark.needs_paddle_3_3("has small graphs replayed")
 def test_small_graphs_skip_the_backend(size, runs):
     with sot.override(min_graph_size=size):
         assert run(sot.symbolic_translate(f), 2, 2).native_runs == runs
