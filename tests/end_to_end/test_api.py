@@ -1,7 +1,5 @@
-import copy
 import functools
 import inspect
-import pickle
 import threading
 
 import paddle
@@ -128,16 +126,6 @@ def test_a_layer_shares_its_state_and_leaves_the_original_alone():
     assert fast.training
 
 
-@pytest.mark.parametrize(
-    "duplicate",
-    [
-        copy.deepcopy,
-        pytest.param(
-            lambda layer: pickle.loads(pickle.dumps(layer)),
-            marks=pytest.mark.needs_paddle_3_3("cannot pickle a parameter"),
-        ),
-    ],
-)
 def test_a_layer_can_be_copied_and_pickled(duplicate):
     fast, x = sot.symbolic_translate(Net(), backend="replay"), paddle.rand([4, 2])
     fast.eval()

@@ -1,4 +1,3 @@
-import copy
 import io
 import pickle
 
@@ -83,16 +82,6 @@ def test_checkpoints_load_either_way(make, tmp_path):
 
 
 @every_way
-@pytest.mark.parametrize(
-    "duplicate",
-    [
-        copy.deepcopy,
-        pytest.param(
-            lambda layer: pickle.loads(pickle.dumps(layer)),
-            marks=pytest.mark.needs_paddle_3_3("cannot pickle a parameter"),
-        ),
-    ],
-)
 def test_a_copy_has_its_own_weights_and_is_still_translated(make, duplicate):
     original = called(make())
     twin = duplicate(original)
