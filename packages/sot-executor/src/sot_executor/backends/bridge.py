@@ -3,11 +3,14 @@
 A `PyLayer` alone cannot do it: its node checks no versions, and does not know whether the graph is retained. So an
 ordinary node of Paddle's stands before it as a gate, which multiplies by one:
 
-    result <- [unbind] <- multiply <- PyLayer <- the inputs
+    result <- unbind <- multiply <- PyLayer <- the inputs
 
-The gate works on single numbers. The gradient of a larger result is taken from it by a hook, and `unbind` keeps that
-apart from users' hooks. The engine then does all that it does for any op: it orders, prunes, accumulates, calls users'
-hooks, and refuses a pass that comes too late.
+The gate works on single numbers. The result's gradient is taken from it by a hook, and `unbind` keeps that apart from
+users' hooks. The engine then does all that it does for any op: it orders, prunes, accumulates, calls users' hooks, and
+refuses a pass that comes too late.
+
+Even a scalar's gradient must not pass through the gate: under `create_graph` its history would lead back to the
+`PyLayer`, which would then run without the gate, or after it has been freed.
 """
 
 from __future__ import annotations
@@ -33,7 +36,7 @@ _OPS = ("assign", "full", "multiply", "unbind", "view_shape")
 _assign, _full, _multiply, _unbind, _view = (getattr(paddle._C_ops, op) for op in _OPS)
 version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
 # The engine casts a gradient to the dtype that its node was made with, so the nodes have that of the result.
-_ONES = {dtype: (_full([], 1, dtype, _CPU), _full([1], 1, dtype, _CPU)) for dtype in (paddle.float32, paddle.float64)}
+_ONES = {dtype: _full([1], 1, dtype, _CPU) for dtype in (paddle.float32, paddle.float64)}
 # The node refuses a gradient for its first input if that is among `no_grad_vars`. This one never is.
 _ANCHOR = _full([], 0, paddle.float32, _CPU)
 _ANCHOR.stop_gradient = False
@@ -53,8 +56,7 @@ def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], 
     attached = _multiply(factor, link.one)
     attached._register_grad_hook(functools.partial(link.admit, factor))
     link.factor, link.gate = weakref.ref(factor), engine.node_address(attached)
-    if link.shape:
-        (attached,) = _unbind(attached, 0)  # its node stacks a gradient of any shape, and survives a missing one
+    (attached,) = _unbind(attached, 0)  # its node stacks a gradient of any shape, and survives a missing one
     attached._set_impl(result)
     return attached
 
@@ -93,22 +95,19 @@ class _Link:
 
     def __init__(self, result: Tensor, watched: Sequence[Tensor], backward: Backward) -> None:
         self.shape = result.shape
-        self.one = _ONES[result.dtype][bool(self.shape)]
+        self.one = _ONES[result.dtype]
         self.backward, self.watched, self.versions = backward, watched, [*map(version_of, watched)]
 
     def admit(self, factor: Tensor, gradient: Tensor) -> Tensor:
         if [*map(version_of, self.watched)] != self.versions:
             factor._bump_inplace_version()  # so that the gate raises Paddle's own error
-        elif self.shape:
+        else:
             is_given = len(gradient.shape) > len(self.shape)  # a `PyLayer` may give none, which counts as zeros
             self.taken = _view(gradient, self.shape) if is_given else _full(self.shape, 0, gradient.dtype, _CPU)
-        return self.one if self.shape else gradient
+        return self.one
 
-    def run(self, echo: Tensor, create_graph: bool) -> Sequence[Tensor]:
-        if self.shape:
-            gradient, self.taken = self.taken, None
-        else:
-            gradient = _view(echo, ()) if create_graph else echo
+    def run(self, create_graph: bool) -> Sequence[Tensor]:
+        gradient, self.taken = self.taken, None
         gradients = self.backward(gradient, create_graph)
         if engine.is_spent(self.gate):
             del self.backward, self.watched
@@ -125,7 +124,7 @@ class _Context(core.eager.PyLayer):  # type: ignore[misc]
         return link.one._tensor_use_gpudnn(False).detach()  # by far the cheapest way to a version of its own
 
     def backward(self, echo: Tensor) -> tuple[list[Tensor | None]]:
-        gradients = self._link.run(echo, paddle.is_grad_enabled())
+        gradients = self._link.run(paddle.is_grad_enabled())
         # The node drops its context when this returns, and would crash in a later pass. The engine frees `echo` next.
         fuse = np.zeros(1)
         self._mending = weakref.ref(fuse, engine.context_setter(self._link.factor(), self))
