@@ -1,4 +1,5 @@
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -106,3 +107,19 @@ def test_overwriting_an_input_fails_in_backward_only_if_eager_code_saves_it(func
         with pytest.raises(RuntimeError) if is_saved else contextlib.nullcontext():
             loss.backward()
     assert sot.stats().pir_runs == 2
+
+
+@pytest.mark.parametrize("calls_before", [0, 3])
+def test_graphs_are_replayed_while_threads_run(same_as_eager, calls_before):
+    def scenario(jit):
+        fast = jit(lambda x: (x * 2 + 1).sum(0))
+
+        def work(k):
+            return [fast(paddle.full([64, 256], float(k * 100 + i)))[0].item() for i in range(100)]
+
+        for _ in range(calls_before):
+            fast(paddle.ones([64, 256]))
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(work, range(4)))
+
+    assert same_as_eager(scenario, backend="pir").pir_runs == max(calls_before - 1, 0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Symbol, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.ops.modes import GRAD
@@ -9,7 +11,15 @@ from sot_executor.ops.table import RULES
 from sot_executor.static.program import NotStaticError, check_writes
 
 
+def is_only_thread() -> bool:
+    """Threads share Paddle's executors and its switch to static mode. Daemons, such as a notebook's, do not count."""
+    main = threading.main_thread()
+    return threading.current_thread() is main and all(each is main or each.daemon for each in threading.enumerate())
+
+
 def check(graph: FunctionGraph) -> None:
+    if not is_only_thread():
+        raise NotStaticError("Paddle's static executor is not safe with several threads")
     check_writes(graph)
     for node in graph.nodes:
         if problem := next((problem for problem, applies in _problems(graph, node).items() if applies), None):

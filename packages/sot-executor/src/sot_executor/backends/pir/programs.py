@@ -51,6 +51,8 @@ class Program:
             first.derivative(tuple(range(len(self._sources))), self._sources)  # `create_graph` comes unannounced
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if not eligibility.is_only_thread():
+            return self._graph.replay(*inputs)
         if self._sources and engine.pack_hook():
             return self._graph.replay(*inputs)  # hooks on saved tensors must see the ones that eager code saves
         leaves = self._leaves(inputs)
