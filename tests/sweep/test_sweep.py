@@ -63,7 +63,7 @@ def test_covers_400_functions():
     assert len(functions - {None}) >= 400
 
 
-@pytest.mark.skipif(OLD_PADDLE, reason="the cases are written for the layers of Paddle 3.3")
+@pytest.mark.needs_paddle_3_3("lacks layers that the cases are written for")
 def test_covers_every_layer():
     abstract = {"Layer", "RNNCellBase"}
     need_a_gpu = {"SyncBatchNorm"}

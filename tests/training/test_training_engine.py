@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import paddle
 import paddle.nn.functional as F
@@ -12,9 +13,8 @@ from paddle.distributed.fleet.utils import recompute
 import sot
 from sot_executor.backends import bridge
 from sot_executor.backends.native import native_runs
-from sot_executor.ops import engine
 
-needs_bridge = pytest.mark.skipif(engine.pack_hook() is None, reason="this Paddle keeps its own nodes")
+needs_bridge = pytest.mark.skipif(not bridge.is_available(), reason="this Paddle keeps its own nodes")
 
 
 def leaf(*shape, dtype="float32"):
@@ -130,6 +130,38 @@ def hooks(f):
     return seen, snapshot(hidden, *leaves)
 
 
+def hook_on_a_result_fails(f):
+    leaves = inputs()
+    loss = f(*leaves)[1]
+    handle = loss.register_hook(lambda g: 1 / 0)
+    error = failure(loss.backward)
+    handle.remove()
+    loss.register_hook(lambda g: g * 2)
+    loss.register_hook(lambda g: g + 1)
+    return error, paddle.grad(loss, leaves[:2])
+
+
+def grad_leaves_the_graph_whole(f):
+    leaves = inputs()
+    loss = f(*leaves)[1]
+    first = paddle.grad(loss, leaves[:2])
+    return first, failure(loss.backward), snapshot(*leaves)
+
+
+def overwritten_input_stops_grad(f):
+    x, (w, v) = paddle.randn([3, 4]), inputs()[1:]
+    loss = f(x, w, v)[1]
+    x.scale_(2.0)
+    return [failure(paddle.grad, loss, w) for _ in range(2)], failure(loss.backward), snapshot(w)
+
+
+def pass_on_another_thread(f):
+    leaves = inputs()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(f(*leaves)[1].backward).result()
+    return snapshot(*leaves)
+
+
 def stopped_afterwards(f):
     leaves = inputs()
     _, loss, side = f(*leaves)
@@ -193,6 +225,10 @@ def hooks_on_saved_tensors(f):
         accumulation,
         between_outputs,
         hooks,
+        hook_on_a_result_fails,
+        grad_leaves_the_graph_whole,
+        overwritten_input_stops_grad,
+        pass_on_another_thread,
         stopped_afterwards,
         output_updated_in_place,
         weights_change_before_backward,

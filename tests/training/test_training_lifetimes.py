@@ -41,3 +41,20 @@ def test_higher_derivatives_outlive_the_result(backend, weigh, is_scalar):
     found = derivatives(sot.symbolic_translate(function, backend=backend), reduce, weigh)
     for actual, expected in zip(found, derivatives(function, reduce, weigh), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["native", "pir"])
+def test_gradient_that_passes_unchanged_has_a_history(backend):
+    def second_derivative(function):
+        x, y = (paddle.to_tensor(value, stop_gradient=False) for value in ([0.3, -0.7], [1.5, 0.2]))
+        for _ in range(3):
+            function(x, y).sum().backward()
+        (first,) = paddle.grad((function(x, y) ** 2).sum(), x, create_graph=True)
+        return paddle.grad(first.sum(), y)[0].numpy()
+
+    def function(x, y):
+        return x + paddle.tanh(y) * y
+
+    sot.reset()
+    found = second_derivative(sot.symbolic_translate(function, backend=backend))
+    np.testing.assert_allclose(found, second_derivative(function), rtol=1e-5)

@@ -1,45 +1,37 @@
 """Giving a tensor a backward function of our own.
 
-A `PyLayer` alone cannot do it: its node checks no versions, and does not know whether the graph is retained. So an
-ordinary node of Paddle's stands before it as a gate, which multiplies by one:
-
-    result <- unbind <- multiply <- PyLayer <- the inputs
-
-The gate works on single numbers. The result's gradient is taken from it by a hook, and `unbind` keeps that apart from
-users' hooks. The engine then does all that it does for any op: it orders, prunes, accumulates, calls users' hooks, and
-refuses a pass that comes too late.
-
-Even a scalar's gradient must not pass through the gate: under `create_graph` its history would lead back to the
-`PyLayer`, which would then run without the gate, or after it has been freed.
+The tensor's node is made as a `PyLayer`'s, and then given the methods in `node_class`. Paddle's engine does for it all
+that it does for any op: it orders, prunes, accumulates, calls users' hooks, and refuses a pass that comes too late.
 """
 
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import paddle
 from paddle.base import core
 
+from sot_executor.backends.choices import native_backend
 from sot_executor.ops import engine
 
 Tensor: TypeAlias = Any  # with its private methods
 # From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
-# It may keep the first only under `create_graph`.
 Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor]]
 
 _CPU = paddle.CPUPlace()
-_OPS = ("assign", "full", "multiply", "unbind", "view_shape")
-_assign, _full, _multiply, _unbind, _view = (getattr(paddle._C_ops, op) for op in _OPS)
+_assign, _full, _view = (getattr(paddle._C_ops, op) for op in ("assign", "full", "view_shape"))
 version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
-# The engine casts a gradient to the dtype that its node was made with, so the nodes have that of the result.
-_ONES = {dtype: _full([1], 1, dtype, _CPU) for dtype in (paddle.float32, paddle.float64)}
-# The node refuses a gradient for its first input if that is among `no_grad_vars`. This one never is.
-_ANCHOR = _full([], 0, paddle.float32, _CPU)
-_ANCHOR.stop_gradient = False
+
+
+def is_available() -> bool:
+    """Whether `attach` may be called."""
+    if engine.pack_hook() is None or native_backend() is None:
+        return False
+    from sot_executor.backends import node_class  # it needs `sot-kernels`
+
+    return node_class.can_derive()
 
 
 def frozen(x: Tensor) -> Tensor:
@@ -52,12 +44,8 @@ def frozen(x: Tensor) -> Tensor:
 def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], backward: Backward) -> Tensor:
     """`result`, as a function of `inputs`. The backward pass fails if one of `watched` is overwritten before it."""
     link = _Link(result, watched, backward)
-    factor = _Context.apply(link, (_ANCHOR, *inputs))  # in one slot, which `paddle.grad` does not prune
-    attached = _multiply(factor, link.one)
-    attached._register_grad_hook(functools.partial(link.admit, factor))
-    link.factor, link.gate = weakref.ref(factor), engine.node_address(attached)
-    (attached,) = _unbind(attached, 0)  # its node stacks a gradient of any shape, and survives a missing one
-    attached._set_impl(result)
+    attached = _Context.apply(inputs, link)  # the inputs are in one slot, which `paddle.grad` does not prune
+    engine.set_class(attached, _node_class())
     return attached
 
 
@@ -86,50 +74,41 @@ def spender(dtype: str) -> Callable[[Tensor], Tensor]:
 
 
 class _Link:
-    """What the gate and the `PyLayer` share. Both own it, so it owns no tensor that has either in its history."""
+    """What a node knows. It owns no tensor that has the node in its history."""
 
-    __slots__ = ("backward", "factor", "gate", "one", "shape", "taken", "versions", "watched")
-    factor: weakref.ref[Tensor]  # the result of the `PyLayer`, which the gate's hook keeps alive
-    gate: int
-    taken: Tensor
+    __slots__ = ("backward", "result", "versions", "watched")
 
     def __init__(self, result: Tensor, watched: Sequence[Tensor], backward: Backward) -> None:
-        self.shape = result.shape
-        self.one = _ONES[result.dtype]
-        self.backward, self.watched, self.versions = backward, watched, [*map(version_of, watched)]
-
-    def admit(self, factor: Tensor, gradient: Tensor) -> Tensor:
-        if [*map(version_of, self.watched)] != self.versions:
-            factor._bump_inplace_version()  # so that the gate raises Paddle's own error
-        else:
-            is_given = len(gradient.shape) > len(self.shape)  # a `PyLayer` may give none, which counts as zeros
-            self.taken = _view(gradient, self.shape) if is_given else _full(self.shape, 0, gradient.dtype, _CPU)
-        return self.one
-
-    def run(self, create_graph: bool) -> Sequence[Tensor]:
-        gradient, self.taken = self.taken, None
-        gradients = self.backward(gradient, create_graph)
-        if engine.is_spent(self.gate):
-            del self.backward, self.watched
-        for x in gradients:
-            x.stop_gradient = False  # as Paddle's nodes leave theirs
-        return gradients
+        self.result, self.backward = result, backward
+        self.watched, self.versions = watched, [*map(version_of, watched)]
 
 
 class _Context(core.eager.PyLayer):  # type: ignore[misc]
     """A `PyLayer` that is its own context."""
 
-    def forward(self, link: _Link, _inputs: Sequence[Tensor]) -> Tensor:
-        self._link = link
-        return link.one._tensor_use_gpudnn(False).detach()  # by far the cheapest way to a version of its own
+    def forward(self, _inputs: Sequence[Tensor], link: _Link) -> Tensor:
+        self.link, result, link.result = link, link.result, None
+        return result.detach()
 
-    def backward(self, echo: Tensor) -> tuple[list[Tensor | None]]:
-        gradients = self._link.run(paddle.is_grad_enabled())
-        # The node drops its context when this returns, and would crash in a later pass. The engine frees `echo` next.
-        fuse = np.zeros(1)
-        self._mending = weakref.ref(fuse, engine.context_setter(self._link.factor(), self))
-        echo.get_tensor().set(fuse, _CPU, True)  # it shares the array's memory, and so keeps it alive
-        return ([None, *gradients],)
+    def pull(self, gradient: Tensor, create_graph: bool) -> list[Tensor] | None:
+        link = self.link
+        if [*map(version_of, link.watched)] != link.versions:
+            return None
+        gradients = [*link.backward(gradient, create_graph and paddle.is_grad_enabled())]
+        for x in gradients:
+            x.stop_gradient = False  # as Paddle's nodes leave theirs
+        return gradients
 
 
 _Context._backward_function = _Context
+
+
+@functools.cache
+def _node_class() -> int:
+    from sot_executor.backends import node_class
+
+    leaf = _full([], 0, paddle.float32, _CPU)
+    leaf.stop_gradient = False
+    with paddle.enable_grad():
+        example = _Context.apply([leaf], _Link(_assign(leaf), (), lambda *_: ()))
+    return node_class.derive(example, _Context.pull)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import platform
 import struct
 import sys
 from collections.abc import Callable
@@ -33,15 +34,10 @@ def _reader(fields: dict[int, str]) -> Callable[[memoryview, int], tuple[Any, ..
 _meta_of = _reader({32: "Q"})  # of a tensor
 _node_of = _reader({24: "Q"})  # of its meta
 _fields_of = _reader({800: "Q", 913: "?", 936: "2Q"})  # of a leaf's node: how many hooks, staleness, the reduce hooks
-_spent_of = _reader({873: "?"})  # of any node
 _final_hooks_of = _reader({112: "2Q"})  # of the controller
+_set_word = struct.Struct("Q").pack_into
 
-_CONTEXT = 920  # in the node of a `PyLayer`
-_T_OBJECT = 6
-_CONTEXT_MEMBER = struct.pack("PinIP", 0, _T_OBJECT, _CONTEXT, 0, 0)  # a PyMemberDef
-# The last two arguments are ignored.
-_SET_MEMBER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.py_object] * 3)
-_set_member = _SET_MEMBER(("PyMember_SetOne", ctypes.pythonapi))
+CONTEXT = 920  # in the node of a `PyLayer`
 
 # The bits of a leaf's state.
 HOOKED = 1
@@ -81,17 +77,20 @@ def has_global_hooks() -> bool:
 
 def node_address(tensor: Any) -> int:
     memory = _memory()
-    return cast(int, _node_of(memory, _meta_of(memory, id(tensor))[0])[0])
+    meta: int = _meta_of(memory, id(tensor))[0]
+    return meta and _node_of(memory, meta)[0]
 
 
-def is_spent(node: int) -> bool:
-    """Whether a pass without `retain_graph` has been through the node at this address."""
-    return cast(bool, _spent_of(_memory(), node)[0])
+def set_class(tensor: Any, table: int) -> None:
+    """Give the node of `tensor` another virtual table, if it has a node."""
+    if node := node_address(tensor):
+        _set_word(_memory(), node - _FIRST_ADDRESS, table)
 
 
-def context_setter(result: Any, context: object) -> Callable[[object], object]:
-    """A callback that gives the `PyLayer` node of `result` a context. It runs no Python, so Ctrl-C cannot stop it."""
-    return functools.partial(_set_member, node_address(result), _CONTEXT_MEMBER, context, result)
+def exported_address(name: str) -> int:
+    """0 if Paddle has no such symbol."""
+    symbol = _exported(name)
+    return 0 if symbol is None else ctypes.addressof(symbol)
 
 
 def pack_hook() -> ctypes.c_void_p | None:
@@ -123,7 +122,7 @@ def is_readable() -> bool:
 
 @functools.cache
 def _can_be_built_on() -> bool:
-    if not _VERSION.startswith("3.3.") or not is_readable():
+    if not _VERSION.startswith("3.3.") or platform.machine() != "x86_64" or not is_readable():
         return False
     contexts = []
 
@@ -137,7 +136,7 @@ def _can_be_built_on() -> bool:
     leaf.stop_gradient = False
     with paddle.enable_grad():
         result = Trial.apply(leaf)
-    return ctypes.c_void_p.from_address(node_address(result) + _CONTEXT).value == id(contexts[0])
+    return ctypes.c_void_p.from_address(node_address(result) + CONTEXT).value == id(contexts[0])
 
 
 @functools.cache
@@ -150,4 +149,4 @@ def _exported(name: str) -> ctypes.c_void_p | None:
 
 @functools.cache
 def _memory() -> memoryview:
-    return memoryview((ctypes.c_char * (1 << 56)).from_address(_FIRST_ADDRESS)).toreadonly()
+    return memoryview((ctypes.c_char * (1 << 56)).from_address(_FIRST_ADDRESS))

@@ -51,6 +51,12 @@ def link(function: Function, target: Target, imports: Mapping[str, Code] | None 
         return Code(library[_ENTRY], (library, *imports.values()))
 
 
+def python_functions(function: Function) -> dict[str, Code]:
+    """The parts of CPython's API that a function calls, as imports."""
+    found = {name: getattr(ctypes.pythonapi, name) for name in function.callees if name.startswith("Py")}
+    return {name: Code(ctypes.cast(pointer, ctypes.c_void_p).value or 0) for name, pointer in found.items()}
+
+
 def object_code(function: Function, target: Target) -> bytes:
     """Relocatable code that holds no address of this process, for any target that LLVM knows."""
     with _lock:

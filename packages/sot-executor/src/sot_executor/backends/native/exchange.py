@@ -20,7 +20,7 @@ import paddle
 
 from sot_executor.backends.native.counter import RUNS
 from sot_kernels import Executable, Target, Value
-from sot_kernels.host import ALIGNMENT, Code, Function, Int, Reg, Variable, link, pool_functions
+from sot_kernels.host import ALIGNMENT, Code, Function, Int, Reg, Variable, link, pool_functions, python_functions
 
 _LARGEST_SIZE = 2**31  # keeps products of sizes within an int64
 _WORK_WORTH_THE_GIL = 1 << 20  # some tens of microseconds
@@ -94,11 +94,9 @@ def _method() -> Code:
     api = _api()
     assert api is not None
     fn = _Glue().fn
-    python = {name: getattr(ctypes.pythonapi, name) for name in fn.callees if name.startswith("Py")}
-    imports = {name: Code(ctypes.cast(function, ctypes.c_void_p).value or 0) for name, function in python.items()}
-    imports |= {"to_python": Code(api[_TO_PYTHON]), "from_python": Code(api[_FROM_PYTHON])}
+    imports = {"to_python": Code(api[_TO_PYTHON]), "from_python": Code(api[_FROM_PYTHON])}
     imports |= {"none": Code(id(None)), "runs": Code(ctypes.addressof(RUNS), (RUNS,))}
-    code = link(fn, Target.host(), imports | pool_functions())
+    code = link(fn, Target.host(), imports | python_functions(fn) | pool_functions())
     name = ctypes.create_string_buffer(b"region")
     definition = (ctypes.c_uint64 * 4)(ctypes.addressof(name), code.address, _METH_FASTCALL, 0)
     return Code(ctypes.addressof(definition), (definition, name, code)).forever()

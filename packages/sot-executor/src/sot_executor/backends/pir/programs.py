@@ -38,8 +38,8 @@ class Program:
         wanted = [*graph.outputs, *(var for var in checked if var not in graph.outputs)]
         if not wanted:
             raise NotStaticError("it computes nothing that is used")
-        if self._sources and engine.pack_hook() is None:
-            raise NotStaticError("it records gradients, which this version of Paddle keeps to itself")
+        if self._sources and not bridge.is_available():
+            raise NotStaticError("it records gradients, which needs Paddle 3.3 and sot-kernels")
 
         def body(inputs: list[Any]) -> list[Any]:
             results = build(graph, inputs, wanted)
@@ -51,10 +51,9 @@ class Program:
             first.derivative(tuple(range(len(self._sources))), self._sources)  # `create_graph` comes unannounced
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if not eligibility.is_only_thread():
+        # Hooks on saved tensors must see the ones that eager code saves.
+        if not eligibility.is_only_thread() or (self._sources and engine.pack_hook()):
             return self._graph.replay(*inputs)
-        if self._sources and engine.pack_hook():
-            return self._graph.replay(*inputs)  # hooks on saved tensors must see the ones that eager code saves
         leaves = self._leaves(inputs)
         results = self._function(leaves)[: len(self._graph.outputs)]
         outputs = [result.detach() for result in results]

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from sot_executor.backends import bridge
 from sot_executor.backends.native.regions import GRAD_MODE, Region, partition
 from sot_executor.backends.native.training import faults, nested
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.backends.native.training.whole_step import StepBuilder
 from sot_executor.graph import FunctionGraph, Node
-from sot_executor.ops import engine
 from sot_executor.ops.gradients import GRAD
 
 # Rough prices in microseconds.
-_FOR_A_PIECE, _FOR_A_SOURCE = 70, 6
+_FOR_A_PIECE, _FOR_A_SOURCE = 35, 3
 _FOR_A_NODE, _FOR_A_STEP, _FOR_AN_ELEMENT = 5, 8, 0.002
 
 
 def plan(graph: FunctionGraph, grad_enabled: bool) -> Iterator[Region | Node]:
     """`partition`, with regions that need gradients among the parts."""
-    parts = [] if engine.pack_hook() is None else list(_with_modes(graph, grad_enabled))
+    parts = list(_with_modes(graph, grad_enabled)) if bridge.is_available() else []
     # A `paddle.grad` that Paddle runs is better off with Paddle's own nodes throughout.
     if not parts or not all(_is_compiled(graph, *pair) for pair in parts if any(n.op == GRAD for n in _nodes(pair[0]))):
         yield from partition(graph, grad_enabled)
