@@ -310,3 +310,47 @@ def test_deep_products_are_summed_in_slabs(target, name):
     for n in (3, 1024, 2050) if program.size_names else (0,):
         arrays = [numbers.integers(-4, 5, [resolve(s, {"n": n}) for s in shape]).astype("float32") for shape in shapes]
         assert np.array_equal(compiled(*(fenced(x, at_end=True) for x in arrays)), evaluate(program, *arrays))
+
+
+def backward_products(rows, inputs, outputs, dtype):
+    x, w, g = params = [param(dtype, shape) for shape in ((rows, inputs), (inputs, outputs), (rows, outputs))]
+    return Program(params, [result + 1 for result in gradients(x @ w, g, [x, w])])
+
+
+def check_rows_of_zeros(compiled, rows, seed):
+    """Zeros must still turn an infinity that they meet into NaN."""
+    program, numbers = compiled.program, np.random.default_rng(seed)
+    shapes = [[resolve(size, {"n": rows}) for size in p.shape] for p in program.params]
+    *_, g = arrays = [numbers.integers(-4, 5, shape).astype(program.params[0].dtype) for shape in shapes]
+    g[numbers.random(rows) < numbers.choice([0, 0.3, 0.95, 1])] *= 0
+    for array in arrays:
+        if numbers.random() < 0.4:
+            place = tuple(numbers.choice([0, size - 1, numbers.integers(size)]) for size in array.shape)
+            array[place] = numbers.choice([np.inf, np.nan, 1])
+    with np.errstate(invalid="ignore"):
+        expected = evaluate(program, *arrays)
+    for got, want in zip(compiled(*(fenced(x, at_end=True) for x in arrays)), expected, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "dtype"),
+    [(dim("n"), 75, 91, "float32"), (100, 64, 128, "float64"), (dim("n"), 512, 267, "float32")],
+)
+def test_rows_of_zeros_are_left_out_of_backward_products(target, rows, inputs, outputs, dtype):
+    compiled = compile_program(backward_products(rows, inputs, outputs, dtype), target)
+    assert str(compiled).count("skipping zeros") == 2
+
+    @settings(max_examples=15, derandomize=True, deadline=None, database=None)
+    @given(st.sampled_from([rows] if isinstance(rows, int) else [1, 53, 130, 1100]), st.integers(0, 2**32))
+    def check(count, seed):
+        check_rows_of_zeros(compiled, count, seed)
+
+    check()
+
+
+def test_rows_of_zeros_are_left_out_when_shared(team):
+    compiled = compile_program(backward_products(dim("n"), 128, 192, "float32"), team=team)
+    for seed in range(12):
+        check_rows_of_zeros(compiled, 150, seed)

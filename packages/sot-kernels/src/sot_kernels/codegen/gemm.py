@@ -15,9 +15,10 @@ from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.team import Share
 from sot_kernels.codegen.tiles import LINE_BYTES, PARTS_AHEAD, TILE_ROWS, ThinTile, Tile, widths
+from sot_kernels.codegen.zeros import Lines, Skipper
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import may_exceed, volume
-from sot_kernels.passes.loops import Access, Depth, Instr, Loop, Store
+from sot_kernels.passes.loops import Access, Depth, Folded, Instr, Loop, Store
 from sot_kernels.passes.scheduling import DEEPEST_SLAB, packed_lines, slab_depth, thin_remainder
 
 AnyTile: TypeAlias = Tile | ThinTile
@@ -25,8 +26,8 @@ AnyTile: TypeAlias = Tile | ThinTile
 _Filling: TypeAlias = tuple[Sequence[AnyTile], Callable[[Int], Sequence[Int]]]
 
 _TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
-_NARROW_ROWS = 12  # for one vector, where six sums could not hide the latency
-_NARROW_TABLED_ROWS = 8  # whose addresses must all fit in registers
+# By a tile's vectors, and whether it is tabled. Six rows of few sums could not hide the latency, or the table's load.
+_TALLER = {(1, False): 12, (1, True): 8, (2, True): 8}
 _THIN_HEIGHTS = (TILE_ROWS, 3, 1)
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
 _PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
@@ -66,6 +67,7 @@ class _Slab(NamedTuple):
     source: Reg
     right: Reg
     stride: Int
+    kept: Int  # the rows that tiles read
 
 
 class _Product:
@@ -80,8 +82,24 @@ class _Product:
         self.tiles: set[AnyTile] = set()
         self.packed, self.slab = packed_lines(loop), slab_depth(loop)
         self.thin = thin_remainder(loop, self.lanes) if self.packed != 0 and not self.slab else 0
-        if self.depth.folds:
+        self.is_tabled = bool(self.depth.folds) or self.depth.gradient == "right"
+        if self.is_tabled:
             self.row_table, self.depth_table = (frame.fn.stack("i64", n) for n in (_BLOCK_ROWS, DEEPEST_SLAB))
+        if self.depth.gradient:
+            self.skipper = self._skipper(frame)
+
+    def _skipper(self, frame: Frame) -> Skipper:
+        (rows, columns), depth, origins = map(frame.size, self.loop.shape), frame.size(self.depth.length), frame.origins
+        if self.depth.left_stride == 1:
+            left = Lines(origins[self.left], rows, frame.size(self.left.strides[0]), depth)
+        else:
+            left = Lines(origins[self.left], depth, frame.size(self.depth.left_stride), rows)
+        if self.depth.gradient == "left":
+            return Skipper(left, self.kind, self.lanes)
+        right = Lines(origins[self.right], depth, frame.size(self.depth.right_stride), columns)
+        skipper = Skipper(right, self.kind, self.lanes)
+        skipper.allow(left)
+        return skipper
 
     def panels(self, width: Int) -> Iterator[tuple[Int, Int]]:
         """The start and width of each. Where the whole width is known, so is every part."""
@@ -107,6 +125,8 @@ class _Product:
                 here, block = frame.moved(-2, first), self._block(depth, first)
                 if self.depth.folds:
                     tabulate(frame, self.depth.folds[0], first, rows, self.row_table)
+                elif self.is_tabled:
+                    tabulate(frame, Folded((_BLOCK_ROWS,), self.left.strides[:1]), 0, rows, self.row_table)
                 for filling in self._fillings(frame, columns, slab):
                     self._fill_block(here, slab, block, rows, first - top, filling)
                 with fn.when(fn.reg(above + length).eq(depth)) if self.slab else nullcontext():
@@ -122,16 +142,19 @@ class _Product:
     def _prepared(self, frame: Frame, start: Int, columns: Int, above: Int, length: Int) -> _Slab:
         stride = frame.size(self.depth.right_stride)
         right = source = frame.origins[self.right].at(self._channels(frame, above) * stride, self.kind)
+        kept = length
         if self.workspace and self.packed != 0:
             right, stride = self.workspace, self.panel
             if isinstance(columns, int):
                 stride = -(-columns // self.lanes) * self.lanes
-            self._pack(frame, source, start, length, columns, right, stride)
+            kept = self._pack(frame, source, start, length, columns, right, stride)
+        if self.depth.gradient == "left":
+            self.skipper.allow(Lines(right, length, stride, columns))
         if columns == self.thin:
             right, stride = self._turned(frame, right)
         if self.depth.folds:
             tabulate(frame, self.depth.folds[1], above, length, self.depth_table)
-        return _Slab(above, length, source, right, stride)
+        return _Slab(above, length, source, right, stride, kept)
 
     def _channels(self, frame: Frame, lines: Int) -> Int:
         return lines // frame.size(self.depth.patches.taps) if self.depth.patches else lines
@@ -145,19 +168,29 @@ class _Product:
         return (self.fn.reg(depth) > self.slab).select(lasting, self.block)
 
     def _fillings(self, frame: Frame, columns: Int, slab: _Slab) -> Iterator[_Filling]:
-        along = self.depth_table if self.depth.folds else frame.size(self.depth.left_stride)
-
-        def arguments(done: Int) -> Sequence[Int]:
-            return along, columns, slab.above, *self._ahead(frame, done, slab)
-
         if columns == self.thin:
             fitting = [rows for rows in _THIN_HEIGHTS if rows * (self.thin + 1) < frame.target.registers]
             yield [ThinTile(self.dtype, rows, self.thin) for rows in fitting], lambda _: ()
             return
-        for vectors, ragged in self._tile_widths(columns):
-            tallest = _NARROW_TABLED_ROWS if self.depth.folds else _NARROW_ROWS
-            heights = (tallest, *_TILE_HEIGHTS) if vectors == 1 else _TILE_HEIGHTS
-            yield [Tile(self.dtype, height, vectors, ragged, bool(self.depth.folds)) for height in heights], arguments
+        for tabled in self._walks(slab):
+            along = self.depth_table if tabled else frame.size(self.depth.left_stride)
+
+            def arguments(done: Int, along: Int = along) -> Sequence[Int]:
+                return along, columns, slab.above, *self._ahead(frame, done, slab)
+
+            for vectors, ragged in self._tile_widths(columns):
+                taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
+                heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
+                yield [Tile(self.dtype, height, vectors, ragged, tabled) for height in heights], arguments
+
+    def _walks(self, slab: _Slab) -> Iterator[bool]:
+        """Whether tiles reach the left operand through tables."""
+        if self.depth.gradient != "right":
+            yield bool(self.depth.folds)
+            return
+        for tabled in (False, True):
+            with self.fn.when(self.fn.reg(slab.kept).ne(slab.length).eq(tabled)):
+                yield tabled
 
     def _tile_widths(self, columns: Int) -> Iterator[tuple[int, bool]]:
         if isinstance(columns, int):
@@ -180,9 +213,14 @@ class _Product:
             with self.fn.loop(end, done, tile.rows) as row:
                 if tile.rows >= TILE_ROWS and isinstance(tile, Tile):
                     self._prefetch_epilogue(frame.moved(-2, row), tile)
-                down = self.row_table.at(row, "i64") if self.depth.folds else frame.size(self.left.strides[-2])
-                left, sums = frame.advance(self.left, origin, -2, row), block.at(row * self.panel, self.kind)
-                operands = left, down, slab.length, sums, slab.right, slab.stride
+                left, down, depth = origin, frame.size(self.left.strides[-2]), slab.kept
+                if isinstance(tile, Tile) and tile.tabled:
+                    down = self.row_table.at(row, "i64")
+                else:
+                    left = frame.advance(self.left, origin, -2, row)
+                if self.depth.gradient == "left":
+                    depth = self.skipper.needed_depth(Lines(left, tile.rows, down, depth))
+                operands = left, down, depth, block.at(row * self.panel, self.kind), slab.right, slab.stride
                 self.fn.call(tile.name, "void", *operands, *arguments(before + row))
             done = end
 
@@ -191,6 +229,8 @@ class _Product:
         depth, across = self.depth, self.right.strides[-1]
         is_dense = (across, depth.right_stride) == (depth.length, 1) and not self.slab  # a transposed matrix
         cached = _CACHED if may_exceed(self.loop.shape[-2], _FEW_ROWS) else _CACHED_FOR_FEW_ROWS
+        if not frame.target.rewards_prefetching:
+            return slab.right, 0
         if not (across == 1 or is_dense) or not may_exceed(depth.length * self.loop.shape[-1], cached):
             return slab.right, 0
         stride = self.panel if is_dense else frame.size(depth.right_stride)
@@ -212,14 +252,19 @@ class _Product:
                     for byte in range(0, tile.vectors * self.lanes * DTYPES[access.buffer.dtype].itemsize, LINE_BYTES):
                         start.at(byte).prefetch()
 
-    def _pack(self, frame: Frame, origin: Reg, start: Int, lines: Int, columns: Int, panel: Reg, pitch: int) -> None:
+    def _pack(self, frame: Frame, origin: Reg, start: Int, lines: Int, columns: Int, panel: Reg, pitch: int) -> Int:
+        """Returns how many lines the panel has."""
+        if self.depth.gradient == "right":
+            given = Lines(origin, lines, frame.size(self.depth.right_stride), columns)
+            step = frame.size(self.depth.left_stride)
+            return self.skipper.pack_needed(given, panel, pitch, self.depth_table, step)
         if self.depth.patches:
-            Image(frame, self.dtype, self.depth, self._channels(frame, lines)).pack(
-                origin, start, columns, panel, pitch
-            )
-            return
-        source = self.right._replace(strides=(self.depth.right_stride, self.right.strides[-1]))
-        self._copy(frame, {source: origin, block_access(self.dtype, pitch): panel}, lines, columns)
+            image = Image(frame, self.dtype, self.depth, self._channels(frame, lines))
+            image.pack(origin, start, columns, panel, pitch)
+        else:
+            source = self.right._replace(strides=(self.depth.right_stride, self.right.strides[-1]))
+            self._copy(frame, {source: origin, block_access(self.dtype, pitch): panel}, lines, columns)
+        return lines
 
     def _turned(self, frame: Frame, panel: Reg) -> tuple[Reg, Int]:
         """Copy each column of a thin panel, which is one vector wide, into a row after it."""

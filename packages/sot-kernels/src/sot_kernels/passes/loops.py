@@ -91,6 +91,7 @@ class Depth(NamedTuple):
     right_stride: Size  # between channels, if there are patches
     patches: Patches | None = None
     folds: tuple[Folded, Folded] | None = None  # the left operand's rows and depth, whose own strides are then 0
+    gradient: Literal["left", "right"] | None = None  # the operand that is searched for rows of zeros
 
 
 class Store(NamedTuple):
@@ -241,6 +242,8 @@ def format_steps(steps: Sequence[Step]) -> str:
             yield f"loop {list(step.shape)}" + (f" reducing {sorted(step.reduced)}:" if step.reduced else ":")
             for position, instr in enumerate(step.body):
                 operands = [*(f"%{arg}" for arg in instr.args), *map(place, instr.accesses)]
+                if instr.op == "dot" and instr.attr.gradient:
+                    operands.append(f"skipping zeros on the {instr.attr.gradient}")
                 yield f"    %{position} = {instr.op}.{instr.dtype} {', '.join(operands)}".rstrip()
             for store in step.stores:
                 how = store.combine or ("" if store.shift is None else f"at %{store.shift} add")

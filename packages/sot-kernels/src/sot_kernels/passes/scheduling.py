@@ -22,6 +22,7 @@ _FEW_TAPS = 5
 _ROWS_WORTH_PACKING = 24
 _DEPTH_FOR_A_THIN_COLUMN = 32  # repays adding up the lanes of each sum
 _NARROW = 4
+_WORTH_SEARCHING = 64  # for zeros: the least rows, columns and depth
 _SMALL_TRANSPOSITION = 4096  # elements
 _FAR_STEPS, _WORTH_TURNING = 512, 256  # the left operand's stride along the depth; the least depth and columns
 
@@ -34,7 +35,7 @@ def schedule(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
         elif step.patches:
             scheduled.append(_with_workspace(as_products(step)))
         elif step.dot:
-            *copies, product = _with_left_turned(_with_product_axes(step))
+            *copies, product = _with_left_turned(_with_gradient_marked(_with_product_axes(step)))
             scheduled += [*copies, _with_workspace(product)]
         else:
             scheduled += _with_transpositions_first(_ordered(step))
@@ -66,7 +67,7 @@ def thin_remainder(loop: Loop, lanes: int) -> int:
     (rows, columns), depth = loop.shape[-2:], loop.dot.attr
     if not isinstance(columns, int) or depth.left_stride != 1 or not may_exceed(rows, _ROWS_WORTH_PACKING):
         return 0
-    rest = columns % lanes
+    rest = 0 if depth.gradient else columns % lanes
     return rest if 8 * rest <= 5 * lanes and may_exceed(depth.length, _DEPTH_FOR_A_THIN_COLUMN * rest) else 0
 
 
@@ -170,6 +171,23 @@ def _with_product_axes(loop: Loop) -> Loop:
     return loop if has_rows else _with_unit_axis(loop, len(loop.shape) - 1)
 
 
+def _with_gradient_marked(loop: Loop) -> Loop:
+    """Backward passes multiply by transposed matrices: `g @ w.T`, and `x.T @ g`."""
+    assert loop.dot is not None
+    dot, (left, right), depth = loop.dot, loop.dot.accesses, loop.dot.attr
+    if len(loop.shape) != 2 or packed_lines(loop) == 0 or thin_remainder(loop, WIDEST_PANEL // 4):
+        return loop
+    if not all(may_exceed(size, _WORTH_SEARCHING - 1) for size in (*loop.shape, depth.length)):
+        return loop
+    sides = {"left": (depth.left_stride, depth.right_stride), "right": (left.strides[0], right.strides[1])}
+    side = next((side for side, strides in sides.items() if strides == (1, 1)), None)
+    return _with_dot(loop, dot._replace(attr=depth._replace(gradient=side)))
+
+
+def _with_dot(loop: Loop, dot: Instr) -> Loop:
+    return replace(loop, body=tuple(dot if instr.op == "dot" else instr for instr in loop.body))
+
+
 def _with_left_turned(loop: Loop) -> Iterator[Loop]:
     """Steps of the depth that lie far apart would miss the cache for every panel, so a wide product copies them."""
     assert loop.dot is not None
@@ -181,8 +199,7 @@ def _with_left_turned(loop: Loop) -> Iterator[Loop]:
         load = Instr("load", dot.dtype, (), (left._replace(strides=(1, depth.left_stride)),))
         yield Loop(shape, (load,), (Store(turned, 0),))
         operands = turned._replace(strides=(depth.length, 0)), right
-        dense = dot._replace(accesses=operands, attr=depth._replace(left_stride=1))
-        loop = replace(loop, body=tuple(dense if instr is dot else instr for instr in loop.body))
+        loop = _with_dot(loop, dot._replace(accesses=operands, attr=depth._replace(left_stride=1)))
     yield loop
 
 
