@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +21,8 @@ from sot_executor.reporting import Reporter
 from sot_guards import DECLINED
 
 Saved: TypeAlias = list[tuple[Any, ...]]  # functions, each with the arguments that make it undo a change
+
+_stack = paddle._C_ops.stack
 
 # Applied to each compiled graph: `sot check` puts its comparison here.
 wrappers: list[Callable[[GraphRunner, Compiled], Compiled]] = []
@@ -54,8 +57,9 @@ class GraphRunner:
     def save(self, inputs: Sequence[Any]) -> Saved:
         """What a failed run may have changed, besides its own temporaries."""
         saved: Saved = [(put_back, get()) for get, put_back in self._state]
-        for position in self._statistics:
-            saved.append((inputs[position].copy_, inputs[position].clone(), False))
+        for positions in self._statistics:
+            tensors = [*map(inputs.__getitem__, positions)]
+            saved.append((_put_back, tensors, _stack(tensors, 0)))  # few ops, since this runs on every call
         return saved
 
     def compile(self, inputs: Sequence[Any]) -> None:
@@ -125,11 +129,20 @@ class GraphRunner:
         self._reporter.stop(reason(error=f"the backend's {type(error).__name__}: {error}"), where, cause=error)
 
 
-def _statistics_at_risk(graph: FunctionGraph) -> list[int]:
-    """The positions of the inputs that a batch norm updates before an op that can fail."""
+def _statistics_at_risk(graph: FunctionGraph) -> list[list[int]]:
+    """The positions of the inputs that a batch norm updates before an op that can fail, in groups of one type."""
     last = max((at for at, node in enumerate(graph.nodes) if node.fallible), default=0)
     written = {var for node in graph.nodes[:last] if node.op == "batch_norm" for var in node.writes}
-    return [position for position, name in enumerate(graph.inputs) if name in written]
+    groups = defaultdict(list)
+    for position, name in enumerate(graph.inputs):
+        if isinstance(name, Var) and name in written:
+            groups[name.dtype, name.shape, name.device].append(position)
+    return list(groups.values())
+
+
+def _put_back(tensors: Sequence[paddle.Tensor], stacked: paddle.Tensor) -> None:
+    for tensor, old in zip(tensors, stacked.unstack(), strict=True):
+        tensor.copy_(old, False)
 
 
 def _copy(tensor: paddle.Tensor) -> paddle.Tensor:

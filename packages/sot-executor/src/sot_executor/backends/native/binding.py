@@ -16,12 +16,13 @@ from sot_kernels import Program, compile_program
 Bound: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
 
-def bind_program(program: Program, numbers: int) -> Bound:
-    """The first `numbers` parameters are given as Python floats."""
-    caller = exchange if exchange.is_available() else portable
+def bind_program(program: Program, numbers: int, private: int = 0) -> Bound:
+    """The first `numbers` parameters are given as Python floats. Only programs can read the last `private` outputs."""
     with disk_cache():
-        bound: Bound = caller.bind(compile_program(program, team=paddle_team()), numbers)
-    return bound
+        executable = compile_program(program, team=paddle_team())
+        if exchange.is_available():
+            return exchange.bind(executable, numbers, private)
+        return portable.bind(executable, numbers)
 
 
 def on_dense_copies(call: Bound, *args: Any) -> tuple[Any, ...] | None:

@@ -3,6 +3,8 @@
 One function serves every program. It is a Python builtin whose `self` holds a table that describes the call.
 It takes the sizes, the floats and the tensors, and returns a tuple of new tensors; or None, having changed
 nothing, if the arguments are not what the program expects or one of its checks fails.
+
+An output that only other programs will read is a capsule instead, which costs a fraction of a tensor.
 """
 
 from __future__ import annotations
@@ -30,10 +32,10 @@ _DL_CPU = 1
 _DL_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 _DL_VERSION = 1  # major 1, minor 0
 _TO_PYTHON, _FROM_PYTHON = 4, 5  # positions in DLPackExchangeAPI, in words
-_MANAGED_BYTES = 80  # a DLManagedTensorVersioned, which is four words and then a DLTensor
+_MANAGED_HEAD, _MANAGED_BYTES = 32, 80  # a DLManagedTensorVersioned is four words and then a DLTensor
 
 # The table: these words, then a record for each parameter and output, then what `measure` gives if that is constant.
-_Header = enum.IntEnum("_Header", "RUN MEASURE SIZES NUMBERS PARAMS OUTPUTS MEASURED", start=0)
+_Header = enum.IntEnum("_Header", "RUN MEASURE SIZES NUMBERS PARAMS OUTPUTS TENSORS MEASURED", start=0)
 _Record = enum.IntEnum("_Record", "DTYPE ITEMSIZE RANK FIRST_SIZE UPDATED", start=0)
 
 
@@ -53,10 +55,11 @@ def is_available() -> bool:
     return _api() is not None
 
 
-def bind(executable: Executable, numbers: int) -> Callable[..., tuple[Any, ...] | None]:
+def bind(executable: Executable, numbers: int, private: int = 0) -> Callable[..., tuple[Any, ...] | None]:
     program, measured = executable.program, executable.measured
     measure = executable.measure.address if program.size_names else 0
-    counts = (len(program.size_names), numbers, len(program.params), len(program.outputs), len(measured))
+    outputs = len(program.outputs)
+    counts = (len(program.size_names), numbers, len(program.params), outputs, outputs - private, len(measured))
     table = array.array("q", [executable.run.address, measure, *counts])
     first_size = 0
     for position, value in enumerate((*program.params, *program.outputs)):
@@ -96,10 +99,19 @@ def _method() -> Code:
     fn = _Glue().fn
     imports = {"to_python": Code(api[_TO_PYTHON]), "from_python": Code(api[_FROM_PYTHON])}
     imports |= {"none": Code(id(None)), "runs": Code(ctypes.addressof(RUNS), (RUNS,))}
+    drop = _emit_drop()
+    imports["drop"] = link(drop, Target.host(), python_functions(drop) | pool_functions())
     code = link(fn, Target.host(), imports | python_functions(fn) | pool_functions())
     name = ctypes.create_string_buffer(b"region")
     definition = (ctypes.c_uint64 * 4)(ctypes.addressof(name), code.address, _METH_FASTCALL, 0)
     return Code(ctypes.addressof(definition), (definition, name, code)).forever()
+
+
+def _emit_drop() -> Function:
+    """The destructor of a capsule, which owns a block."""
+    fn = Function("void", ["ptr"])
+    fn.call("release", "void", fn.call("PyCapsule_GetPointer", "ptr", fn.parameters[0], 0))
+    return fn
 
 
 def _word(pointer: Reg, position: Int, kind: str = "i64") -> Reg:
@@ -171,10 +183,8 @@ class _Glue:
 
     def _read_tensors(self) -> None:
         fn = self.fn
-        tensor = fn.stack("i64", 6)
         with fn.loop(self.params, self.numbers) as i:
-            argument = _word(self.args, self.header[_Header.SIZES] + i, "ptr")
-            self._decline_if(fn.call("from_python", "i32", argument, tensor).ne(0))
+            tensor = self._description(_word(self.args, self.header[_Header.SIZES] + i, "ptr"))
             device, rank, dtype = (
                 tensor.at(field).load("i32").convert("zext", "i64")
                 for field in (_Tensor.DEVICE, _Tensor.RANK, _Tensor.DTYPE)
@@ -188,6 +198,15 @@ class _Glue:
             start = data.at(tensor.at(_Tensor.BYTE_OFFSET).load("i64"))
             self.starts.at(i, "ptr").store(start)
             self.ends.at(i, "ptr").store(start.at(elements.get() * self._field(i, _Record.ITEMSIZE)))
+
+    def _description(self, argument: Reg) -> Reg:
+        fn, tensor = self.fn, Variable(self.fn.stack("i64", 6))
+        is_capsule = _word(argument, 1, "ptr").eq(fn.symbol("PyCapsule_Type"))
+        with fn.when(is_capsule):
+            tensor.set(fn.call("PyCapsule_GetPointer", "ptr", argument, 0).at(_MANAGED_HEAD))
+        with fn.when(~is_capsule):
+            self._decline_if(fn.call("from_python", "i32", argument, tensor.get()).ne(0))
+        return tensor.get()
 
     def _decline_overlaps(self) -> None:
         fn = self.fn
@@ -214,7 +233,12 @@ class _Glue:
             self._decline_if(block.eq(0))
             self._describe(i, block, block.at(prefix))
             self.starts.at(i, "ptr").store(block.at(prefix))
-            self._decline_if(fn.call("to_python", "i32", block, made).ne(0))
+            is_tensor = i - self.params < self.header[_Header.TENSORS]
+            with fn.when(is_tensor):
+                self._decline_if(fn.call("to_python", "i32", block, made).ne(0))
+            with fn.when(~is_tensor):
+                made.store(fn.call("PyCapsule_New", "ptr", block, 0, fn.symbol("drop")))
+                self._decline_if(made.load("ptr").eq(0))
             fn.call("PyTuple_SetItem", "i32", self.results.get(), i - self.params, made.load("ptr"))
 
     def _describe(self, position: Int, block: Reg, data: Reg) -> None:

@@ -106,9 +106,9 @@ class _Run:
 class _Forward:
     def __init__(self, region: TrainingRegion, program: Program) -> None:
         self.is_retired = False
-        self._program, self._call = program, bind_program(program, len(region.numbers))
+        self._program, self._outputs = program, len(region.outputs)
+        self._call = bind_program(program, len(region.numbers), private=len(program.outputs) - self._outputs)
         self._first_tensor = len(program.size_names) + len(region.numbers)
-        self._outputs = len(region.outputs)
         self._pack_hook = engine.pack_hook()
 
     def __call__(self, *args: Any) -> tuple[Any, ...] | None:
