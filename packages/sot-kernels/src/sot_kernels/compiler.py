@@ -61,7 +61,7 @@ class Executable:
         self._target = target
         self._nonnegative = verify(program)
         self._steps = share(plan(program)) if team else plan(program)
-        driver = Driver(self._steps, program.size_names)
+        driver = Driver(self._steps, program.size_names, target)
         kernels = {name: load_kernel(kernel, target) for kernel, name in driver.kernels.items()}
         if team and driver.task:
             kernels = {"task": link(driver.task, target, team.functions | kernels), **team.functions}

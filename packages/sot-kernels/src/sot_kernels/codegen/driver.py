@@ -12,8 +12,10 @@ from dataclasses import replace
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
+from sot_kernels.codegen.lookahead import Lookahead, can_look_ahead
 from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.pool import ALIGNMENT
+from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.team import Share
 from sot_kernels.ir.sizes import Dim, Size, dim
 from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
@@ -79,7 +81,7 @@ class Driver:
     If some steps are shared, it is `task` that calls the kernels, and each thread of a team runs that.
     """
 
-    def __init__(self, steps: Sequence[Step], names: Sequence[str]) -> None:
+    def __init__(self, steps: Sequence[Step], names: Sequence[str], target: Target) -> None:
         self.fn = fn = Function("i32", ["ptr", "ptr"])
         self.kernels: dict[Loop, str] = {}
         self.task: Function | None = None
@@ -106,12 +108,12 @@ class Driver:
             fn.ret(status)
 
         if self.task is None:
-            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share()).emit(steps, leave)
+            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share()).emit(steps, leave, target)
             return
         leave(fn.call("together", "i32", fn.symbol("task"), members, *fn.parameters, memory))
         buffers, sizes, memory, *share = self.task.parameters
         _Calls(self.kernels, SizeReader(sizes, names), arenas, buffers, memory, Share(*share)).emit(
-            steps, self.task.ret
+            steps, self.task.ret, target
         )
 
 
@@ -132,7 +134,8 @@ class _Calls:
         own = memory.at(common.end + share.member * private.end)
         self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
 
-    def emit(self, steps: Sequence[Step], leave: Callable[[Int], None]) -> None:
+    def emit(self, steps: Sequence[Step], leave: Callable[[Int], None], target: Target) -> None:
+        self._lookahead = Lookahead(self.fn, () if target.rewards_prefetching else steps, self._size, self._start)
         stages = itertools.groupby(steps, lambda step: id(step) if step.is_shared or isinstance(step, Check) else 0)
         for position, (is_for_all, stage) in enumerate(stages):
             member, members = self._share.member, self._share.members
@@ -153,6 +156,9 @@ class _Calls:
         elif step.is_shared and not step.dot:
             start, stop = self._share.of(self.fn, self._size(step.shape[0]), granule(step))
             self._call_on_rows(replace(step, is_shared=False), start, stop - start)
+        elif self._lookahead.cursor and can_look_ahead(step):
+            self._lookahead.prepare(step, self.fn.reg(self._share.members).eq(1))
+            self._call(replace(step, looks_ahead=True), self._size)
         else:
             self._call(step, self._size)
 
@@ -182,7 +188,8 @@ class _Calls:
         call = as_call(loop)
         name = self._kernels.setdefault(call.kernel, f"kernel{len(self._kernels)}")
         share = (self._share.member, self._share.members) if loop.is_shared else ()
-        self.fn.call(name, "void", *map(argument, call.places), *map(size, call.sizes), *share)
+        cursor = filter(None, [self._lookahead.cursor] if loop.looks_ahead else [])
+        self.fn.call(name, "void", *map(argument, call.places), *cursor, *map(size, call.sizes), *share)
 
     def _start(self, buffer: Buffer) -> Reg:
         if buffer.role in self._places:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -11,6 +11,7 @@ from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.epilogue import block_access, emit_block, emit_epilogue
 from sot_kernels.codegen.folding import tabulate
+from sot_kernels.codegen.lookahead import take
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.team import Share
@@ -22,8 +23,6 @@ from sot_kernels.passes.loops import Access, Depth, Folded, Instr, Loop, Store
 from sot_kernels.passes.scheduling import DEEPEST_SLAB, packed_lines, slab_depth, thin_remainder
 
 AnyTile: TypeAlias = Tile | ThinTile
-# The tiles that can fill a block, tallest first, and their last arguments, given how many rows of the panel are done.
-_Filling: TypeAlias = tuple[Sequence[AnyTile], Callable[[Int], Sequence[Int]]]
 
 _TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
 # By a tile's vectors, and whether it is tabled. Six rows of few sums could not hide the latency, or the table's load.
@@ -35,9 +34,9 @@ _CACHED = 1 << 13  # elements of an operand that need no prefetching
 _FEW_ROWS, _CACHED_FOR_FEW_ROWS = 12, 1 << 16  # so few have no time to spare, and little else to fill the cache with
 
 
-def emit_product(frame: Frame, loop: Loop, workspace: Reg | None) -> set[AnyTile]:
+def emit_product(frame: Frame, loop: Loop, workspace: Reg | None, cursor: Reg | None) -> set[AnyTile]:
     """Write the loop, and return the tiles that it calls."""
-    fn, product = frame.fn, _Product(frame, loop, workspace)
+    fn, product = frame.fn, _Product(frame, loop, workspace, cursor)
     height, width = map(frame.size, loop.shape[-2:])
     panels = (width + (product.panel - 1)) // product.panel
     jobs = panels * frame.size(volume(loop.shape[:-2]))
@@ -68,12 +67,13 @@ class _Slab(NamedTuple):
     right: Reg
     stride: Int
     kept: Int  # the rows that tiles read
+    columns: Int
 
 
 class _Product:
-    def __init__(self, frame: Frame, loop: Loop, workspace: Reg | None) -> None:
+    def __init__(self, frame: Frame, loop: Loop, workspace: Reg | None, cursor: Reg | None) -> None:
         assert loop.dot is not None
-        self.fn, self.loop, self.workspace = frame.fn, loop, workspace
+        self.fn, self.loop, self.workspace, self.cursor = frame.fn, loop, workspace, cursor
         self.dtype, self.kind = loop.dot.dtype, IN_MEMORY[loop.dot.dtype]
         self.left, self.right = loop.dot.accesses
         self.depth: Depth = loop.dot.attr
@@ -127,8 +127,8 @@ class _Product:
                     tabulate(frame, self.depth.folds[0], first, rows, self.row_table)
                 elif self.is_tabled:
                     tabulate(frame, Folded((_BLOCK_ROWS,), self.left.strides[:1]), 0, rows, self.row_table)
-                for filling in self._fillings(frame, columns, slab):
-                    self._fill_block(here, slab, block, rows, first - top, filling)
+                for tiles in self._fillings(frame, slab):
+                    self._fill_block(here, slab, block, rows, first - top, tiles)
                 with fn.when(fn.reg(above + length).eq(depth)) if self.slab else nullcontext():
                     emit_epilogue(here, self.loop, block, self.panel, rows, columns)
 
@@ -154,7 +154,7 @@ class _Product:
             right, stride = self._turned(frame, right)
         if self.depth.folds:
             tabulate(frame, self.depth.folds[1], above, length, self.depth_table)
-        return _Slab(above, length, source, right, stride, kept)
+        return _Slab(above, length, source, right, stride, kept, columns)
 
     def _channels(self, frame: Frame, lines: Int) -> Int:
         return lines // frame.size(self.depth.patches.taps) if self.depth.patches else lines
@@ -167,21 +167,18 @@ class _Product:
         lasting = self.workspace.at((self.packed + first) * self.panel, self.kind)
         return (self.fn.reg(depth) > self.slab).select(lasting, self.block)
 
-    def _fillings(self, frame: Frame, columns: Int, slab: _Slab) -> Iterator[_Filling]:
+    def _fillings(self, frame: Frame, slab: _Slab) -> Iterator[Sequence[AnyTile]]:
+        """The tiles that can fill a block, tallest first."""
+        columns = slab.columns
         if columns == self.thin:
             fitting = [rows for rows in _THIN_HEIGHTS if rows * (self.thin + 1) < frame.target.registers]
-            yield [ThinTile(self.dtype, rows, self.thin) for rows in fitting], lambda _: ()
+            yield [ThinTile(self.dtype, rows, self.thin) for rows in fitting]
             return
         for tabled in self._walks(slab):
-            along = self.depth_table if tabled else frame.size(self.depth.left_stride)
-
-            def arguments(done: Int, along: Int = along) -> Sequence[Int]:
-                return along, columns, slab.above, *self._ahead(frame, done, slab)
-
             for vectors, ragged in self._tile_widths(columns):
                 taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
                 heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
-                yield [Tile(self.dtype, height, vectors, ragged, tabled) for height in heights], arguments
+                yield [Tile(self.dtype, height, vectors, ragged, tabled) for height in heights]
 
     def _walks(self, slab: _Slab) -> Iterator[bool]:
         """Whether tiles reach the left operand through tables."""
@@ -201,9 +198,9 @@ class _Product:
             with self.fn.when(needed.eq(vectors)):
                 yield vectors, True
 
-    def _fill_block(self, frame: Frame, slab: _Slab, block: Reg, rows: Int, before: Int, filling: _Filling) -> None:
-        tiles, arguments = filling
-        origin = frame.origins[self.left].at(slab.above * frame.size(self.depth.left_stride), self.kind)
+    def _fill_block(
+        self, frame: Frame, slab: _Slab, block: Reg, rows: Int, before: Int, tiles: Sequence[AnyTile]
+    ) -> None:
         done: Int = 0
         for tile in tiles:
             end = rows - (rows - done) % tile.rows
@@ -211,26 +208,35 @@ class _Product:
                 continue
             self.tiles.add(tile)
             with self.fn.loop(end, done, tile.rows) as row:
-                if tile.rows >= TILE_ROWS and isinstance(tile, Tile):
-                    self._prefetch_epilogue(frame.moved(-2, row), tile)
-                left, down, depth = origin, frame.size(self.left.strides[-2]), slab.kept
-                if isinstance(tile, Tile) and tile.tabled:
-                    down = self.row_table.at(row, "i64")
-                else:
-                    left = frame.advance(self.left, origin, -2, row)
-                if self.depth.gradient == "left":
-                    depth = self.skipper.needed_depth(Lines(left, tile.rows, down, depth))
-                operands = left, down, depth, block.at(row * self.panel, self.kind), slab.right, slab.stride
-                self.fn.call(tile.name, "void", *operands, *arguments(before + row))
+                self._call(tile, frame, slab, row, block.at(row * self.panel, self.kind), before + row)
             done = end
+
+    def _call(self, tile: AnyTile, frame: Frame, slab: _Slab, row: Int, sums: Reg, done: Int) -> None:
+        down, along, depth = frame.size(self.left.strides[-2]), frame.size(self.depth.left_stride), slab.kept
+        origin = frame.origins[self.left].at(slab.above * along, self.kind)
+        left = frame.advance(self.left, origin, -2, row)
+        if isinstance(tile, ThinTile):
+            self.fn.call(tile.name, "void", left, down, depth, sums, slab.right, slab.stride)
+            return
+        if tile.rows >= TILE_ROWS:
+            self._prefetch_epilogue(frame.moved(-2, row), tile)
+        if tile.tabled:
+            left, down, along = origin, self.row_table.at(row, "i64"), self.depth_table
+        if self.depth.gradient == "left":
+            depth = self.skipper.needed_depth(Lines(left, tile.rows, down, depth))
+        ahead: tuple[Reg, Int] = slab.right, 0
+        if frame.target.rewards_prefetching:
+            ahead = self._ahead(frame, done, slab)
+        elif self.cursor and tile.is_busy:
+            ahead = take(self.cursor, depth)
+        operands = left, down, depth, sums, slab.right, slab.stride
+        self.fn.call(tile.name, "void", *operands, along, slab.columns, slab.above, *ahead)
 
     def _ahead(self, frame: Frame, done: Int, slab: _Slab) -> tuple[Reg, Int]:
         """The first few tiles of a slab each prefetch a part of the next."""
         depth, across = self.depth, self.right.strides[-1]
         is_dense = (across, depth.right_stride) == (depth.length, 1) and not self.slab  # a transposed matrix
         cached = _CACHED if may_exceed(self.loop.shape[-2], _FEW_ROWS) else _CACHED_FOR_FEW_ROWS
-        if not frame.target.rewards_prefetching:
-            return slab.right, 0
         if not (across == 1 or is_dense) or not may_exceed(depth.length * self.loop.shape[-1], cached):
             return slab.right, 0
         stride = self.panel if is_dense else frame.size(depth.right_stride)

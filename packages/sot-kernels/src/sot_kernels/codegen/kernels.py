@@ -26,7 +26,7 @@ _KERNELS_KEPT = 1024
 class Call:
     """`kernel(*places, *sizes)`, where each place is passed as its address, or as its offset if it has no buffer.
 
-    A shared kernel also takes the number of the thread, and how many there are.
+    After the places comes the cursor, if it looks ahead. A shared kernel also takes the number of the thread, and how many there are.
     """
 
     kernel: Loop
@@ -58,7 +58,8 @@ def as_call(loop: Loop) -> Call:
 def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[AnyTile]]:
     places = list(dict.fromkeys(kernel.accesses))
     names = [dim(f"n{i}") for i in range(len(dims_in((kernel.shape, *places, kernel.dot))))]
-    kinds = ["ptr" if access.buffer else "i64" for access in places] + ["ptr"] * (kernel.workspace is not None)
+    kinds = ["ptr" if access.buffer else "i64" for access in places]
+    kinds += ["ptr"] * ((kernel.workspace is not None) + kernel.looks_ahead)
     fn = Function("void", kinds + ["i64"] * (len(names) + 2 * kernel.is_shared))
     sizes = dict(zip(names, fn.parameters[len(kinds) :], strict=False))
 
@@ -73,7 +74,8 @@ def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[AnyTile]]:
         emit_stencil(frame, kernel, fn.parameters[len(places)])
         return fn, set()
     if kernel.dot:
-        return fn, emit_product(frame, kernel, fn.parameters[len(places)] if kernel.workspace else None)
+        workspace = fn.parameters[len(places)] if kernel.workspace else None
+        return fn, emit_product(frame, kernel, workspace, fn.parameters[len(kinds) - 1] if kernel.looks_ahead else None)
     emit_loop_or_transposition(frame, kernel)
     return fn, set()
 

@@ -38,8 +38,8 @@ class Tile:
         return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' * self.ragged}{'_tabled' * self.tabled}"
 
     @property
-    def _can_prefetch(self) -> bool:
-        return self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1 and not self.tabled
+    def is_busy(self) -> bool:
+        return self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1
 
     def emit(self, target: Target) -> Function:
         walk = "ptr" if self.tabled else "i64"
@@ -60,7 +60,9 @@ class Tile:
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            if target.rewards_prefetching and self._can_prefetch:
+            if self.is_busy and not target.rewards_prefetching:
+                ahead.at(k * ahead_stride).prefetch(2)
+            elif self.is_busy and not self.tabled:
                 step = fn.reg(k)
                 next_line = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * ahead_stride, kind)
                 next_line.at((step & lines - 1) * LINE_BYTES if lines > 1 else 0).prefetch(2)

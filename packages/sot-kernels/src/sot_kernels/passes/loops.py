@@ -112,6 +112,7 @@ class Loop:
     reduced: frozenset[int] = frozenset()
     workspace: Buffer | None = None  # where a "dot" packs its right operand, and keeps unfinished sums
     is_shared: bool = False  # among threads
+    looks_ahead: bool = False  # its tiles prefetch for later steps
 
     @cached_property
     def accesses(self) -> list[Access]:
