@@ -222,7 +222,8 @@ def test_threads_and_forked_children_get_the_same_bits():
 def test_code_is_generated_at_the_width_of_each_target(target, instruction):
     x = param("float32", [ROWS])
     (loop,) = plan(Program([x], [ops.cast(ops.apply("exp", x), "int32")]))
-    tiles = Tile("float32", 6, 2, ragged=True, tabled=True), ThinTile("float32", 3, 2)
+    tiles = [Tile("float32", 6, 2, ragged=True, tabled=True, pattern=rows) for rows in ((), (0, 1, 2, 9, 10, 11))]
+    tiles.append(ThinTile("float32", 3, 2))
     for function in (emit_kernel(as_call(loop).kernel, target)[0], *(tile.emit(target) for tile in tiles)):
         assert re.search(instruction, assembly(function, target))
 

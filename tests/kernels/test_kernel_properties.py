@@ -297,6 +297,7 @@ DEEP = {
     "small images": (lambda x, w: ops.convolve(x, w, [ops.Slide(3, 4, 1, 1, 1)] * 2), (5, 130, 4, 4), (26, 130, 3, 3)),
     "strided": (lambda x, w: ops.convolve(x, w, [ops.Slide(3, 4, 2, 1, 1)] * 2), (1, 130, 8, 8), (5, 130, 3, 3)),
     "filter gradient": (_filter_gradient, (4, 6, 19, 19), (20, 6, 3, 3), (4, 20, 19, 19)),
+    "few filters' gradient": (_filter_gradient, (4, 7, 19, 19), (3, 7, 3, 3), (4, 3, 19, 19)),
 }
 
 

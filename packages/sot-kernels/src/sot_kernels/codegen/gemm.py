@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.epilogue import block_access, emit_block, emit_epilogue
-from sot_kernels.codegen.folding import tabulate
+from sot_kernels.codegen.folding import pattern_of, tabulate
 from sot_kernels.codegen.lookahead import take
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
@@ -41,7 +41,7 @@ def emit_product(frame: Frame, loop: Loop, workspace: Reg | None, cursor: Reg | 
     panels = (width + (product.panel - 1)) // product.panel
     jobs = panels * frame.size(volume(loop.shape[:-2]))
     of_panels, of_rows = _divided(frame, jobs, height)
-    rows = of_rows.of(fn, height, TILE_ROWS)
+    rows = of_rows.of(fn, height, product.granule)
     with frame.batches(loop.shape[:-2]) as (batch, number):
         for start, columns in product.panels(width):
             with of_panels.claim(fn, number * panels + start // product.panel, jobs):
@@ -82,6 +82,9 @@ class _Product:
         self.tiles: set[AnyTile] = set()
         self.packed, self.slab = packed_lines(loop), slab_depth(loop)
         self.thin = thin_remainder(loop, self.lanes) if self.packed != 0 and not self.slab else 0
+        is_narrow = not may_exceed(loop.shape[-1], self.panel // 2)  # or the sums would not fit in registers
+        self.pattern = pattern_of(self.depth.folds[0]) if self.depth.folds and is_narrow else ()
+        self.granule = len(self.pattern) or TILE_ROWS
         self.is_tabled = bool(self.depth.folds) or self.depth.gradient == "right"
         if self.is_tabled:
             self.row_table, self.depth_table = (frame.fn.stack("i64", n) for n in (_BLOCK_ROWS, DEEPEST_SLAB))
@@ -117,11 +120,11 @@ class _Product:
             yield width - self.thin, self.thin
 
     def emit_panel(self, frame: Frame, start: Int, columns: Int, top: Int, bottom: Int) -> None:
-        fn, depth = self.fn, frame.size(self.depth.length)
+        fn, depth, height = self.fn, frame.size(self.depth.length), _BLOCK_ROWS - _BLOCK_ROWS % self.granule
         for above, length in self._slabs(depth):
             slab = self._prepared(frame, start, columns, above, length)
-            with fn.loop(bottom, top, _BLOCK_ROWS) as first:
-                rows = fn.minimum(bottom - first, _BLOCK_ROWS)
+            with fn.loop(bottom, top, height) as first:
+                rows = fn.minimum(bottom - first, height)
                 here, block = frame.moved(-2, first), self._block(depth, first)
                 if self.depth.folds:
                     tabulate(frame, self.depth.folds[0], first, rows, self.row_table)
@@ -176,6 +179,9 @@ class _Product:
             return
         for tabled in self._walks(slab):
             for vectors, ragged in self._tile_widths(columns):
+                if self.pattern:
+                    yield [Tile(self.dtype, len(self.pattern), vectors, ragged, tabled, self.pattern)]
+                    continue
                 taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
                 heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
                 yield [Tile(self.dtype, height, vectors, ragged, tabled) for height in heights]

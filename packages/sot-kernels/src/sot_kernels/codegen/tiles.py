@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
@@ -32,10 +33,12 @@ class Tile:
     vectors: int
     ragged: bool  # the last vector of the right operand is masked
     tabled: bool  # the left operand has a table of offsets in place of each stride
+    pattern: tuple[int, ...] = ()  # the offset of each row from the first, if that is the same in every tile
 
     @property
     def name(self) -> str:
-        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{'_ragged' * self.ragged}{'_tabled' * self.tabled}"
+        kinds = "_ragged" * self.ragged + "_tabled" * self.tabled + "_patterned" * bool(self.pattern)
+        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{kinds}"
 
     @property
     def is_busy(self) -> bool:
@@ -50,13 +53,13 @@ class Tile:
         masks: list[Reg | None] = [None] * self.vectors
         if self.ragged:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
-        rows = [left.at(self._offset(down, row), kind) for row in range(self.rows)]
-        sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in rows]
+        rows = [left.at(self._offset(down, row), kind) for row in range(1 if self.pattern else self.rows)]
+        sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in range(self.rows)]
         with fn.loop(depth) as k:
             line, across = right.at(k * right_stride, kind), self._offset(along, k)
             vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
-            for start, totals in zip(rows, sums, strict=True):
-                factor = start.at(across, kind).load(kind).splat(lanes)
+            for place, totals in zip(self._column(rows, across, kind), sums, strict=True):
+                factor = place.load(kind).splat(lanes)
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
@@ -78,6 +81,13 @@ class Tile:
             fn.ret()
         places.store(results)
         return fn
+
+    def _column(self, rows: Sequence[Reg], across: Reg, kind: str) -> Iterator[Reg]:
+        if not self.pattern:
+            return (row.at(across, kind) for row in rows)
+        # An address with an index register would cost Intel's cores one more operation for each product.
+        first = across.fn.op("ptr", 1, 'call ptr asm "", "=r,0"(ptr {})', rows[0].at(across, kind))
+        return (first.at(offset, kind) for offset in self.pattern)
 
     def _offset(self, walk: Reg, steps: Int) -> Reg:
         return walk.at(steps, "i64").load("i64") if self.tabled else steps * walk

@@ -19,6 +19,7 @@ WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, 
 DEEPEST_SLAB = 1024  # rows of a panel that stay in the second-level cache
 
 _FEW_TAPS = 5
+_FEW_FILTERS, _NEAR_SLAB = 64, 144  # so few read their patches too briefly to repay a trip to that cache
 _ROWS_WORTH_PACKING = 24
 _DEPTH_FOR_A_THIN_COLUMN = 32  # repays adding up the lanes of each sum
 _NARROW = 4
@@ -76,13 +77,15 @@ def slab_depth(loop: Loop) -> int:
     assert loop.dot is not None
     depth = loop.dot.attr
     taps = depth.patches.taps if depth.patches else 1
-    if not may_exceed(depth.length, DEEPEST_SLAB) or may_exceed(taps, DEEPEST_SLAB):
+    is_brief = depth.patches and not may_exceed(loop.shape[-2], _FEW_FILTERS) and not may_exceed(taps, _NEAR_SLAB)
+    deepest = _NEAR_SLAB if is_brief else DEEPEST_SLAB
+    if not may_exceed(depth.length, deepest) or may_exceed(taps, deepest):
         return 0
     if thin_remainder(loop, WIDEST_PANEL // 4):
         return 0
     if not isinstance(depth.length, int):
-        return DEEPEST_SLAB - DEEPEST_SLAB % cast(int, taps)
-    slabs = -(-depth.length // (DEEPEST_SLAB - DEEPEST_SLAB % taps))
+        return deepest - deepest % cast(int, taps)
+    slabs = -(-depth.length // (deepest - deepest % taps))
     return -(-depth.length // (slabs * taps)) * taps
 
 

@@ -22,10 +22,22 @@ import paddle
 
 from sot_executor.backends.native.counter import RUNS
 from sot_kernels import Executable, Target, Value
-from sot_kernels.host import ALIGNMENT, Code, Function, Int, Reg, Variable, link, pool_functions, python_functions
+from sot_kernels.host import (
+    ALIGNMENT,
+    Code,
+    Function,
+    Int,
+    Reg,
+    Variable,
+    lane_mask,
+    link,
+    pool_functions,
+    python_functions,
+)
 
 _LARGEST_SIZE = 2**31  # keeps products of sizes within an int64
 _WORK_WORTH_THE_GIL = 1 << 20  # some tens of microseconds
+_LANES = 8  # an optimizer updates hundreds of tensors, and each is compared with all
 
 _METH_FASTCALL = 0x80
 _DL_CPU = 1
@@ -212,11 +224,13 @@ class _Glue:
         fn = self.fn
         with fn.loop(self.params, self.numbers) as i, fn.when(self._field(i, _Record.UPDATED).ne(0)):
             start, end = _word(self.starts, i), _word(self.ends, i)
-            overlaps = Variable(fn.reg(0))
-            with fn.loop(self.params, self.numbers) as j:
-                meets = (_word(self.starts, j) < end) & (start < _word(self.ends, j))
-                overlaps.set(overlaps.get() + meets.convert("zext", "i64"))
-            self._decline_if(overlaps.get() > 1)  # it always meets itself
+            overlaps = Variable(fn.reg(0).splat(_LANES))
+            with fn.loop(self.params, self.numbers, _LANES) as j:
+                mask = lane_mask(fn, _LANES, self.params - j)  # the other lanes end at 0
+                starts, ends = (x.at(j, "i64").load("i64", _LANES, mask) for x in (self.starts, self.ends))
+                overlaps.set(overlaps.get() + ((starts < end) & (start < ends)).convert("zext", "i64"))
+            count = fn.call(f"llvm.vector.reduce.add.{overlaps.get().suffix}", "i64", overlaps.get())
+            self._decline_if(count > 1)  # it always meets itself
 
     def _make_outputs(self) -> None:
         """Each is one block of the pool: the managed tensor, its shape and strides, and then its data."""
