@@ -97,6 +97,14 @@ def test_dense_paddle_tensors_match_only_their_like(paddle, probe, accepts, capf
     assert capfd.readouterr() == ("", "")
 
 
+def test_guards_outlast_a_change_of_api(paddle, probe, accepts):
+    guard = TensorIs.like(X, probe, paddle.ones([2, 3]), (2, 3))
+    with pytest.raises(TypeError, match="dlpack_exchange_api"):
+        probe.use(np.ones(1).__dlpack__())
+    probe.use(paddle.Tensor.__dlpack_c_exchange_api__)
+    assert accepts([guard], paddle.zeros([2, 3])) and not accepts([guard], paddle.zeros([3, 2]))
+
+
 def test_dense_paddle_tensors_are_checked_in_c(paddle, probe, described, in_c):
     guard = TensorIs.like(X, probe, paddle.ones([2, 3]), (None, 3))
     assert guard == TensorIs.like(X, probe, paddle.ones([4, 3]), (None, 3))

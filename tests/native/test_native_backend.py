@@ -9,12 +9,15 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
+from paddle.base.framework import EagerParamBase
 
 import sot
-from sot_executor.backends.native import compile_native, exchange, native_runs, portable, reset_native_runs
+from sot_executor.backends.native import compile_native, dlpack, exchange, native_runs, portable, reset_native_runs
+from sot_executor.ops.operands import PROBE
+from sot_guards import TensorProbe
 from sot_kernels import Program, compile_program, dim, ops, param
 
-BINDERS = [portable.bind, *([exchange.bind] if exchange.is_available() else [])]
+BINDERS = [portable.bind, *([exchange.bind] if dlpack.is_available() else [])]
 
 
 def normal(*shape):
@@ -165,7 +168,7 @@ def test_a_region_that_declines_changes_nothing(region):
     assert total.tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.skipif(not exchange.is_available(), reason="this Paddle lacks the DLPack C exchange API")
+@pytest.mark.skipif(not dlpack.is_available(), reason="this Paddle lacks the DLPack C exchange API")
 def test_machine_code_checks_each_tensor_and_its_outputs_outlive_it():
     x = param("float32", [100, 100])
     call = exchange.bind(compile_program(Program([x], [x + 1])), 0)
@@ -175,6 +178,50 @@ def test_machine_code_checks_each_tensor_and_its_outputs_outlive_it():
     del call
     gc.collect()
     assert result.sum().item() == 20_000
+
+
+def strided(x):
+    return x.as_strided([2, 3], [3, 1], 0), x[1:3, 1:4], x[:, :3][2:].contiguous(), x.flatten()[7:13].reshape([2, 3])
+
+
+@pytest.mark.needs_paddle_3_3("lacks the DLPack C exchange API")
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64"])
+def test_tensors_are_described_as_paddle_describes_them(dtype):
+    class Subclass(paddle.Tensor):
+        pass
+
+    assert dlpack.functions()["from_python"].owners, "the quick way is in use"
+    x = param(dtype, [2, 3])
+    call = exchange.bind(compile_program(Program([x], [x])), 0)
+    whole = (paddle.arange(20) % 3).reshape([4, 5]).astype(dtype)
+    for view in (
+        *strided(whole),
+        Subclass(whole[:2, :3].contiguous()),
+        EagerParamBase.from_tensor(whole[:2, :3].contiguous()),
+    ):
+        results = call(view)
+        assert results[0].tolist() == view.tolist() if view.is_contiguous() else results is None
+    assert call(whole[:2, :3].astype("float16")) is None
+
+
+@pytest.mark.needs_paddle_3_3("lacks the DLPack C exchange API")
+def test_guards_get_paddles_own_answers():
+    dlpack.functions()
+    paddles = TensorProbe(PROBE.describe, paddle.Tensor.__dlpack_c_exchange_api__, exportable=paddle.Tensor.is_dense)
+    emptied, cleared = paddle.ones([2]), paddle.ones([2])
+    emptied._clear_data()
+    cleared._clear()
+    tensors = [
+        *(paddle.ones([2, 3]).astype(dtype) for dtype in ("bool", "int16", "float16", "float64", "complex64")),
+        *(paddle.ones(shape) for shape in ([], [0, 3], [1] * 9)),
+        *strided(paddle.ones([4, 5])),
+        paddle.ones([1]).as_strided([5, 5], [0, 0]),
+        paddle.eye(2).to_sparse_coo(2),
+        paddle.Tensor(),
+        emptied,
+        cleared,
+    ]
+    assert [*map(PROBE._codes, tensors)] == [*map(paddles._codes, tensors)]
 
 
 def test_a_driver_that_is_too_long_to_optimise(compiled, monkeypatch):

@@ -183,6 +183,22 @@ find_view_function(PyObject *capsule, ViewFunction *view)
 }
 
 static PyObject *
+probe_use(TensorProbe *self, PyObject *exchange_api)
+{
+    ViewFunction view;
+    if (find_view_function(exchange_api, &view) < 0) {
+        return NULL;
+    }
+    if (view == NULL) {
+        PyErr_SetString(PyExc_ValueError, "that API cannot view a tensor");
+        return NULL;
+    }
+    self->view = view;
+    Py_SETREF(self->exchange_api, Py_NewRef(exchange_api));
+    Py_RETURN_NONE;
+}
+
+static PyObject *
 probe_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
     static char *names[] = {"describe", "exchange_api", "exportable", NULL};
@@ -235,6 +251,8 @@ static PyMemberDef probe_members[] = {
 static PyMethodDef probe_methods[] = {
     {"_codes", AS_METHOD(probe_codes), METH_O,
      "Numbers for the dtype and the device; () if the C API refuses."},
+    {"use", AS_METHOD(probe_use), METH_O,
+     "Change to another exchange API, which must give the same answers."},
     {0},
 };
 

@@ -140,7 +140,7 @@ def _statistics_at_risk(graph: FunctionGraph) -> list[list[int]]:
     return list(groups.values())
 
 
-def _put_back(tensors: Sequence[paddle.Tensor], stacked: paddle.Tensor) -> None:
+def _put_back(tensors: Sequence[Any], stacked: paddle.Tensor) -> None:
     for tensor, old in zip(tensors, stacked.unstack(), strict=True):
         tensor.copy_(old, False)
 

@@ -50,7 +50,7 @@ def stops_gradient(tensor: paddle.Tensor) -> bool:
 
 
 # Paddle's DLPack table crashes on a tensor that has been cleared, which `is_dense` keeps from it.
-_PROBE = TensorProbe(
+PROBE = TensorProbe(
     describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), exportable=paddle.Tensor.is_dense
 )
 
@@ -92,7 +92,7 @@ def _new_input(t: Trace, tensor: Value) -> Var:
     cls, source, obj = t.type_of(tensor), tensor.source, tensor.obj
     dtype, shape, device = describe(obj)
     if 0 in shape and t.settings.enable_0_size_fallback and t.dynamic is not False:
-        t.assume(TensorIs.like(source, _PROBE, obj, tuple(None if size else 0 for size in shape)))
+        t.assume(TensorIs.like(source, PROBE, obj, tuple(None if size else 0 for size in shape)))
         raise reasons.ZERO_SIZE(name=source)
     least = _LEAST_SYMBOLIC_SIZE[t.settings.specialized_dim_numbers]
     may_vary = not (t.dynamic and cls is EagerParamBase)
@@ -104,13 +104,13 @@ def _new_input(t: Trace, tensor: Value) -> Var:
     ]
     t.assume(
         TensorIs.like(
-            source, _PROBE, obj, tuple(None if free else size for free, size in zip(varying, shape, strict=True))
+            source, PROBE, obj, tuple(None if free else size for free, size in zip(varying, shape, strict=True))
         )
     )
     t.assume(Is(Attr(source, "stop_gradient"), stops_gradient(obj)))
 
     def symbolic(axis: int) -> Size:
-        size = Poly.of(t.symbols.symbol(Dimension(source, axis, _PROBE), shape[axis], least=0))
+        size = Poly.of(t.symbols.symbol(Dimension(source, axis, PROBE), shape[axis], least=0))
         t.symbols.less(size, least)
         return size
 

@@ -26,7 +26,8 @@ _KERNELS_KEPT = 1024
 class Call:
     """`kernel(*places, *sizes)`, where each place is passed as its address, or as its offset if it has no buffer.
 
-    After the places comes the cursor, if it looks ahead. A shared kernel also takes the number of the thread, and how many there are.
+    After the places comes the cursor, if it looks ahead. A shared kernel also takes the number of the thread, and
+    how many there are.
     """
 
     kernel: Loop

@@ -16,10 +16,10 @@ _WORTH_SKIPPING = 8  # one row in this many
 
 
 class Lines(NamedTuple):
-    """Part of a matrix: `count` dense runs of `length` elements."""
+    """Part of a matrix: `height` dense runs of `length` elements."""
 
     start: Reg
-    count: Int
+    height: Int
     stride: Int
     length: Int
 
@@ -31,10 +31,10 @@ class Skipper:
         self._fn = fn = gradient.start.fn
         self._kind, self._lanes = kind, lanes
         suspects = Variable(fn.reg(0))
-        with fn.loop(gradient.count) as number:
+        with fn.loop(gradient.height) as number:
             head = self._load(gradient.start.at(number * gradient.stride, kind), 0, gradient.length)
             suspects.set(suspects.get() + (~_in_any_lane(head.ne(0))).convert("zext", "i64"))
-        self._is_worthwhile = suspects.get() * _WORTH_SKIPPING >= gradient.count
+        self._is_worthwhile = suspects.get() * _WORTH_SKIPPING >= gradient.height
         self._skips = Variable(fn.reg(0, "i1"))
 
     def allow(self, other: Lines) -> None:
@@ -55,7 +55,7 @@ class Skipper:
         For each, the table gets its number times `step`.
         """
         fn, kind, kept = self._fn, self._kind, Variable(self._fn.reg(0))
-        with fn.loop(lines.count) as number:
+        with fn.loop(lines.height) as number:
             source, target = lines.start.at(number * lines.stride, kind), panel.at(kept.get() * pitch, kind)
             found = fn.reg(0, "i1")
             for first in range(0, pitch, self._lanes):
@@ -70,7 +70,7 @@ class Skipper:
         """The test must fail for 0."""
         fn, kind, lanes = self._fn, self._kind, self._lanes
         found, whole = Variable(fn.reg(0, "i1").splat(lanes)), lines.length & -lanes
-        with fn.loop(lines.count) as number:
+        with fn.loop(lines.height) as number:
             line = lines.start.at(number * lines.stride, kind)
             with fn.loop(whole, step=lanes) as first:
                 found.set(found.get() | test(line.at(first, kind).load(kind, lanes)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from sot_executor.backends.native import exchange
+from sot_executor.backends.native import dlpack
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.regions import Region
@@ -61,7 +61,7 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
 
 
 def _pays(region: Region) -> bool:
-    return exchange.is_available() or len(region.nodes) >= _FEWEST_PORTABLE_NODES or any(map(_is_large, region.tensors))
+    return dlpack.is_available() or len(region.nodes) >= _FEWEST_PORTABLE_NODES or any(map(_is_large, region.tensors))
 
 
 def _is_large(var: Var) -> bool:

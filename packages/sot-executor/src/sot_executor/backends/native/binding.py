@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import paddle
 
-from sot_executor.backends.native import exchange, portable
+from sot_executor.backends.native import dlpack, exchange, portable
 from sot_executor.backends.native.caching import disk_cache
 from sot_executor.backends.native.threads import paddle_team
 from sot_kernels import Program, compile_program
@@ -20,7 +20,7 @@ def bind_program(program: Program, numbers: int, private: int = 0) -> Bound:
     """The first `numbers` parameters are given as Python floats. Only programs can read the last `private` outputs."""
     with disk_cache():
         executable = compile_program(program, team=paddle_team())
-        if exchange.is_available():
+        if dlpack.is_available():
             return exchange.bind(executable, numbers, private)
         return portable.bind(executable, numbers)
 

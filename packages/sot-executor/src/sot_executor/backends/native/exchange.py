@@ -18,10 +18,11 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
-import paddle
 
+from sot_executor.backends.native import dlpack
 from sot_executor.backends.native.counter import RUNS
-from sot_kernels import Executable, Target, Value
+from sot_executor.backends.native.dlpack import Field
+from sot_kernels import Executable, Target
 from sot_kernels.host import (
     ALIGNMENT,
     Code,
@@ -40,31 +41,11 @@ _WORK_WORTH_THE_GIL = 1 << 20  # some tens of microseconds
 _LANES = 8  # an optimizer updates hundreds of tensors, and each is compared with all
 
 _METH_FASTCALL = 0x80
-_DL_CPU = 1
-_DL_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
-_DL_VERSION = 1  # major 1, minor 0
-_TO_PYTHON, _FROM_PYTHON = 4, 5  # positions in DLPackExchangeAPI, in words
 _MANAGED_HEAD, _MANAGED_BYTES = 32, 80  # a DLManagedTensorVersioned is four words and then a DLTensor
 
 # The table: these words, then a record for each parameter and output, then what `measure` gives if that is constant.
 _Header = enum.IntEnum("_Header", "RUN MEASURE SIZES NUMBERS PARAMS OUTPUTS TENSORS MEASURED", start=0)
 _Record = enum.IntEnum("_Record", "DTYPE ITEMSIZE RANK FIRST_SIZE UPDATED", start=0)
-
-
-class _Tensor(enum.IntEnum):
-    """The byte offsets of a DLTensor's fields."""
-
-    DATA = 0
-    DEVICE = 8
-    RANK = 16
-    DTYPE = 20
-    SHAPE = 24
-    STRIDES = 32
-    BYTE_OFFSET = 40
-
-
-def is_available() -> bool:
-    return _api() is not None
 
 
 def bind(executable: Executable, numbers: int, private: int = 0) -> Callable[..., tuple[Any, ...] | None]:
@@ -76,7 +57,9 @@ def bind(executable: Executable, numbers: int, private: int = 0) -> Callable[...
     first_size = 0
     for position, value in enumerate((*program.params, *program.outputs)):
         is_updated = position < len(program.params) and value in program.updates
-        table.extend([_dl_type(value), np.dtype(value.dtype).itemsize, len(value.shape), first_size, is_updated])
+        table.extend(
+            [dlpack.type_code(value.dtype), np.dtype(value.dtype).itemsize, len(value.shape), first_size, is_updated]
+        )
         first_size += len(value.shape)
     if not measure:
         table.extend(cast(list[int], measured))
@@ -87,30 +70,11 @@ def bind(executable: Executable, numbers: int, private: int = 0) -> Callable[...
     return cast(Callable[..., tuple[Any, ...] | None], builtin)
 
 
-def _dl_type(value: Value) -> int:
-    dtype = np.dtype(value.dtype)
-    return _DL_TYPE_CODES[dtype.kind] | 8 * dtype.itemsize << 8 | 1 << 16
-
-
-@functools.cache
-def _api() -> ctypes.Array[ctypes.c_uint64] | None:
-    capsule = getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None)
-    if capsule is None:
-        return None
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
-    table = (ctypes.c_uint64 * (_FROM_PYTHON + 1)).from_address(address)
-    return table if table[0] & 0xFFFFFFFF == _DL_VERSION and table[_FROM_PYTHON] else None
-
-
 @functools.cache
 def _method() -> Code:
     """The PyMethodDef."""
-    api = _api()
-    assert api is not None
     fn = _Glue().fn
-    imports = {"to_python": Code(api[_TO_PYTHON]), "from_python": Code(api[_FROM_PYTHON])}
-    imports |= {"none": Code(id(None)), "runs": Code(ctypes.addressof(RUNS), (RUNS,))}
+    imports = dlpack.functions() | {"none": Code(id(None)), "runs": Code(ctypes.addressof(RUNS), (RUNS,))}
     drop = _emit_drop()
     imports["drop"] = link(drop, Target.host(), python_functions(drop) | pool_functions())
     code = link(fn, Target.host(), imports | python_functions(fn) | pool_functions())
@@ -198,16 +162,15 @@ class _Glue:
         with fn.loop(self.params, self.numbers) as i:
             tensor = self._description(_word(self.args, self.header[_Header.SIZES] + i, "ptr"))
             device, rank, dtype = (
-                tensor.at(field).load("i32").convert("zext", "i64")
-                for field in (_Tensor.DEVICE, _Tensor.RANK, _Tensor.DTYPE)
+                tensor.at(field).load("i32").convert("zext", "i64") for field in (Field.DEVICE, Field.RANK, Field.DTYPE)
             )
-            data, shape, strides = (tensor.at(f).load("ptr") for f in (_Tensor.DATA, _Tensor.SHAPE, _Tensor.STRIDES))
+            data, shape, strides = (tensor.at(f).load("ptr") for f in (Field.DATA, Field.SHAPE, Field.STRIDES))
             is_other_type = rank.ne(self._field(i, _Record.RANK)) | dtype.ne(self._field(i, _Record.DTYPE))
-            self._decline_if(is_other_type | device.ne(_DL_CPU) | data.eq(0))
+            self._decline_if(is_other_type | device.ne(dlpack.CPU) | data.eq(0))
             elements = Variable(fn.reg(1))
             with self._axes(i, elements) as (axis, size):
                 self._decline_if(_word(shape, axis).ne(size) | (size.ne(1) & _word(strides, axis).ne(elements.get())))
-            start = data.at(tensor.at(_Tensor.BYTE_OFFSET).load("i64"))
+            start = data.at(tensor.at(Field.OFFSET).load("i64"))
             self.starts.at(i, "ptr").store(start)
             self.ends.at(i, "ptr").store(start.at(elements.get() * self._field(i, _Record.ITEMSIZE)))
 
@@ -263,8 +226,8 @@ class _Glue:
             shape.at(axis, "i64").store(size)
             strides.at(axis, "i64").store(elements.get())
         # The version, a context without which Paddle would not call the deleter, the deleter, and the flags.
-        managed: tuple[Int, ...] = (_DL_VERSION, block, fn.symbol("release"), 0)
-        tensor = (data, _DL_CPU, rank | self._field(position, _Record.DTYPE) << 32, shape, strides, 0)
+        managed: tuple[Int, ...] = (dlpack.VERSION, block, fn.symbol("release"), 0)
+        tensor = (data, dlpack.CPU, rank | self._field(position, _Record.DTYPE) << 32, shape, strides, 0)
         for word, value in enumerate((*managed, *tensor)):
             block.at(word, "i64").store(value)
 
