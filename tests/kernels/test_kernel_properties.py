@@ -1,6 +1,7 @@
 """Random programs give what the reference evaluator gives, and touch no memory but their own."""
 
 import ctypes
+import dataclasses
 import importlib.util
 import mmap
 import random
@@ -355,3 +356,18 @@ def test_rows_of_zeros_are_left_out_when_shared(team):
     compiled = compile_program(backward_products(dim("n"), 128, 192, "float32"), team=team)
     for seed in range(12):
         check_rows_of_zeros(compiled, 150, seed)
+
+
+@pytest.mark.parametrize("prefetches_operands", [False, True])
+def test_either_way_to_prefetch_suits_any_sizes(prefetches_operands):
+    class Other(Target):  # which shares no compiled kernel with the host
+        pass
+
+    Other.prefetches_operands = prefetches_operands
+    x, *weights = params = [param("float32", s) for s in ((dim("n"), 70), (70, 130), (130, 1100), (1100, 20))]
+    program = Program(params, [y := x @ weights[0], y := ops.apply("min", abs(y), 2) @ weights[1], y @ weights[2]])
+    compiled, numbers = compile_program(program, Other(*dataclasses.astuple(HOST))), np.random.default_rng(0)
+    for n in (1, 50, 700):
+        arrays = [numbers.integers(-2, 3, [resolve(s, {"n": n}) for s in p.shape]).astype("float32") for p in params]
+        for got, want in zip(compiled(*(fenced(a, True) for a in arrays)), evaluate(program, *arrays), strict=True):
+            assert np.array_equal(got, want)

@@ -162,6 +162,15 @@ def pass_on_another_thread(f):
     return snapshot(*leaves)
 
 
+def scalars_gradient_has_an_axis(f):
+    leaves = inputs()
+    loss = f(*leaves)[1]
+    given = paddle.grad(loss, leaves[:2], paddle.full([1], 3.0))
+    loss.register_hook(lambda g: g * paddle.full([1], 2.0))
+    loss.backward()
+    return given, [x.grad.grad_fn for x in leaves[:2]], snapshot(*leaves)
+
+
 def stopped_afterwards(f):
     leaves = inputs()
     _, loss, side = f(*leaves)
@@ -225,6 +234,7 @@ def hooks_on_saved_tensors(f):
         accumulation,
         between_outputs,
         hooks,
+        scalars_gradient_has_an_axis,
         hook_on_a_result_fails,
         grad_leaves_the_graph_whole,
         overwritten_input_stops_grad,

@@ -76,10 +76,10 @@ def spender(dtype: str) -> Callable[[Tensor], Tensor]:
 class _Link:
     """What a node knows. It owns no tensor that has the node in its history."""
 
-    __slots__ = ("backward", "result", "versions", "watched")
+    __slots__ = ("backward", "result", "shape", "versions", "watched")
 
     def __init__(self, result: Tensor, watched: Sequence[Tensor], backward: Backward) -> None:
-        self.result, self.backward = result, backward
+        self.result, self.shape, self.backward = result, result.shape, backward
         self.watched, self.versions = watched, [*map(version_of, watched)]
 
 
@@ -94,10 +94,9 @@ class _Context(core.eager.PyLayer):  # type: ignore[misc]
         link = self.link
         if [*map(version_of, link.watched)] != link.versions:
             return None
-        gradients = [*link.backward(gradient, create_graph and paddle.is_grad_enabled())]
-        for x in gradients:
-            x.stop_gradient = False  # as Paddle's nodes leave theirs
-        return gradients
+        if gradient.shape != link.shape:  # a user may give `[1]` for a scalar
+            gradient = gradient.reshape(link.shape)
+        return [*link.backward(gradient, create_graph and paddle.is_grad_enabled())]
 
 
 _Context._backward_function = _Context

@@ -21,7 +21,7 @@ from sot_executor.ops import engine
 from sot_kernels import Target
 from sot_kernels.host import Code, Function, Reg, link, python_functions
 
-# From a node's context, its gradient, and `create_graph`, to a list of gradients.
+# From a node's context, its gradient, and `create_graph`, to a list of tensors.
 # It gives None if a saved tensor has been overwritten.
 Pull: TypeAlias = Callable[[Any, Any, bool], list[Any] | None]
 
@@ -37,6 +37,7 @@ _PADDLES = {
     "apply_hooks": (
         "_ZN3egr12GradNodeBase18ApplyGradientHooksERKN6paddle12small_vectorISt6vectorINS1_6TensorESaIS4_EELj15EEE"
     ),
+    "meta_of": "_ZN3egr10EagerUtils13autograd_metaEPN6paddle6TensorE",
     "to_python": "_ZN6paddle6pybind10ToPyObjectERKNS_6TensorEb",
     "list_from_python": "_ZN6paddle6pybind25GetTensorListFromPyObjectEP7_objectb",
     "destroy_list": "_ZNSt6vectorIN6paddle6TensorESaIS1_EED1Ev",
@@ -99,6 +100,7 @@ def _run() -> Function:
             _keep_error(fn)
         succeeded = found.ne(0) & found.ne(fn.symbol("none"))
         with fn.when(succeeded):
+            _let_gradients_pass(found)
             fn.call("list_from_python", "ptr", slot, found, 0)
         fn.call("Py_DecRef", "void", found)
         fn.call("Py_DecRef", "void", gradient)
@@ -132,6 +134,14 @@ def _copy() -> Function:
     result.load("ptr").store(fn.symbol("table"))
     fn.ret(result)
     return fn
+
+
+def _let_gradients_pass(tensors: Reg) -> None:
+    """Clear `stop_gradient` for a list, as Paddle's nodes do. The property would also give each tensor a node."""
+    fn = tensors.fn
+    with fn.loop(fn.call("PyList_Size", "i64", tensors)) as position:
+        tensor = fn.call("PyList_GetItem", "ptr", tensors, position).at(engine.TENSOR)  # borrowed
+        fn.call("meta_of", "ptr", tensor).at(engine.STOPS_GRADIENT).store(fn.reg(0, "i32"))
 
 
 def _first(vector: Reg) -> Reg:

@@ -37,6 +37,8 @@ _fields_of = _reader({800: "Q", 913: "?", 936: "2Q"})  # of a leaf's node: how m
 _final_hooks_of = _reader({112: "2Q"})  # of the controller
 _set_word = struct.Struct("Q").pack_into
 
+TENSOR = 16  # in a Python tensor
+STOPS_GRADIENT = 56  # in its meta
 CONTEXT = 920  # in the node of a `PyLayer`
 
 # The bits of a leaf's state.
@@ -136,7 +138,11 @@ def _can_be_built_on() -> bool:
     leaf.stop_gradient = False
     with paddle.enable_grad():
         result = Trial.apply(leaf)
-    return ctypes.c_void_p.from_address(node_address(result) + CONTEXT).value == id(contexts[0])
+    flags = []
+    for stops in (True, False):
+        leaf.stop_gradient = stops
+        flags.append(ctypes.c_int.from_address(_meta_of(_memory(), id(leaf))[0] + STOPS_GRADIENT).value)
+    return flags == [1, 0] and ctypes.c_void_p.from_address(node_address(result) + CONTEXT).value == id(contexts[0])
 
 
 @functools.cache

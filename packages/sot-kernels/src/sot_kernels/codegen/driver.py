@@ -135,7 +135,7 @@ class _Calls:
         self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
 
     def emit(self, steps: Sequence[Step], leave: Callable[[Int], None], target: Target) -> None:
-        self._lookahead = Lookahead(self.fn, () if target.rewards_prefetching else steps, self._size, self._start)
+        self._lookahead = Lookahead(self.fn, () if target.prefetches_operands else steps, self._size, self._start)
         stages = itertools.groupby(steps, lambda step: id(step) if step.is_shared or isinstance(step, Check) else 0)
         for position, (is_for_all, stage) in enumerate(stages):
             member, members = self._share.member, self._share.members

@@ -38,8 +38,8 @@ class Target:
         return self.vector_bytes == 64
 
     @property
-    def rewards_prefetching(self) -> bool:
-        """In a tile's inner loop. Intel's cores fetch as well unaided, and the extra instructions slow them."""
+    def prefetches_operands(self) -> bool:
+        """Whether tiles do, for their own product. That slows Intel's cores, which use `lookahead` instead."""
         return self.cpu.startswith("znver")
 
     @property

@@ -25,7 +25,8 @@ _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 class Tile:
     """`rows` by `vectors` sums, which replace those in the block or are added to them.
 
-    Where it pays, each step prefetches a line of the rows that start at `ahead`, and of the next tile's left operand.
+    Each step of a busy tile prefetches from `ahead`: on AMD's cores the rows of a slab, and the next tile's left
+    operand too; on others a plain run of bytes.
     """
 
     dtype: str
@@ -63,7 +64,7 @@ class Tile:
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            if self.is_busy and not target.rewards_prefetching:
+            if self.is_busy and not target.prefetches_operands:
                 ahead.at(k * ahead_stride).prefetch(2)
             elif self.is_busy and not self.tabled:
                 step = fn.reg(k)

@@ -93,6 +93,11 @@ class Depth(NamedTuple):
     folds: tuple[Folded, Folded] | None = None  # the left operand's rows and depth, whose own strides are then 0
     gradient: Literal["left", "right"] | None = None  # the operand that is searched for rows of zeros
 
+    @property
+    def needs_tables(self) -> bool:
+        """Of offsets into the left operand. It does too if steps of the depth may be left out."""
+        return bool(self.folds) or self.gradient == "right"
+
 
 class Store(NamedTuple):
     access: Access

@@ -29,7 +29,7 @@ _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float
 Field = enum.IntEnum(
     "Field", {"DATA": 0, "DEVICE": 8, "RANK": 16, "DTYPE": 20, "SHAPE": 24, "STRIDES": 32, "OFFSET": 40}
 )
-_TYPE, _IMPL = 8, 16  # of a Python tensor
+_TYPE, _IMPL = 8, engine.TENSOR  # of a Python tensor
 _Dense = enum.IntEnum(
     "_Dense", {"CLASS": 0, "SHAPE": 24, "RANK": 96, "DTYPE": 104, "OFFSET": 136, "STRIDES": 144, "HOLDER": 224}
 )
