@@ -347,9 +347,12 @@ def test_recompute(trained, use_reentrant, inside):
 
 
 @needs_bridge
-@pytest.mark.parametrize("ending", ["backward", "dropped", "updated in place"])
+@pytest.mark.parametrize("ending", ["backward", "dropped", "updated in place", "grad"])
 def test_saved_tensors_are_freed(trained, monkeypatch, ending):
-    subject, attach, passes = trained(model), bridge.attach, []
+    def normalised(x, w, v):
+        return model(F.layer_norm(x, 4, v), w, v)
+
+    subject, attach, passes = trained(normalised), bridge.attach, []
     subject.fast(*inputs())
     monkeypatch.setattr(bridge, "attach", lambda *args: passes.append(weakref.ref(args[-1])) or attach(*args))
     x, w, v = inputs()
@@ -363,6 +366,9 @@ def test_saved_tensors_are_freed(trained, monkeypatch, ending):
         else:
             if ending == "updated in place":
                 x.add_(results[0])
+            if ending == "grad":
+                paddle.grad(results[1], [results[0], x])
+                paddle.grad(v.sum(), v)  # Paddle keeps its last copy of a graph until the next
             del x, results
         assert not any(alive() for alive in passes)
     finally:

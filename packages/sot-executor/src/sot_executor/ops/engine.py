@@ -83,6 +83,14 @@ def node_address(tensor: Any) -> int:
     return meta and _node_of(memory, meta)[0]
 
 
+def grad_fn(tensor: Any) -> Any:
+    """Paddle's own property leaks a reference, which would keep the tensor's history for ever."""
+    node = tensor.grad_fn
+    if node is not None and _grad_fn_leaks():
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
 def set_class(tensor: Any, table: int) -> None:
     """Give the node of `tensor` another virtual table, if it has a node."""
     if node := node_address(tensor):
@@ -143,6 +151,15 @@ def _can_be_built_on() -> bool:
         leaf.stop_gradient = stops
         flags.append(ctypes.c_int.from_address(_meta_of(_memory(), id(leaf))[0] + STOPS_GRADIENT).value)
     return flags == [1, 0] and ctypes.c_void_p.from_address(node_address(result) + CONTEXT).value == id(contexts[0])
+
+
+@functools.cache
+def _grad_fn_leaks() -> bool:
+    leaf: Any = paddle._C_ops.full([1], 0, paddle.float32, paddle.CPUPlace())
+    leaf.stop_gradient = False
+    node = leaf.grad_fn
+    before = sys.getrefcount(node)
+    return leaf.grad_fn is node and sys.getrefcount(node) == before + 1
 
 
 @functools.cache

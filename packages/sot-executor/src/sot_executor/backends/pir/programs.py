@@ -144,7 +144,7 @@ def _pull(
     gradients = [gradient.detach() for gradient in derivative([arg.detach() for arg in args])]
     if not create_graph:
         return gradients
-    varying = sources if seed.grad_fn is None else (*sources, len(args) - 1)
+    varying = (*sources, len(args) - 1) if engine.node_address(seed) else sources
     return [
         bridge.attach(
             gradient, [args[at] for at in varying], (), functools.partial(_pull, derivative, which, args, varying)

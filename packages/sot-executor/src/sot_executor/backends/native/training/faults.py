@@ -52,7 +52,7 @@ def running_grad() -> Callable[[Iterable[Tensor]], bool] | None:
     wanted, barred = (_nodes(frame.f_locals[name]) for name in ("inputs", "no_grad_vars"))
 
     def is_needed(tensors: Iterable[Tensor]) -> bool:
-        seen, pending = set(barred), [x.grad_fn for x in tensors]
+        seen, pending = set(barred), [*map(engine.grad_fn, tensors)]
         while pending:
             if (node := pending.pop()) is not None and node.node_ptr() not in seen:
                 seen.add(node.node_ptr())
@@ -63,4 +63,4 @@ def running_grad() -> Callable[[Iterable[Tensor]], bool] | None:
 
 
 def _nodes(tensors: Iterable[Any]) -> set[int]:
-    return {x.grad_fn.node_ptr() for x in tensors if x.grad_fn is not None}
+    return {*map(engine.node_address, tensors)} - {0}

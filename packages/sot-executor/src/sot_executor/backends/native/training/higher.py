@@ -17,6 +17,7 @@ import paddle
 
 from sot_executor.backends import bridge
 from sot_executor.backends.bridge import Tensor
+from sot_executor.ops import engine
 from sot_kernels import Program, Value, evaluate, param
 from sot_kernels.autodiff import Step, ancestors, differentiate, history
 
@@ -61,7 +62,7 @@ def _pull(
     create_graph: bool,
     tensors: Sequence[Tensor] = (),
 ) -> Sequence[Tensor]:
-    start = Step(param(*root.value.type), varies=seed.grad_fn is not None)
+    start = Step(param(*root.value.type), varies=engine.node_address(seed) != 0)
     seeds, known = {**seeds, start.value: seed}, {**known, start: seed}
     steps = [step for step in differentiate([(root, start)], sources, known) if step is not None]
     tensors = tensors or inputs.evaluate([step.value for step in steps], seeds)
