@@ -25,6 +25,7 @@ AnyTile: TypeAlias = Tile | ThinTile
 _TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
 # By a tile's vectors, and whether it is tabled. Six rows of few sums could not hide the latency, or the table's load.
 _TALLER = {(1, False): 12, (1, True): 8, (2, True): 8}
+_NEAR_STEPS = 15  # the stride of a left operand whose steps share lines
 _THIN_HEIGHTS = (TILE_ROWS, 3, 1)
 _BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
 _PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
@@ -107,7 +108,8 @@ class _Product:
                     continue
                 taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
                 heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
-                yield [Tile(self.dtype, height, vectors, ragged, tabled) for height in heights]
+                leaps = not tabled and may_exceed(self.depth.left_stride, _NEAR_STEPS)
+                yield [Tile(self.dtype, n, vectors, ragged, tabled, leaps=leaps and n >= TILE_ROWS) for n in heights]
 
     def _walks(self, slab: Slab) -> Iterator[bool]:
         """Whether tiles reach the left operand through tables."""

@@ -17,6 +17,7 @@ LINE_BYTES = 64
 PARTS_AHEAD = 4  # tiles that share the prefetching of the next panel
 
 _ROWS_AHEAD = 8  # of the left operand
+_STEPS_AHEAD = 6  # few, since lines that lie far apart may share one cache set
 _LAG = 32  # steps: rows 4 KiB apart share a cache set, so prefetching them level with the tile would evict its own
 _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 
@@ -35,11 +36,12 @@ class Tile:
     ragged: bool  # the last vector of the right operand is masked
     tabled: bool  # the left operand has a table of offsets in place of each stride
     pattern: tuple[int, ...] = ()  # the offset of each row from the first, if that is the same in every tile
+    leaps: bool = False  # each step reads another line of the left operand, as when that is transposed
 
     @property
     def name(self) -> str:
         kinds = "_ragged" * self.ragged + "_tabled" * self.tabled + "_patterned" * bool(self.pattern)
-        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{kinds}"
+        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{kinds}{'_leaping' * self.leaps}"
 
     @property
     def is_busy(self) -> bool:
@@ -66,6 +68,8 @@ class Tile:
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
             if self.is_busy and not target.prefetches_operands:
                 ahead.at(k * ahead_stride).prefetch(2)
+                if self.leaps:
+                    rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
             elif self.is_busy and not self.tabled:
                 step = fn.reg(k)
                 next_line = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * ahead_stride, kind)
