@@ -157,7 +157,7 @@ extern PyTypeObject Program_Type;
 
 /* Return 1 if the guards accept call, 0 if not, or -1.
    After 1, the caller must release *outputs. */
-int program_run(const Program *program, const Call *call, Values *outputs);
+int program_run(Program *program, const Call *call, Values *outputs);
 
 /* Borrowed from the frame. */
 static inline PyObject *

@@ -15,6 +15,7 @@ struct Program {
     Py_ssize_t length;
     Step outputs;               /* only its operands are used */
     int register_count;
+    PyObject **spare;           /* room for a run's registers, or NULL */
 };
 
 static int
@@ -45,12 +46,17 @@ run_steps(const Program *program, Frame *frame)
 }
 
 int
-program_run(const Program *program, const Call *call, Values *outputs)
+program_run(Program *program, const Call *call, Values *outputs)
 {
     PyObject *on_stack[REGISTERS_ON_STACK];
     PyObject **registers = on_stack;
     if (program->register_count > REGISTERS_ON_STACK) {
-        registers = PyMem_New(PyObject *, program->register_count);
+        /* A large malloc would first tidy all that the last call has freed. */
+        registers = program->spare;
+        program->spare = NULL;
+        if (registers == NULL) {
+            registers = PyMem_New(PyObject *, program->register_count);
+        }
         if (registers == NULL) {
             PyErr_NoMemory();
             return -1;
@@ -67,7 +73,8 @@ program_run(const Program *program, const Call *call, Values *outputs)
         Py_DECREF(registers[i]);
     }
     if (registers != on_stack) {
-        PyMem_Free(registers);
+        PyMem_Free(program->spare);     /* that of a run within this one */
+        program->spare = registers;
     }
     return verdict;
 }
@@ -217,6 +224,7 @@ program_dealloc(Program *self)
         PyMem_Free(self->steps[i].operands);
     }
     PyMem_Free(self->steps);
+    PyMem_Free(self->spare);
     PyMem_Free(self->outputs.operands);
     Py_XDECREF(self->listing);
     Py_TYPE(self)->tp_free(self);
