@@ -20,8 +20,7 @@ Tensor: TypeAlias = Any  # with its private methods
 # From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
 Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor]]
 
-_CPU = paddle.CPUPlace()
-_assign, _full, _view = (getattr(paddle._C_ops, op) for op in ("assign", "full", "view_shape"))
+_assign, _view = (getattr(paddle._C_ops, op) for op in ("assign", "view_shape"))
 version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
 
 
@@ -59,10 +58,8 @@ def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:
 @functools.cache
 def spender(dtype: str) -> Callable[[Tensor], Tensor]:
     """Gives a result the history of one that `backward` has been through, so that a second pass raises."""
-    leaf = _full([], 0, getattr(paddle, dtype), _CPU)
-    leaf.stop_gradient = False
     with paddle.enable_grad():
-        spent = _assign(leaf)
+        spent = _assign(engine.new_leaf(dtype))
     spent.backward()
 
     def spend(result: Tensor) -> Tensor:
@@ -106,8 +103,7 @@ _Context._backward_function = _Context
 def _node_class() -> int:
     from sot_executor.backends import node_class
 
-    leaf = _full([], 0, paddle.float32, _CPU)
-    leaf.stop_gradient = False
+    leaf = engine.new_leaf()
     with paddle.enable_grad():
         example = _Context.apply([leaf], _Link(_assign(leaf), (), lambda *_: ()))
     return node_class.derive(example, _Context.pull)

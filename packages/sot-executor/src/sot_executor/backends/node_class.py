@@ -104,10 +104,8 @@ def _run() -> Function:
             fn.call("list_from_python", "ptr", slot, found, 0)
         fn.call("Py_DecRef", "void", found)
         fn.call("Py_DecRef", "void", gradient)
-    with fn.when(~succeeded):
-        fn.call(
-            "run_trap", "ptr", result, fn.symbol("trap"), given, 0, 0
-        )  # only a node of Paddle's can throw its errors
+    with fn.when(~succeeded):  # only a node of Paddle's can throw its errors
+        fn.call("run_trap", "ptr", result, fn.symbol("trap"), given, 0, 0)
     fn.ret(result)
     return fn
 
@@ -174,8 +172,7 @@ def _keep_error(fn: Function) -> None:
 
 def _trap() -> Any:
     """A tensor whose node throws the exception in `_failure`, or else the error for an overwritten tensor."""
-    saved: Any = paddle._C_ops.full([], 0, paddle.float32, paddle.CPUPlace())
-    saved.stop_gradient = False
+    saved = engine.new_leaf()
     with paddle.enable_grad():
         trap: Any = paddle._C_ops.square(saved)
     saved._bump_inplace_version()

@@ -77,6 +77,13 @@ def has_global_hooks() -> bool:
     return start != end or bool(_exported(_PACK_HOOK))
 
 
+def new_leaf(dtype: str = "float32") -> Any:
+    """A scalar with a gradient, for graphs of our own."""
+    leaf: Any = paddle._C_ops.full([], 0, getattr(paddle, dtype), paddle.CPUPlace())
+    leaf.stop_gradient = False
+    return leaf
+
+
 def node_address(tensor: Any) -> int:
     memory = _memory()
     meta: int = _meta_of(memory, id(tensor))[0]
@@ -142,8 +149,7 @@ def _can_be_built_on() -> bool:
             contexts.append(context)
             return x.clone()
 
-    leaf: Any = paddle._C_ops.full([1], 0, paddle.float32, paddle.CPUPlace())
-    leaf.stop_gradient = False
+    leaf = new_leaf()
     with paddle.enable_grad():
         result = Trial.apply(leaf)
     flags = []
@@ -155,8 +161,7 @@ def _can_be_built_on() -> bool:
 
 @functools.cache
 def _grad_fn_leaks() -> bool:
-    leaf: Any = paddle._C_ops.full([1], 0, paddle.float32, paddle.CPUPlace())
-    leaf.stop_gradient = False
+    leaf = new_leaf()
     node = leaf.grad_fn
     before = sys.getrefcount(node)
     return leaf.grad_fn is node and sys.getrefcount(node) == before + 1

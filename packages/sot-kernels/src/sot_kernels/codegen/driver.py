@@ -158,7 +158,7 @@ class _Calls:
             self._call_on_rows(replace(step, is_shared=False), start, stop - start)
         elif self._lookahead.cursor and can_look_ahead(step):
             self._lookahead.prepare(step, self.fn.reg(self._share.members).eq(1))
-            self._call(replace(step, looks_ahead=True), self._size)
+            self._call(replace(step, looks_ahead=True), self._size, self._lookahead.cursor)
         else:
             self._call(step, self._size)
 
@@ -180,7 +180,7 @@ class _Calls:
         size = self._size.knowing({str(_FIRST): self.fn.reg(first), str(_ROWS): self.fn.reg(rows)})
         self._call(part if loop.reduced else collapsed(part), size)
 
-    def _call(self, loop: Loop, size: SizeReader) -> None:
+    def _call(self, loop: Loop, size: SizeReader, *cursor: Reg) -> None:
         def argument(place: Access) -> Int:
             offset = size(place.offset)
             return self._start(place.buffer).at(offset, IN_MEMORY[place.buffer.dtype]) if place.buffer else offset
@@ -188,7 +188,6 @@ class _Calls:
         call = as_call(loop)
         name = self._kernels.setdefault(call.kernel, f"kernel{len(self._kernels)}")
         share = (self._share.member, self._share.members) if loop.is_shared else ()
-        cursor = filter(None, [self._lookahead.cursor] if loop.looks_ahead else [])
         self.fn.call(name, "void", *map(argument, call.places), *cursor, *map(size, call.sizes), *share)
 
     def _start(self, buffer: Buffer) -> Reg:

@@ -24,6 +24,7 @@ AnyTile: TypeAlias = Tile | ThinTile
 
 _TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
 # By a tile's vectors, and whether it is tabled. Six rows of few sums could not hide the latency, or the table's load.
+# The addresses of tabled rows must all fit in registers.
 _TALLER = {(1, False): 12, (1, True): 8, (2, True): 8}
 _NEAR_STEPS = 15  # the stride of a left operand whose steps share lines
 _THIN_HEIGHTS = (TILE_ROWS, 3, 1)
@@ -68,6 +69,7 @@ class _Product:
         is_narrow = not may_exceed(loop.shape[-1], self.panel // 2)  # or the sums would not fit in registers
         self.pattern = pattern_of(self.depth.folds[0]) if self.depth.folds and is_narrow else ()
         self.granule = len(self.pattern) or TILE_ROWS
+        self.leaps = may_exceed(self.depth.left_stride, _NEAR_STEPS) and not frame.target.prefetches_operands
         if self.depth.needs_tables:
             self.row_table = frame.fn.stack("i64", _BLOCK_ROWS)
 
@@ -108,7 +110,7 @@ class _Product:
                     continue
                 taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
                 heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
-                leaps = not tabled and may_exceed(self.depth.left_stride, _NEAR_STEPS)
+                leaps = self.leaps and not tabled
                 yield [Tile(self.dtype, n, vectors, ragged, tabled, leaps=leaps and n >= TILE_ROWS) for n in heights]
 
     def _walks(self, slab: Slab) -> Iterator[bool]:
