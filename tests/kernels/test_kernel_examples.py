@@ -1,5 +1,6 @@
 """What the compiler promises: results, fusion, updates in place, checks, sizes, threads and targets."""
 
+import itertools
 import math
 import multiprocessing
 import re
@@ -247,8 +248,9 @@ def test_code_is_generated_at_the_width_of_each_target(target, instruction):
 def test_the_largest_tiles_keep_their_sums_in_registers(cpu, features, dtype):
     target = Target("x86_64-unknown-linux-gnu", cpu, features)
     lanes, panel = widths(target, dtype)
-    for tabled in (False, True):
-        code = assembly(Tile(dtype, TILE_ROWS, panel // lanes, ragged=False, tabled=tabled).emit(target), target)
+    for tabled, streams in itertools.product((False, True), {False, target.prefetches_operands}):
+        tile = Tile(dtype, TILE_ROWS, panel // lanes, ragged=False, tabled=tabled, streams=streams)
+        code = assembly(tile.emit(target), target)
         assert "vfmadd" in code
         assert not re.search(r"%[yz]mm\d+, -?\d*\(%rsp\)", code)
 

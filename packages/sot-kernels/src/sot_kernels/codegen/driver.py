@@ -12,7 +12,7 @@ from dataclasses import replace
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
-from sot_kernels.codegen.lookahead import Lookahead, can_look_ahead
+from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.pool import ALIGNMENT
 from sot_kernels.codegen.target import Target
@@ -135,7 +135,7 @@ class _Calls:
         self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
 
     def emit(self, steps: Sequence[Step], leave: Callable[[Int], None], target: Target) -> None:
-        self._lookahead = Lookahead(self.fn, () if target.prefetches_operands else steps, self._size, self._start)
+        self._lookahead = Lookahead(self.fn, target, steps, self._size, self._start)
         stages = itertools.groupby(steps, lambda step: id(step) if step.is_shared or isinstance(step, Check) else 0)
         for position, (is_for_all, stage) in enumerate(stages):
             member, members = self._share.member, self._share.members
@@ -156,7 +156,7 @@ class _Calls:
         elif step.is_shared and not step.dot:
             start, stop = self._share.of(self.fn, self._size(step.shape[0]), granule(step))
             self._call_on_rows(replace(step, is_shared=False), start, stop - start)
-        elif self._lookahead.cursor and can_look_ahead(step):
+        elif self._lookahead.cursor and self._lookahead.suits(step):
             self._lookahead.prepare(step, self.fn.reg(self._share.members).eq(1))
             self._call(replace(step, looks_ahead=True), self._size, self._lookahead.cursor)
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TypeAlias
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
@@ -69,7 +70,8 @@ class _Product:
         is_narrow = not may_exceed(loop.shape[-1], self.panel // 2)  # or the sums would not fit in registers
         self.pattern = pattern_of(self.depth.folds[0]) if self.depth.folds and is_narrow else ()
         self.granule = len(self.pattern) or TILE_ROWS
-        self.leaps = may_exceed(self.depth.left_stride, _NEAR_STEPS) and not frame.target.prefetches_operands
+        self.streams = frame.target.prefetches_operands and cursor is None
+        self.leaps = may_exceed(self.depth.left_stride, _NEAR_STEPS) and not self.streams
         if self.depth.needs_tables:
             self.row_table = frame.fn.stack("i64", _BLOCK_ROWS)
 
@@ -105,13 +107,14 @@ class _Product:
             return
         for tabled in self._walks(slab):
             for vectors, ragged in self._tile_widths(columns):
+                tile = Tile(self.dtype, self.granule, vectors, ragged, tabled, self.pattern, streams=self.streams)
                 if self.pattern:
-                    yield [Tile(self.dtype, len(self.pattern), vectors, ragged, tabled, self.pattern)]
+                    yield [tile]
                     continue
                 taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
                 heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
                 leaps = self.leaps and not tabled
-                yield [Tile(self.dtype, n, vectors, ragged, tabled, leaps=leaps and n >= TILE_ROWS) for n in heights]
+                yield [replace(tile, rows=n, leaps=leaps and n >= TILE_ROWS) for n in heights]
 
     def _walks(self, slab: Slab) -> Iterator[bool]:
         """Whether tiles reach the left operand through tables."""
@@ -158,7 +161,7 @@ class _Product:
         if self.depth.gradient == "left":
             depth = self.right.skipper.needed_depth(Lines(left, tile.rows, down, depth))
         ahead: tuple[Reg, Int] = slab.right, 0
-        if frame.target.prefetches_operands:
+        if self.streams:
             ahead = next_slab(frame, self.loop, self.right, slab, done)
         elif self.cursor and tile.is_busy:
             ahead = take(self.cursor, depth)

@@ -10,6 +10,7 @@ import enum
 from collections.abc import Callable, Sequence
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
+from sot_kernels.codegen.target import Target
 from sot_kernels.ir.sizes import Size, may_exceed, volume
 from sot_kernels.passes.convolutions import is_stencil
 from sot_kernels.passes.loops import Band, Buffer, Check, Loop, Step
@@ -29,9 +30,14 @@ class Lookahead:
     """The driver's side. `cursor` is None if the program has no use for one."""
 
     def __init__(
-        self, fn: Function, steps: Sequence[Step], size: Callable[[Size], Int], start: Callable[[Buffer], Reg]
+        self,
+        fn: Function,
+        target: Target,
+        steps: Sequence[Step],
+        size: Callable[[Size], Int],
+        start: Callable[[Buffer], Reg],
     ) -> None:
-        self._fn = fn
+        self._fn, self._target = fn, target
         self._firsts: dict[int, tuple[int, int]] = {}  # for a step, the range of buffers that it is the first to touch
         buffers: dict[Buffer, None] = {}
         for step in steps:
@@ -39,7 +45,7 @@ class Lookahead:
             buffers |= dict.fromkeys(_far_buffers(step))
             self._firsts[id(step)] = before, len(buffers)
         self.cursor: Reg | None = None
-        if not any(map(can_look_ahead, steps)) or not may_exceed(sum(x.nbytes for x in buffers), _CACHED):
+        if not any(map(self.suits, steps)) or not may_exceed(sum(x.nbytes for x in buffers), _CACHED):
             return
         self.cursor = cursor = fn.stack("i64", _Cursor.TABLE + 2 * len(buffers) + 2)
         self._count, end = len(buffers), fn.reg(0)
@@ -51,6 +57,15 @@ class Lookahead:
             row.store(end := end + (nbytes > _LARGEST).select(0, nbytes))
         _row(cursor, self._count).store(1 << 62)
         _row(cursor, self._count).at(1, "ptr").store(cursor)
+
+    def suits(self, step: Step) -> bool:
+        """Where tiles can prefetch their own operands instead, they do for images and for large matrices."""
+        if not isinstance(step, Loop) or step.dot is None or is_stencil(step.patches):
+            return False
+        sizes = (access.buffer.nbytes for access in step.dot.accesses if access.buffer)
+        is_large = any(isinstance(nbytes, int) and nbytes > _LARGEST for nbytes in sizes)
+        streams = self._target.prefetches_operands and (is_large or step.patches is not None)
+        return not streams and may_exceed(step.work, _WORK_WORTH_IT)
 
     def prepare(self, step: Step, is_alone: Reg) -> None:
         """Pass what is too late to fetch, and allow a lead over this step. Each core of a team has its own cache."""
@@ -64,11 +79,6 @@ class Lookahead:
     def _start_of(self, number: int) -> Int:
         assert self.cursor is not None
         return _row(self.cursor, number - 1).load("i64") if number else 0
-
-
-def can_look_ahead(step: Step) -> bool:
-    is_tiled = isinstance(step, Loop) and step.dot is not None and not is_stencil(step.patches)
-    return is_tiled and may_exceed(step.work, _WORK_WORTH_IT)
 
 
 def take(cursor: Reg, steps: Int) -> tuple[Reg, Reg]:

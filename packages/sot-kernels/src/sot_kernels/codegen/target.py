@@ -39,7 +39,7 @@ class Target:
 
     @property
     def prefetches_operands(self) -> bool:
-        """Whether tiles do, for their own product. That slows Intel's cores, which use `lookahead` instead."""
+        """Whether tiles may, for their own product. That slows Intel's cores, which have only `lookahead`."""
         return self.cpu.startswith("znver")
 
     @property

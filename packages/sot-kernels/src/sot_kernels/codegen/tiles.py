@@ -26,8 +26,7 @@ _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 class Tile:
     """`rows` by `vectors` sums, which replace those in the block or are added to them.
 
-    Each step of a busy tile prefetches from `ahead`: on AMD's cores the rows of a slab, and the next tile's left
-    operand too; on others a plain run of bytes.
+    Each step of a busy tile prefetches a plain run of bytes from `ahead`, unless it streams.
     """
 
     dtype: str
@@ -37,11 +36,14 @@ class Tile:
     tabled: bool  # the left operand has a table of offsets in place of each stride
     pattern: tuple[int, ...] = ()  # the offset of each row from the first, if that is the same in every tile
     leaps: bool = False  # each step reads another line of the left operand, as when that is transposed
+    streams: bool = False  # it prefetches the rows of a slab from `ahead`, and the next tile's left operand
 
     @property
     def name(self) -> str:
         kinds = "_ragged" * self.ragged + "_tabled" * self.tabled + "_patterned" * bool(self.pattern)
-        return f"tile_{self.dtype}_{self.rows}x{self.vectors}{kinds}{'_leaping' * self.leaps}"
+        return (
+            f"tile_{self.dtype}_{self.rows}x{self.vectors}{kinds}{'_leaping' * self.leaps}{'_streaming' * self.streams}"
+        )
 
     @property
     def is_busy(self) -> bool:
@@ -66,7 +68,7 @@ class Tile:
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            if self.is_busy and not target.prefetches_operands:
+            if self.is_busy and not self.streams:
                 ahead.at(k * ahead_stride).prefetch(2)
                 if self.leaps:
                     rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
