@@ -65,6 +65,12 @@ def _can_repeat(value: Value) -> bool:
     return is_free or (primitive.elementwise and primitive.cost <= _DEAREST_REPEATED)
 
 
+def _viewed(value: Value) -> Value:
+    while value.op in VIEWS - {"slice"}:
+        value = value.operands[0]
+    return value
+
+
 def _cheapest_cut(available: set[Value], results: Sequence[Value], hint: Callable[[Size], int]) -> list[Value]:
     values = ancestors(results)
     network = _Network()
@@ -73,7 +79,8 @@ def _cheapest_cut(available: set[Value], results: Sequence[Value], hint: Callabl
         network.connect(("out", value), "sink")
     candidates = [value for value in values if value in available]
     # Among equals, better what the forward pass puts in memory in any case.
-    written = {x for value in available if value.op in ("matmul", "conv") for x in (value, *value.operands)}
+    products = [value for value in available if value.op in ("matmul", "conv")]
+    written = {_viewed(x) for value in products for x in (value, *value.operands)}
     for value in candidates:
         nbytes = hint(value.size) * DTYPES[value.dtype].itemsize
         size = nbytes + (0 if value in written else nbytes // 4) + _BYTES_FOR_A_TENSOR
