@@ -68,6 +68,17 @@ def test_transpositions_with_ragged_edges(dtype, rows):
     assert_matches_evaluator(program, np.trunc(normal(2, 77, 45) * 3).astype(dtype))
 
 
+@pytest.mark.parametrize(("depth", "is_elementwise"), [(1, True), (3, True), (8, True), (9, False)])
+def test_the_gradient_of_weights_for_a_few_rows_is_one_plain_loop(depth, is_elementwise):
+    x, g = param("float32", [2, depth, 20]), param("float32", [2, depth, 70])
+    program = Program([x, g], [ops.transpose(x, [0, 2, 1]) @ g])
+    assert (plan(program)[-1].dot is None) == is_elementwise
+    rows, gradient = -abs(normal(2, depth, 20)), normal(2, depth, 70)
+    rows[0, 0, 0], gradient[..., 0] = np.inf, 0
+    assert_matches_evaluator(program, rows, gradient)
+    assert not np.signbit(compile_program(program)(rows, gradient)[0][1, :, 0]).any()
+
+
 def test_bias_and_activation_are_the_epilogue_of_a_product():
     x, w, bias = param("float32", [9, 8]), param("float32", [8, 20]), param("float32", [20])
     (loop,) = plan(Program([x, w, bias], [ops.sigmoid(x @ w + bias)]))

@@ -2,6 +2,7 @@
 
 from sot_kernels.autodiff.reverse import ancestors, gradients
 from sot_kernels.autodiff.saving import Split, split
+from sot_kernels.autodiff.sparsity import narrow_passes
 from sot_kernels.autodiff.sums import sum_to
 from sot_kernels.autodiff.tape import Step, backpropagate, differentiate, history, record
 
@@ -13,6 +14,7 @@ __all__ = [
     "differentiate",
     "gradients",
     "history",
+    "narrow_passes",
     "record",
     "split",
     "sum_to",

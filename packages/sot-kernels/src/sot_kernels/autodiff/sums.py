@@ -34,7 +34,7 @@ def swapped(x: Value) -> Value:
 
 def add_up(terms: Sequence[Value]) -> Value:
     """The gradient of a slice or a `take` is zero outside it, so such a term costs only as much as what was read."""
-    sparse = [term for term in terms if term.op in ("update", "scatter") and _is_zero(term.operands[0])]
+    sparse = [term for term in terms if term.op in ("update", "scatter") and is_zero(term.operands[0])]
     rest = [term for term in terms if term not in sparse]
     slices = [term for term in sparse if term.op == "update"]
     if len(slices) > 1 and (joined := _joined(slices)) is not None:
@@ -53,7 +53,7 @@ def _stacked(matrices: Value) -> Value:
     return reshape(matrices, (volume(matrices.shape[:-1]), matrices.shape[-1]))
 
 
-def _is_zero(x: Value) -> bool:
+def is_zero(x: Value) -> bool:
     return x.op == "const" and not any(x.attrs[-1])
 
 

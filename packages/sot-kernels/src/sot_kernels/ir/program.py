@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +63,23 @@ class Program:
         lines += [f"{names[target]} <- {names[value]}" for target, value in self.updates.items()]
         lines.append(f"return {', '.join(names[output] for output in self.outputs)}".rstrip())
         return "\n    ".join(lines)
+
+
+def with_operands(value: Value, operands: Sequence[Value]) -> Value:
+    return Value(value.op, tuple(operands), value.attrs, value.type)
+
+
+def rebuild(program: Program, rewrite: Callable[[Value, Sequence[Value]], Value]) -> Program:
+    """Replace each value, in order, by `rewrite(value, its new operands)`."""
+    new = {value: value for value in program.params}
+    for value in program.body:
+        new[value] = rewrite(value, [new[operand] for operand in value.operands])
+    return replace(
+        program,
+        outputs=[new[output] for output in program.outputs],
+        updates={target: new[value] for target, value in program.updates.items()},
+        checks=[new[check] for check in program.checks],
+    )
 
 
 def verify(program: Program) -> list[Dim]:

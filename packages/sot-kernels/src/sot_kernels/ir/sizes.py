@@ -93,6 +93,13 @@ def inner_product(left: Iterable[Size], right: Iterable[Size]) -> Size:
     return sum((a * b for a, b in zip(left, right, strict=True)), start=0)
 
 
+def quotient(size: Size, divisor: Size) -> Size | None:
+    """Found only if it is a single term."""
+    (names, scale), (shared, factor) = (max(_terms(x).items(), key=lambda t: (len(t[0]), t)) for x in (size, divisor))
+    result = _normal({tuple((Counter(names) - Counter(shared)).elements()): scale // factor})
+    return result if result * divisor == size else None
+
+
 def may_exceed(size: Size, limit: int) -> bool:
     return isinstance(size, Dim) or size > limit
 

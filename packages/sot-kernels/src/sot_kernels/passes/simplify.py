@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 
 from sot_kernels.ir.primitives import PRIMITIVES, Slide
-from sot_kernels.ir.program import Program
+from sot_kernels.ir.program import Program, rebuild, with_operands
 from sot_kernels.ir.sizes import Size, may_exceed, volume
-from sot_kernels.ir.values import Value, concat, make, narrow, reshape, transpose
+from sot_kernels.ir.values import Value, concat, const, make, narrow, reshape, transpose
+from sot_kernels.passes.narrowing import narrow_values
 
 _MOST_PIECES = 3  # each piece gets a copy of the code that is moved
 _FEW_COLUMNS = 8
+_SHALLOW, _WIDE = 8, 64  # such a product only writes memory, which is quicker row by row than in panels
 _SMALL_IMAGE = 32  # windows
 _FEW_FILTERS = 24  # in a group: they would not repay the copies
 
 
 def simplify(program: Program) -> Program:
-    return sink_into_concats(share_equal_values(widen_products(program)))
+    return sink_into_concats(share_equal_values(widen_products(narrow_values(program))))
 
 
 def count_uses(program: Program) -> Counter[Value]:
@@ -31,10 +32,10 @@ def share_equal_values(program: Program) -> Program:
     def share(value: Value, operands: Sequence[Value]) -> Value:
         key = (value.op, *operands, value.attrs)
         if key not in known:
-            known[key] = _with_operands(value, operands)
+            known[key] = with_operands(value, operands)
         return known[key]
 
-    return _rebuild(program, share)
+    return rebuild(program, share)
 
 
 def sink_into_concats(program: Program) -> Program:
@@ -46,10 +47,10 @@ def sink_into_concats(program: Program) -> Program:
             new for old, new in zip(value.operands, operands, strict=True) if new.op == "concat" and uses[old] == 1
         ]
         if not PRIMITIVES[value.op].elementwise or len(joins) != 1 or len(joins[0].operands) > _MOST_PIECES:
-            return _with_operands(value, operands)
+            return with_operands(value, operands)
         joined, (axis,) = joins[0], joins[0].attrs
         if any(operand.shape != joined.shape for operand in operands):
-            return _with_operands(value, operands)
+            return with_operands(value, operands)
         pieces = []
         start: Size = 0
         for piece in joined.operands:
@@ -58,7 +59,7 @@ def sink_into_concats(program: Program) -> Program:
             start += piece.shape[axis]
         return concat(pieces, axis)
 
-    return _rebuild(program, sink) if any(value.op == "concat" for value in program.body) else program
+    return rebuild(program, sink) if any(value.op == "concat" for value in program.body) else program
 
 
 def widen_products(program: Program) -> Program:
@@ -68,9 +69,9 @@ def widen_products(program: Program) -> Program:
 
     def widen(value: Value, operands: Sequence[Value]) -> Value:
         wider = _WIDENINGS[value.op](value, *operands) if value.op in _WIDENINGS else None
-        return _with_operands(value, operands) if wider is None else wider
+        return with_operands(value, operands) if wider is None else wider
 
-    return _rebuild(program, widen)
+    return rebuild(program, widen)
 
 
 def _joined_images(conv: Value, image: Value, filters: Value) -> Value | None:
@@ -86,32 +87,17 @@ def _joined_images(conv: Value, image: Value, filters: Value) -> Value | None:
 
 
 def _turned_product(product: Value, left: Value, right: Value) -> Value | None:
-    """Few columns become few rows, if the left operand lies that way already. An outer product is elementwise."""
+    """Few columns become few rows, if the left operand lies that way already. A few outer products are elementwise."""
     *batch, rows, columns = range(len(product.shape))
     swap = (*batch, columns, rows)
-    if left.shape[-1] == 1:
-        return left * right + 0  # a sum starts from 0.0, so it is never -0.0
     is_turned = (left.op, left.attrs) == ("transpose", (swap,)) and may_exceed(product.shape[rows], _FEW_COLUMNS)
+    deepest = _SHALLOW if is_turned and may_exceed(product.shape[columns], _WIDE) else 1
+    if isinstance(depth := left.shape[-1], int) and depth <= deepest:
+        terms = (narrow(left, columns, k, 1) * narrow(right, rows, k, 1) for k in range(depth))
+        return sum(terms, const(0, product.dtype))  # as any sum starts from 0.0, and so is never -0.0
     if is_turned and product.shape[columns] != 1 and not may_exceed(product.shape[columns], _FEW_COLUMNS):
         return transpose(transpose(right, swap) @ left.operands[0], swap)
     return None
 
 
 _WIDENINGS = {"conv": _joined_images, "matmul": _turned_product}
-
-
-def _with_operands(value: Value, operands: Sequence[Value]) -> Value:
-    return Value(value.op, tuple(operands), value.attrs, value.type)
-
-
-def _rebuild(program: Program, rewrite: Callable[[Value, Sequence[Value]], Value]) -> Program:
-    """Replace each value, in order, by `rewrite(value, its new operands)`."""
-    new = {value: value for value in program.params}
-    for value in program.body:
-        new[value] = rewrite(value, [new[operand] for operand in value.operands])
-    return replace(
-        program,
-        outputs=[new[output] for output in program.outputs],
-        updates={target: new[value] for target, value in program.updates.items()},
-        checks=[new[check] for check in program.checks],
-    )
