@@ -8,17 +8,15 @@ import inspect
 import sys
 import warnings
 from importlib.util import resolve_name
-from types import FunctionType
 from typing import Any
 
 from sot_executor import cpython, psdb, reasons
-from sot_executor.bytecode.program import Program
 from sot_executor.models.attributes import get_attribute
 from sot_executor.models.snapshots import snapshot
 from sot_executor.options import Options
 from sot_executor.polyfills import functions, opcodes
 from sot_executor.resume.frame import NULL
-from sot_executor.resume.real_frames import beneath, site
+from sot_executor.resume.real_frames import CallSite
 from sot_executor.trace import fields, mappings
 from sot_executor.trace.folding import freeze
 from sot_executor.trace.sequences import new_tuple
@@ -109,16 +107,13 @@ def warn(t: Trace, message: Value, category: Value | None = None, stacklevel: Va
     if t.type_of(message) is not str or not 1 <= level <= len(frames) or t.pin(t.query(_warnings_may_raise)):
         raise opaque(warnings.warn)
     frame = frames[-level]
-    t.effect(_warn_at, frame.function, const(frame.program), const(frame.pc), message, category)
+    site = CallSite(frame.function.obj, frame.program, frame.pc)
+    t.effect(site.call, frame.function, const(warnings.warn), message, category)
     return const(None)
 
 
 def _warnings_may_raise() -> bool:
     return any(action == "error" for action, *_ in warnings.filters)
-
-
-def _warn_at(function: FunctionType, program: Program, pc: int, message: str, category: Any) -> None:
-    beneath([site(function, program, pc)], functools.partial(warnings.warn, message, category))()
 
 
 @callers(Dispatcher)

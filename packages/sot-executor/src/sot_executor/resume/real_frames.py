@@ -57,6 +57,16 @@ class StandIns:
         return action
 
 
+class CallSite:
+    """`beneath` for one `site`, with its code assembled once. It suits any function that has the same code."""
+
+    def __init__(self, function: FunctionType, program: Program, pc: int) -> None:
+        self._code = _assembled(stand_in_code, program, max(pc - 1, 0), presence(site(function, program, pc).slots))
+
+    def call(self, function: FunctionType, callee: Callable[..., Any], *args: Any) -> Any:
+        return _instantiate(self._code, function, map(CellType, (*(function.__closure__ or ()), callee, args)))()
+
+
 def add_traceback(error: BaseException, frame: Frame[Any]) -> None:
     """Note that `error` reached `frame`, as the interpreter would have."""
     if not frame.program.hidden:
