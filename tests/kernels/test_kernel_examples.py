@@ -16,8 +16,8 @@ from sot_kernels.codegen.jit import assembly
 from sot_kernels.codegen.kernels import as_call, emit_kernel, load_kernel
 from sot_kernels.codegen.tiles import TILE_ROWS, ThinTile, Tile, widths
 from sot_kernels.compiler import plan
-from sot_kernels.passes.loops import Band
-from sot_kernels.passes.memory import plan_arena
+from sot_kernels.loops.steps import Band
+from sot_kernels.schedule.arena import plan_arena
 
 ROWS = dim("rows")
 

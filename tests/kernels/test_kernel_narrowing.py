@@ -12,7 +12,7 @@ from sot_kernels import CheckError, Program, compile_program, dim, evaluate, ops
 from sot_kernels.autodiff import ancestors, gradients, narrow_passes
 from sot_kernels.autodiff.magnitudes import are_finite
 from sot_kernels.ir.sizes import quotient, resolve
-from sot_kernels.passes.narrowing import narrow_values
+from sot_kernels.transforms.narrowing import narrow_values
 
 N = dim("n")
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -244,8 +244,8 @@ def team():
     usual = library.omp_get_max_threads()
     library.omp_set_num_threads(3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sot_kernels.passes.sharing._WORK_WORTH_SHARING", 0)
-        for module in ("passes.sharing", "codegen.driver"):
+        patch.setattr("sot_kernels.schedule.parallel._WORK_WORTH_SHARING", 0)
+        for module in ("schedule.parallel", "codegen.driver"):
             patch.setattr(f"sot_kernels.{module}.WORK_WORTH_A_TEAM", 0)
         yield Team(library)
     library.omp_set_num_threads(usual)

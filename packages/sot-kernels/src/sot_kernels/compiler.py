@@ -12,27 +12,27 @@ from sot_kernels.codegen.driver import Driver, Status, emit_measure
 from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.kernels import load_kernel
 from sot_kernels.codegen.pool import pool_functions
-from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.team import Team
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
 from sot_kernels.ir.sizes import Size, resolve
-from sot_kernels.passes.banding import form_bands
-from sot_kernels.passes.flattening import flatten
-from sot_kernels.passes.fusion import fuse
-from sot_kernels.passes.loops import Step, format_steps
-from sot_kernels.passes.lowering import lower
-from sot_kernels.passes.placement import place
-from sot_kernels.passes.scheduling import schedule
-from sot_kernels.passes.sharing import share
-from sot_kernels.passes.simplify import simplify
+from sot_kernels.loops.buffers import assign_buffers
+from sot_kernels.loops.fusion import fuse
+from sot_kernels.loops.lowering import lower
+from sot_kernels.loops.steps import Step, format_steps
+from sot_kernels.schedule.axes import schedule
+from sot_kernels.schedule.flattening import flatten
+from sot_kernels.schedule.parallel import share
+from sot_kernels.schedule.tiling import form_bands
+from sot_kernels.target import Target
+from sot_kernels.transforms.simplify import simplify
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def plan(program: Program) -> list[Step]:
     """Every pass up to code generation. None of them depends on the target."""
-    return form_bands(flatten(schedule(fuse(lower(place(simplify(program)))))))
+    return form_bands(flatten(schedule(fuse(lower(assign_buffers(simplify(program)))))))
 
 
 def compile_program(program: Program, target: Target | None = None, team: Team | None = None) -> Executable:

@@ -16,7 +16,7 @@ from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, VIEWS
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import Size
 from sot_kernels.ir.values import Value, param
-from sot_kernels.passes.simplify import share_equal_values
+from sot_kernels.transforms.simplify import share_equal_values
 
 _DEAREST_REPEATED = 40  # a primitive's cost
 _BYTES_FOR_A_TENSOR = 512  # the price of handing one more over

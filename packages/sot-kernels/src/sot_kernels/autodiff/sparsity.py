@@ -17,8 +17,8 @@ from sot_kernels.ir.cuts import Cut
 from sot_kernels.ir.program import Program, rebuild, verify, with_operands
 from sot_kernels.ir.sizes import Size
 from sot_kernels.ir.values import Value, make
-from sot_kernels.passes.narrowing import find_cuts, narrow_values
-from sot_kernels.passes.simplify import share_equal_values
+from sot_kernels.transforms.narrowing import find_cuts, narrow_values
+from sot_kernels.transforms.simplify import share_equal_values
 
 _WORTH_A_CHECK = 1 << 20  # multiplications in products
 _MODERATE = 1e15  # so that a square is finite

@@ -11,8 +11,8 @@ import numpy as np
 
 from sot_kernels.codegen import vector_math
 from sot_kernels.codegen.emitter import BITS, Reg
-from sot_kernels.codegen.target import Target
 from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.target import Target
 
 IN_MEMORY = {name: f"i{8 * dtype.itemsize}" for name, dtype in DTYPES.items()} | {
     "float32": "float",

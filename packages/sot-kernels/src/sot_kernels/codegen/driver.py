@@ -15,13 +15,13 @@ from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.pool import ALIGNMENT
-from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.team import Share
 from sot_kernels.ir.sizes import Dim, Size, dim
-from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
-from sot_kernels.passes.memory import Arena, plan_arena
-from sot_kernels.passes.scheduling import collapsed
-from sot_kernels.passes.sharing import WORK_WORTH_A_TEAM, granule
+from sot_kernels.loops.steps import Access, Band, Buffer, Check, Loop, Step
+from sot_kernels.schedule.arena import Arena, plan_arena
+from sot_kernels.schedule.axes import collapsed
+from sot_kernels.schedule.parallel import WORK_WORTH_A_TEAM, granule
+from sot_kernels.target import Target
 
 _LARGEST_STACK_ARENA = 4096
 # Beyond this, LLVM takes seconds to keep the sizes in registers, which would save microseconds between the calls.

@@ -8,7 +8,7 @@ from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Size, dim
-from sot_kernels.passes.loops import Access, Buffer, Instr, Loop
+from sot_kernels.loops.steps import Access, Buffer, Instr, Loop
 
 _ROWS, _COLUMNS = dim("rows"), dim("columns")
 

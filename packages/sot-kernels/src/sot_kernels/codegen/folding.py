@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.nest import Frame
-from sot_kernels.passes.loops import Folded
+from sot_kernels.loops.steps import Folded
 
 _PATTERN_ROWS = range(7, 13)
 

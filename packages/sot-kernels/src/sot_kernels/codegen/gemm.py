@@ -19,7 +19,7 @@ from sot_kernels.codegen.team import Share
 from sot_kernels.codegen.tiles import TILE_ROWS, ThinTile, Tile, widths
 from sot_kernels.codegen.zeros import Lines
 from sot_kernels.ir.sizes import may_exceed, volume
-from sot_kernels.passes.loops import Depth, Folded, Loop
+from sot_kernels.loops.steps import Depth, Folded, Loop
 
 AnyTile: TypeAlias = Tile | ThinTile
 

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 
 from sot_kernels.codegen.disk_cache import remembered
 from sot_kernels.codegen.emitter import Function
-from sot_kernels.codegen.target import Target
+from sot_kernels.target import Target
 
 _ENTRY = "entry"
 _serials = itertools.count()

@@ -10,13 +10,13 @@ from sot_kernels.codegen.gemm import AnyTile, emit_product
 from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.nest import Frame, computed
 from sot_kernels.codegen.stencil import emit_stencil
-from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.team import Share
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Dim, Size, dim, dims_in, map_dims
-from sot_kernels.passes.convolutions import is_stencil
-from sot_kernels.passes.loops import Access, Buffer, Loop
+from sot_kernels.loops.steps import Access, Buffer, Loop
+from sot_kernels.schedule.convolutions import is_stencil
+from sot_kernels.target import Target
 
 _ANY_BUFFER = {dtype: Buffer("temporary", dtype, 0) for dtype in DTYPES}
 _KERNELS_KEPT = 1024

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
-from sot_kernels.codegen.target import Target
 from sot_kernels.ir.sizes import Size
+from sot_kernels.target import Target
 
 
 def lane_mask(fn: Function, lanes: int, count: Int) -> Reg:

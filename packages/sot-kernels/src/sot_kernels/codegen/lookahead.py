@@ -10,10 +10,10 @@ import enum
 from collections.abc import Callable, Sequence
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
-from sot_kernels.codegen.target import Target
 from sot_kernels.ir.sizes import Size, may_exceed, volume
-from sot_kernels.passes.convolutions import is_stencil
-from sot_kernels.passes.loops import Band, Buffer, Check, Loop, Step
+from sot_kernels.loops.steps import Band, Buffer, Check, Loop, Step
+from sot_kernels.schedule.convolutions import is_stencil
+from sot_kernels.target import Target
 
 _LEAD = 192 << 10  # bytes: what is fetched must stay in the second-level cache until its turn
 _LARGEST = 512 << 10

@@ -13,12 +13,12 @@ import numpy as np
 from sot_kernels.codegen.arithmetic import IN_MEMORY, IN_REGISTERS, compute, identity_of
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.lanes import fewest_lanes, lane_mask, store_first
-from sot_kernels.codegen.target import Target
 from sot_kernels.codegen.team import Share
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Shape, Size
-from sot_kernels.passes.loops import Access, Instr, Loop, Store
-from sot_kernels.passes.scheduling import WIDEST_SHUFFLE, scattered_accesses, vector_axis
+from sot_kernels.loops.steps import Access, Instr, Loop, Store
+from sot_kernels.schedule.axes import WIDEST_SHUFFLE, scattered_accesses, vector_axis
+from sot_kernels.target import Target
 
 _INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
 _LONG_BODY = 200  # a body this costly has enough parallel work of its own, and is slow to compile

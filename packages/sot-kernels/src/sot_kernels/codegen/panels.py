@@ -14,8 +14,8 @@ from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.codegen.tiles import widths
 from sot_kernels.codegen.zeros import Lines, Skipper
-from sot_kernels.passes.loops import Access, Depth, Instr, Loop, Store
-from sot_kernels.passes.scheduling import DEEPEST_SLAB, packed_lines, slab_depth, thin_remainder
+from sot_kernels.loops.steps import Access, Depth, Instr, Loop, Store
+from sot_kernels.schedule.axes import DEEPEST_SLAB, packed_lines, slab_depth, thin_remainder
 
 
 class Slab(NamedTuple):

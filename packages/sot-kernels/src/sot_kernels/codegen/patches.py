@@ -11,8 +11,8 @@ from sot_kernels.codegen.lanes import fewest_lanes, lane_mask, store_first
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import dense_strides, inner_product
-from sot_kernels.passes.loops import Depth
-from sot_kernels.passes.scheduling import WIDEST_SHUFFLE
+from sot_kernels.loops.steps import Depth
+from sot_kernels.schedule.axes import WIDEST_SHUFFLE
 
 _ROWS_AHEAD = 2
 

@@ -12,7 +12,7 @@ import mmap
 
 from sot_kernels.codegen.emitter import Function, Reg
 from sot_kernels.codegen.jit import Code, link
-from sot_kernels.codegen.target import Target
+from sot_kernels.target import Target
 
 ALIGNMENT = 64
 CAPACITY = 128 << 20  # bytes that may lie idle

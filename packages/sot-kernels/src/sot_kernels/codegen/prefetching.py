@@ -8,7 +8,7 @@ from sot_kernels.codegen.panels import Panels, Slab
 from sot_kernels.codegen.tiles import LINE_BYTES, PARTS_AHEAD, TILE_ROWS
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import may_exceed, volume
-from sot_kernels.passes.loops import Loop
+from sot_kernels.loops.steps import Loop
 
 _CACHED = 1 << 13  # elements of an operand that need no prefetching
 _FEW_ROWS, _CACHED_FOR_FEW_ROWS = 12, 1 << 16  # so few have no time to spare, and little else to fill the cache with

@@ -9,8 +9,8 @@ from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.sizes import Size
-from sot_kernels.passes.convolutions import STENCIL_ROWS, stencil_block
-from sot_kernels.passes.loops import Loop
+from sot_kernels.loops.steps import Loop
+from sot_kernels.schedule.convolutions import STENCIL_ROWS, stencil_block
 
 
 def emit_stencil(frame: Frame, loop: Loop, workspace: Reg) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.jit import Code, link
-from sot_kernels.codegen.target import Target
+from sot_kernels.target import Target
 
 _SPIN_MILLISECONDS = 1  # before an idle thread sleeps. The library's own default is 200.
 _REQUIRED = ("GOMP_parallel", "GOMP_barrier", "omp_get_max_threads", "omp_get_thread_num", "omp_get_num_threads")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.lanes import lane_mask
-from sot_kernels.codegen.target import Target
 from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.target import Target
 
 TILE_ROWS = 6
 LINE_BYTES = 64

@@ -9,8 +9,8 @@ from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.lanes import lane_mask, store_masks
 from sot_kernels.codegen.nest import Frame, emit_loop
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.passes.loops import Loop
-from sot_kernels.passes.scheduling import transposed_axis
+from sot_kernels.loops.steps import Loop
+from sot_kernels.schedule.axes import transposed_axis
 
 
 def emit_loop_or_transposition(frame: Frame, loop: Loop) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from sot_kernels.codegen.emitter import Reg, Variable, joined
-from sot_kernels.codegen.target import Target
+from sot_kernels.target import Target
 
 
 class _Format(NamedTuple):

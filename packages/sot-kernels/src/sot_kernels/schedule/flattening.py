@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import dense_strides, may_exceed, volume
-from sot_kernels.passes.loops import Access, Body, Buffer, Check, Instr, Loop, Store
-from sot_kernels.passes.scheduling import collapsed, vector_axis
+from sot_kernels.loops.steps import Access, Body, Buffer, Check, Instr, Loop, Store
+from sot_kernels.schedule.axes import collapsed, vector_axis
 
 _LANES = 16
 _SHORT_ROW = 64

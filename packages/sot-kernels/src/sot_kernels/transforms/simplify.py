@@ -9,7 +9,7 @@ from sot_kernels.ir.primitives import PRIMITIVES, Slide
 from sot_kernels.ir.program import Program, rebuild, with_operands
 from sot_kernels.ir.sizes import Size, may_exceed, volume
 from sot_kernels.ir.values import Value, concat, const, make, narrow, reshape, transpose
-from sot_kernels.passes.narrowing import narrow_values
+from sot_kernels.transforms.narrowing import narrow_values
 
 _MOST_PIECES = 3  # each piece gets a copy of the code that is moved
 _FEW_COLUMNS = 8

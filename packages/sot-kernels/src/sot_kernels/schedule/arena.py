@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sot_kernels.ir.sizes import Dim, Size
-from sot_kernels.passes.loops import Buffer, Step
+from sot_kernels.loops.steps import Buffer, Step
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
 from sot_kernels.ir.sizes import Shape, Size, volume
+from sot_kernels.loops.layouts import flat_stride
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +77,11 @@ class Patches(NamedTuple):
     @property
     def taps(self) -> Size:
         return volume(slide.taps for slide in self.slides)
+
+    def window_stride(self, access: Access) -> Size | None:
+        """The step from one window to the next, if an access of the convolution's loop walks them as one axis."""
+        lengths = tuple(length for length in self.lengths if length != 1)
+        return flat_stride(lengths, access.strides[len(access.strides) - len(lengths) :])
 
 
 class Folded(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import Size, inner_product, may_exceed, volume
-from sot_kernels.passes.flattening import idle_share
-from sot_kernels.passes.loops import Access, Band, Buffer, Check, Loop, Step
-from sot_kernels.passes.scheduling import transposed_axis
+from sot_kernels.loops.steps import Access, Band, Buffer, Check, Loop, Step
+from sot_kernels.schedule.axes import transposed_axis
+from sot_kernels.schedule.flattening import idle_share
 
 _BAND_ELEMENTS = 4096  # a few operands of this size fit in a first-level cache
 _SMALL_LOOP = 32768  # elements that stay in the cache without help

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sot_kernels.passes.convolutions import window_stride
-from sot_kernels.passes.loops import Body, Buffer, Check, Loop
+from sot_kernels.loops.steps import Body, Buffer, Check, Loop
 
 _LOOK_BACK = 24  # steps: keeps the pass linear
 _MOST_ACCESSES = 24  # beyond this, addresses no longer fit in registers
@@ -73,7 +72,7 @@ def _is_worthwhile(first: Loop, second: Loop) -> bool:
 def _is_legal(first: Loop, second: Loop) -> bool:
     if second.dot or (first.dot and second.reduced) or len({first.reduced, second.reduced} - {frozenset()}) > 1:
         return False
-    if first.patches and any(window_stride(first.patches, access) is None for access in second.accesses):
+    if first.patches and any(first.patches.window_stride(access) is None for access in second.accesses):
         return False
     # What one loop writes, the other may touch only at the same point.
     for writer, reader in ((first, second), (second, first)):

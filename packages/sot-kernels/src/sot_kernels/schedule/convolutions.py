@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.sizes import Size, may_exceed, volume
-from sot_kernels.passes.layouts import flat_stride
-from sot_kernels.passes.loops import Access, Depth, Loop, Patches
+from sot_kernels.loops.layouts import flat_stride
+from sot_kernels.loops.steps import Access, Depth, Loop, Patches
 
 STENCIL_ROWS = 8  # of windows that a stencil sums together
 
@@ -16,12 +16,6 @@ _FEW_FILTERS = 4
 _WIDEST_VECTOR = 16
 _STENCIL_BLOCK = 4096  # elements, for the first-level cache
 _USUAL_PLANES = 4  # when their size is not known yet
-
-
-def window_stride(patches: Patches, access: Access) -> Size | None:
-    """The step from one window to the next, if an access of the convolution's loop walks them as one axis."""
-    lengths = tuple(length for length in patches.lengths if length != 1)
-    return flat_stride(lengths, access.strides[len(access.strides) - len(lengths) :])
 
 
 def as_products(loop: Loop) -> Loop:
@@ -33,7 +27,7 @@ def as_products(loop: Loop) -> Loop:
     def regrouped(access: Access) -> Access:
         strides = iter(access.strides)
         batch, row = (next(strides) if size != 1 else 0 for size in (patches.batch, patches.groups * patches.filters))
-        return access._replace(strides=(batch, row * patches.filters, row, window_stride(patches, access) or 0))
+        return access._replace(strides=(batch, row * patches.filters, row, patches.window_stride(access) or 0))
 
     left, right = map(regrouped, dot.accesses)
     is_plain = _is_the_image_itself(patches)

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import cast
 
 from sot_kernels.ir.sizes import Size, dense_strides, may_exceed, volume
-from sot_kernels.passes.convolutions import as_products, is_stencil, stencil_block
-from sot_kernels.passes.loops import Access, Buffer, Check, Instr, Loop, Store
+from sot_kernels.loops.steps import Access, Buffer, Check, Instr, Loop, Store
+from sot_kernels.schedule.convolutions import as_products, is_stencil, stencil_block
 
 WIDEST_PANEL = 64  # columns of a product that are computed together, on any target
 WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are moved, under a mask, and their lanes shuffled

@@ -9,39 +9,39 @@ from typing import TypeAlias
 from sot_kernels.ir.primitives import VIEWS, Span, Window
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
 from sot_kernels.ir.values import Value, whole, window
-from sot_kernels.passes.layouts import Layout, axis_maps, even_runs, flat_stride, layout_of
-from sot_kernels.passes.loops import Access, Body, Buffer, Check, Depth, Folded, Instr, Loop, Patches, Store
-from sot_kernels.passes.placement import Placement, unshaped
+from sot_kernels.loops.buffers import BufferAssignment, unshaped
+from sot_kernels.loops.layouts import Layout, axis_maps, even_runs, flat_stride, layout_of
+from sot_kernels.loops.steps import Access, Body, Buffer, Check, Depth, Folded, Instr, Loop, Patches, Store
 
 # An index along one axis of a value: a multiple of each loop variable, then a constant.
 _Index: TypeAlias = Shape
-_Homes: TypeAlias = dict[Value, Buffer]
+_Buffers: TypeAlias = dict[Value, Buffer]
 
 _FEW_ROWS = 2  # up to here, dot products beat packing a transposed matrix
 _NARROW_ROW = 40  # up to here, filling whole rows beats filling their ends
 
 
-def lower(placement: Placement) -> list[Loop | Check]:
-    program, homes = placement.program, placement.homes
+def lower(assignment: BufferAssignment) -> list[Loop | Check]:
+    program, buffers = assignment.program, assignment.buffers
     checks = {unshaped(check) for check in program.checks}
-    steps: list[Loop | Check] = [Check(homes[value]) for value in program.params if value in checks]
+    steps: list[Loop | Check] = [Check(buffers[value]) for value in program.params if value in checks]
     for value in program.body:
-        if value in homes:
-            for loop in _RULES.get(value.op, _lower_map)(homes, value):
+        if value in buffers:
+            for loop in _RULES.get(value.op, _lower_map)(buffers, value):
                 steps += _staged(_without_unit_axes(loop))
             if value in checks:
-                steps.append(Check(homes[value]))
-    for target, value in placement.late_updates.items():
-        length = homes[target].length
-        steps.append(_copy((length,), Access(homes[value], 0, (1,)), Access(homes[target], 0, (1,)), value.dtype))
+                steps.append(Check(buffers[value]))
+    for target, value in assignment.late_updates.items():
+        length = buffers[target].length
+        steps.append(_copy((length,), Access(buffers[value], 0, (1,)), Access(buffers[target], 0, (1,)), value.dtype))
     return steps
 
 
 class _Expression:
     """Builds the body of one loop, by following indices down through the values that are not in memory."""
 
-    def __init__(self, homes: _Homes, rank: int) -> None:
-        self.homes = homes
+    def __init__(self, buffers: _Buffers, rank: int) -> None:
+        self.buffers = buffers
         self.body = Body()
         self.point = tuple(tuple(int(i == axis) for i in range(rank + 1)) for axis in range(rank))
         self._zero: _Index = (0,) * (rank + 1)
@@ -49,7 +49,7 @@ class _Expression:
 
     def read(self, value: Value, at: tuple[_Index, ...]) -> int:
         if (value, at) not in self._known:
-            layout = layout_of(value, self.homes)
+            layout = layout_of(value, self.buffers)
             self._known[value, at] = self.compute(value, at) if layout is None else self._load(layout, at)
         return self._known[value, at]
 
@@ -62,16 +62,16 @@ class _Expression:
             return self._take(value, at)
         if value.op in VIEWS:
             maps = axis_maps(value)
-            assert maps is not None, "placement puts the operand of any other reshape in memory"
+            assert maps is not None, "buffer assignment puts the operand of any other reshape in memory"
             return self.read(value.operands[0], tuple(self._combine(offset, scales, at) for offset, scales in maps))
         args = tuple(self.read(operand, at) for operand in value.operands)
         return args[0] if value.op == "copy" else self.body.add(Instr(value.op, value.dtype, args))
 
     def access(self, layout: Layout, at: Sequence[_Index]) -> Access:
         *strides, offset = self._combine(layout.offset, layout.strides, at)
-        return Access(self.homes[layout.root], offset, tuple(strides))
+        return Access(self.buffers[layout.root], offset, tuple(strides))
 
-    def _load(self, layout: Layout, at: Sequence[_Index], *displacement: int) -> int:
+    def _load(self, layout: Layout, at: Sequence[_Index], *disassignment: int) -> int:
         return self.body.add(Instr("load", layout.root.dtype, displacement, (self.access(layout, at),)))
 
     def _number(self, index: _Index) -> int:
@@ -79,7 +79,7 @@ class _Expression:
 
     def _take(self, value: Value, at: tuple[_Index, ...]) -> int:
         (source, indices), (axis,) = value.operands, value.attrs
-        layout = _addressed(self.homes, source)
+        layout = _addressed(self.buffers, source)
         return self._load(layout, *self.indexed(layout, source.shape[axis], indices, axis, at))
 
     def indexed(
@@ -100,73 +100,77 @@ class _Expression:
         return tuple(total)
 
 
-def _addressed(homes: _Homes, value: Value) -> Layout:
-    layout = layout_of(value, homes)
-    assert layout is not None, "placement puts this operand in memory"
+def _addressed(buffers: _Buffers, value: Value) -> Layout:
+    layout = layout_of(value, buffers)
+    assert layout is not None, "buffer assignment puts this operand in memory"
     return layout
 
 
-def _target(homes: _Homes, value: Value, spans: Window | None = None) -> Access:
+def _target(buffers: _Buffers, value: Value, spans: Window | None = None) -> Access:
     strides, spans = dense_strides(value.shape), spans or whole(value.shape)
     offset = inner_product((span.start for span in spans), strides)
-    return Access(homes[value], offset, tuple(span.step * stride for span, stride in zip(spans, strides, strict=True)))
+    return Access(
+        buffers[value], offset, tuple(span.step * stride for span, stride in zip(spans, strides, strict=True))
+    )
 
 
-def _fill(homes: _Homes, target: Access, source: Value, combine: str | None = None, overwrites: bool = False) -> Loop:
-    expression = _Expression(homes, len(source.shape))
+def _fill(
+    buffers: _Buffers, target: Access, source: Value, combine: str | None = None, overwrites: bool = False
+) -> Loop:
+    expression = _Expression(buffers, len(source.shape))
     store = Store(target, expression.read(source, expression.point), combine, overwrites)
     return Loop(source.shape, expression.body.finish(), (store,))
 
 
-def _lower_map(homes: _Homes, value: Value) -> Iterator[Loop]:
-    expression = _Expression(homes, len(value.shape))
-    store = Store(_target(homes, value), expression.compute(value, expression.point), overwrites=True)
+def _lower_map(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    expression = _Expression(buffers, len(value.shape))
+    store = Store(_target(buffers, value), expression.compute(value, expression.point), overwrites=True)
     yield Loop(value.shape, expression.body.finish(), (store,))
 
 
-def _lower_reduce(homes: _Homes, value: Value) -> Iterator[Loop]:
+def _lower_reduce(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     combine, axes = value.attrs
     strides = tuple(0 if axis in axes else stride for axis, stride in enumerate(dense_strides(value.shape)))
-    loop = _fill(homes, Access(homes[value], 0, strides), value.operands[0], combine, overwrites=True)
+    loop = _fill(buffers, Access(buffers[value], 0, strides), value.operands[0], combine, overwrites=True)
     yield replace(loop, reduced=frozenset(axes))
 
 
-def _lower_cumsum(homes: _Homes, value: Value) -> Iterator[Loop]:
-    loop = _fill(homes, _target(homes, value), value.operands[0], "add", overwrites=True)
+def _lower_cumsum(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    loop = _fill(buffers, _target(buffers, value), value.operands[0], "add", overwrites=True)
     yield replace(loop, reduced=frozenset(value.attrs))
 
 
-def _lower_concat(homes: _Homes, value: Value) -> Iterator[Loop]:
+def _lower_concat(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     (axis,) = value.attrs
     spans = list(whole(value.shape))
     start: Size = 0
     for piece in value.operands:
         spans[axis] = Span(start, piece.shape[axis])
-        yield _fill(homes, _target(homes, value, tuple(spans)), piece)
+        yield _fill(buffers, _target(buffers, value, tuple(spans)), piece)
         start += piece.shape[axis]
 
 
-def _lower_update(homes: _Homes, value: Value) -> Iterator[Loop]:
+def _lower_update(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     (base, part), (spans,) = value.operands, value.attrs
-    if not _is_in_place(homes, value):
+    if not _is_in_place(buffers, value):
         for side in _frame(spans, value.shape):
-            yield _fill(homes, _target(homes, value, side), window(base, side))
-    yield _fill(homes, _target(homes, value, spans), part, overwrites=True)
+            yield _fill(buffers, _target(buffers, value, side), window(base, side))
+    yield _fill(buffers, _target(buffers, value, spans), part, overwrites=True)
 
 
-def _lower_scatter(homes: _Homes, value: Value) -> Iterator[Loop]:
+def _lower_scatter(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     (base, indices, part), (axis,) = value.operands, value.attrs
-    if not _is_in_place(homes, value):
-        yield _fill(homes, _target(homes, value), base)
-    expression, layout = _Expression(homes, len(part.shape)), _addressed(homes, value)
+    if not _is_in_place(buffers, value):
+        yield _fill(buffers, _target(buffers, value), base)
+    expression, layout = _Expression(buffers, len(part.shape)), _addressed(buffers, value)
     at, shift = expression.indexed(layout, value.shape[axis], indices, axis, expression.point)
     store = Store(expression.access(layout, at), expression.read(part, expression.point), shift=shift)
     yield Loop(part.shape, expression.body.finish(), (store,))
 
 
-def _is_in_place(homes: _Homes, value: Value) -> bool:
-    layout = layout_of(value.operands[0], homes)
-    return layout is not None and homes[layout.root] is homes[value]
+def _is_in_place(buffers: _Buffers, value: Value) -> bool:
+    layout = layout_of(value.operands[0], buffers)
+    return layout is not None and buffers[layout.root] is buffers[value]
 
 
 def _frame(hole: Window, shape: Shape) -> Iterator[Window]:
@@ -183,26 +187,28 @@ def _frame(hole: Window, shape: Shape) -> Iterator[Window]:
                 yield (*hole[:axis], side, *everything[axis + 1 :])
 
 
-def _lower_matmul(homes: _Homes, value: Value) -> Iterator[Loop]:
-    yield from _product(homes, value, _addressed(homes, value.operands[0]))
+def _lower_matmul(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    yield from _product(buffers, value, _addressed(buffers, value.operands[0]))
 
 
-def _lower_contract(homes: _Homes, value: Value) -> Iterator[Loop]:
-    left, shape, cut = _addressed(homes, value.operands[0]), value.operands[0].shape, 1 + value.attrs[0]
+def _lower_contract(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    left, shape, cut = _addressed(buffers, value.operands[0]), value.operands[0].shape, 1 + value.attrs[0]
     runs = [even_runs(shape[axes], left.strides[axes]) or [(1, 0)] for axes in (slice(1, cut), slice(cut, None))]
     rows, depth = (Folded(*zip(*some, strict=True)) for some in runs)
     if len(rows.shape) == len(depth.shape) == 1:
-        yield from _product(homes, value, left._replace(strides=(left.strides[0], *rows.strides, *depth.strides)))
+        yield from _product(buffers, value, left._replace(strides=(left.strides[0], *rows.strides, *depth.strides)))
     else:
-        yield from _product(homes, value, left._replace(strides=(left.strides[0], 0, 0)), (rows, depth))
+        yield from _product(buffers, value, left._replace(strides=(left.strides[0], 0, 0)), (rows, depth))
 
 
-def _product(homes: _Homes, value: Value, left: Layout, folds: tuple[Folded, Folded] | None = None) -> Iterator[Loop]:
-    right = _addressed(homes, value.operands[1])
+def _product(
+    buffers: _Buffers, value: Value, left: Layout, folds: tuple[Folded, Folded] | None = None
+) -> Iterator[Loop]:
+    right = _addressed(buffers, value.operands[1])
     depth = Depth(value.operands[1].shape[-2], left.strides[-1], right.strides[-2], folds=folds)
-    a = Access(homes[left.root], left.offset, (*left.strides[:-1], 0))
-    b = Access(homes[right.root], right.offset, (*right.strides[:-2], 0, right.strides[-1]))
-    target, dtype = _target(homes, value), value.dtype
+    a = Access(buffers[left.root], left.offset, (*left.strides[:-1], 0))
+    b = Access(buffers[right.root], right.offset, (*right.strides[:-2], 0, right.strides[-1]))
+    target, dtype = _target(buffers, value), value.dtype
     rows, columns = value.shape[-2:]
     if folds or (columns != 1 and (depth.right_stride != 1 or b.strides[-1] == 1 or may_exceed(rows, _FEW_ROWS))):
         yield Loop(value.shape, (Instr("dot", dtype, (), (a, b), depth),), (Store(target, 0, overwrites=True),))
@@ -215,10 +221,10 @@ def _product(homes: _Homes, value: Value, left: Layout, folds: tuple[Folded, Fol
     yield Loop((*value.shape, depth.length), body.finish(), stores, frozenset({len(value.shape)}))
 
 
-def _lower_conv(homes: _Homes, value: Value) -> Iterator[Loop]:
+def _lower_conv(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     (image, filters), (slides, groups) = value.operands, value.attrs
-    layouts = [_addressed(homes, operand) for operand in value.operands]
-    right, left = (Access(homes[layout.root], layout.offset, layout.strides) for layout in layouts)
+    layouts = [_addressed(buffers, operand) for operand in value.operands]
+    right, left = (Access(buffers[layout.root], layout.offset, layout.strides) for layout in layouts)
     if right.strides[-1] != 1 and image.shape[-1] != 1:
         right = yield from _densely(image, right)
     if flat_stride(filters.shape[1:], left.strides[1:]) is None:
@@ -233,7 +239,7 @@ def _lower_conv(homes: _Homes, value: Value) -> Iterator[Loop]:
         left._replace(strides=(0, left.strides[0], *still)),
         right._replace(strides=(right.strides[0], 0, *still)),
     )
-    store = Store(_target(homes, value), 0, overwrites=True)
+    store = Store(_target(buffers, value), 0, overwrites=True)
     yield Loop(value.shape, (Instr("dot", value.dtype, (), operands, depth),), (store,))
 
 
@@ -243,7 +249,7 @@ def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
     return copy
 
 
-_RULES: dict[str, Callable[[_Homes, Value], Iterator[Loop]]] = {
+_RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop]]] = {
     "reduce": _lower_reduce,
     "cumsum": _lower_cumsum,
     "concat": _lower_concat,

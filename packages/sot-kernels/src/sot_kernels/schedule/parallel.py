@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import may_exceed
-from sot_kernels.passes.loops import Band, Check, Loop, Step
-from sot_kernels.passes.scheduling import transposed_axis, vector_axis
+from sot_kernels.loops.steps import Band, Check, Loop, Step
+from sot_kernels.schedule.axes import transposed_axis, vector_axis
 
 WORK_WORTH_A_TEAM = 1 << 21  # of a program: waking a thread takes some tens of microseconds
 

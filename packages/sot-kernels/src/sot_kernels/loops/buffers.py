@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from sot_kernels.ir.primitives import PRIMITIVES, VIEWS
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.values import Value, make
-from sot_kernels.passes.layouts import axis_maps, layout_of
-from sot_kernels.passes.loops import Buffer
-from sot_kernels.passes.simplify import count_uses
+from sot_kernels.loops.layouts import axis_maps, layout_of
+from sot_kernels.loops.steps import Buffer
+from sot_kernels.transforms.simplify import count_uses
 
 _ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "contract", "conv", "concat", "update", "scatter"})
 # How many leading operands are reached through strides.
@@ -21,15 +21,15 @@ _LARGEST_EXPRESSION = 64  # in values: bounds the recursion of lowering, and the
 
 
 @dataclass(frozen=True)
-class Placement:
+class BufferAssignment:
     program: Program
-    homes: dict[Value, Buffer]  # two values share a buffer only if the later one overwrites the earlier
+    buffers: dict[Value, Buffer]  # two values share a buffer only if the later one overwrites the earlier
     late_updates: dict[Value, Value]  # parameters whose new value waits in a temporary until the end
 
 
-def place(program: Program) -> Placement:
+def assign_buffers(program: Program) -> BufferAssignment:
     program = _with_distinct_results(program)
-    return _assign_buffers(program, _choose_stored(program))
+    return _allocate(program, _choose_stored(program))
 
 
 def unshaped(value: Value) -> Value:
@@ -122,17 +122,17 @@ def _sources(program: Program, stored: set[Value]) -> dict[Value, set[Value]]:
     return sources
 
 
-def _assign_buffers(program: Program, stored: set[Value]) -> Placement:
+def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
     order = [value for value in program.body if value in stored]
     time = {value: position for position, value in enumerate(order)}
     sources = _sources(program, stored)
     last_read = {source: time[value] for value in order for source in sources[value]}
     last_check = max((time.get(unshaped(check), -1) for check in program.checks), default=-1)
 
-    homes = {x: Buffer("param", x.dtype, x.size, position) for position, x in enumerate(program.params)}
+    buffers = {x: Buffer("param", x.dtype, x.size, position) for position, x in enumerate(program.params)}
     for position, output in enumerate(program.outputs, len(program.params)):
-        homes[unshaped(output)] = Buffer("output", output.dtype, output.size, position)
-    owners = {homes[target]: target for target in program.updates}
+        buffers[unshaped(output)] = Buffer("output", output.dtype, output.size, position)
+    owners = {buffers[target]: target for target in program.updates}
 
     def may_occupy(value: Value, buffer: Buffer) -> bool:
         if (owner := owners.get(buffer)) is None:
@@ -148,21 +148,21 @@ def _assign_buffers(program: Program, stored: set[Value]) -> Placement:
     late_updates = {}
     for target, value in program.updates.items():
         final = unshaped(value)
-        if may_occupy(final, homes[target]):
-            homes[final] = homes[target]
+        if may_occupy(final, buffers[target]):
+            buffers[final] = buffers[target]
         else:
             late_updates[target] = final
-            homes[final] = Buffer("temporary", final.dtype, final.size)
+            buffers[final] = Buffer("temporary", final.dtype, final.size)
 
     for value in reversed(order):  # backwards, so that a chain of updates is built where its end belongs
-        home = homes.setdefault(value, Buffer("temporary", value.dtype, value.size))
+        buffer = buffers.setdefault(value, Buffer("temporary", value.dtype, value.size))
         if value.op not in ("update", "scatter"):
             continue
         base = dense_base(value)
-        is_free = base in stored and base not in homes and last_read[base] == time[value] and may_occupy(base, home)
+        is_free = base in stored and base not in buffers and last_read[base] == time[value] and may_occupy(base, buffer)
         if is_free and not _needs_old_contents(value, base, sources):
-            homes[base] = home
-    return Placement(program, homes, late_updates)
+            buffers[base] = buffer
+    return BufferAssignment(program, buffers, late_updates)
 
 
 def _needs_old_contents(value: Value, base: Value, sources: Mapping[Value, set[Value]]) -> bool:

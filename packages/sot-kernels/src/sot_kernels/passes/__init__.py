@@ -1,1 +1,0 @@
-"""The passes that turn a program into scheduled loops over planned memory."""

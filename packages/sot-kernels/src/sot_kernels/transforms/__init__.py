@@ -1,0 +1,1 @@
+"""Rewrites from one `Program` to another."""
