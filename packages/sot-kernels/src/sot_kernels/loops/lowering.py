@@ -71,7 +71,7 @@ class _Expression:
         *strides, offset = self._combine(layout.offset, layout.strides, at)
         return Access(self.buffers[layout.root], offset, tuple(strides))
 
-    def _load(self, layout: Layout, at: Sequence[_Index], *disassignment: int) -> int:
+    def _load(self, layout: Layout, at: Sequence[_Index], *displacement: int) -> int:
         return self.body.add(Instr("load", layout.root.dtype, displacement, (self.access(layout, at),)))
 
     def _number(self, index: _Index) -> int:
