@@ -26,8 +26,10 @@ from unittest import mock
 from modules import KNOWN, MODULES, TOO_SLOW
 
 import sot
-from sot_executor import reasons, reporting, translator
-from sot_executor.vm import machine
+from sot_executor.base import reasons
+from sot_executor.capture.vm import machine
+from sot_executor.reporting import reporter as reporting
+from sot_executor.translation import translator
 
 RUNS = 2
 # Some tests loop for millions of instructions. Past this many, the rest of the call is left to the interpreter.

@@ -9,8 +9,8 @@ import pytest
 from paddle import nn
 
 import sot
-from sot_executor import progress
-from sot_executor.explanation import reference
+from sot_executor.reporting import progress
+from sot_executor.tools.explain import reference
 
 
 def branching(x, mode="plain"):

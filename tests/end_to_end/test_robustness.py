@@ -17,8 +17,8 @@ import pytest
 from paddle import nn
 
 import sot
-from sot_executor.translator import cache
-from sot_executor.vm import machine
+from sot_executor.capture.vm import machine
+from sot_executor.translation.translator import cache
 
 
 def model():

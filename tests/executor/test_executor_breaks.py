@@ -7,8 +7,8 @@ import pytest
 
 import sot
 from sot import psdb
-from sot_executor.bytecode.program import Op
-from sot_executor.vm import handlers, machine
+from sot_executor.capture.bytecode.program import Op
+from sot_executor.capture.vm import handlers, machine
 
 
 def signs():

@@ -2,9 +2,9 @@ import paddle
 import pytest
 
 import sot
+from sot_executor.base.script import Script
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var, verify
 from sot_executor.graph.verifier import MalformedGraphError
-from sot_executor.script import Script
 
 
 def capture(function, *args, **options):

@@ -4,8 +4,9 @@ import paddle
 import pytest
 
 import sot
-from sot_executor.models import tensors
-from sot_executor.ops import recording, table
+from sot_executor.capture.models import tensors
+from sot_executor.capture.recording import recorder as recording
+from sot_executor.ops import table
 
 
 def marked():

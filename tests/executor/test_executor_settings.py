@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 import sot
-from sot_executor import translator
+from sot_executor.translation import translator
 
 
 def f(x):

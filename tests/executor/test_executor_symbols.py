@@ -6,9 +6,9 @@ import operator
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Poly, Symbol
 from sot_executor.graph.sizes import exact_quotient, hint, split_multiples
-from sot_executor.trace.symbols import Symbols
 from sot_guards import Argument, Equals, first_failure
 
 RING = [operator.add, operator.sub, operator.mul]

@@ -18,8 +18,9 @@ import numpy as np
 import paddle
 
 import sot
-from sot_executor import reasons, reporting
-from sot_executor.vm.handlers import HANDLERS
+from sot_executor.base import reasons
+from sot_executor.capture.vm.handlers import HANDLERS
+from sot_executor.reporting import reporter as reporting
 
 CALLS = 5
 _PRELUDE = compile(Path(__file__).with_name("fuzz_prelude.py").read_text(encoding="utf-8"), "<prelude>", "exec")

@@ -7,7 +7,7 @@ from fuzz_harness import find_fault, shrink
 from fuzz_programs import write_program
 
 import sot
-from sot_executor.vm.registry import models
+from sot_executor.capture.vm.registry import models
 
 BATCH = 40
 

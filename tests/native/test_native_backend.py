@@ -12,8 +12,9 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 import sot
-from sot_executor.backends.native import compile_native, dlpack, exchange, native_runs, portable, reset_native_runs
-from sot_executor.ops.operands import PROBE
+from sot_executor.backends.native import compile_native, exchange, native_runs, portable, reset_native_runs
+from sot_executor.capture.recording.operands import PROBE
+from sot_executor.paddle_abi import dlpack
 from sot_guards import TensorProbe
 from sot_kernels import Program, compile_program, dim, ops, param
 

@@ -7,7 +7,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from sot_executor.backends.native.rules.registry import PADDLE_3_2
+from sot_executor.backends.native.rules.context import PADDLE_3_2
 
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -1.5, 0.25, 3.0, -7.0]
 FLOATS = ["float32", "float64"]

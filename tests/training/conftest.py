@@ -4,7 +4,7 @@ import pytest
 
 import sot
 from sot_executor.backends.native import compile_native, native_runs, replayed_nodes
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import engine
 
 
 class Trained:

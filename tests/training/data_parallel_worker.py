@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 import sot
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import engine
 
 
 def both_passes(model):

@@ -7,7 +7,7 @@ import weakref
 import paddle
 import pytest
 
-from sot_executor.backends import bridge
+from sot_executor.paddle_abi import bridge
 
 pytestmark = pytest.mark.needs_paddle_3_3("keeps its own nodes")
 
@@ -76,7 +76,7 @@ def test_passes_leak_no_references():
 
 FIRST_USE = """
 import paddle, sot
-from sot_executor.backends import bridge
+from sot_executor.paddle_abi import bridge
 
 packed = []
 with paddle.autograd.saved_tensors_hooks(packed.append, packed.pop):

@@ -9,7 +9,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import engine
 
 KINKS = [0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 25.0, -100.0, 100.0, math.nan, math.inf, -math.inf]
 LABELS = paddle.to_tensor([2, -100, 0, 3])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sot_executor.backends.native import twister
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import engine
 
 needs_twister = pytest.mark.skipif(engine.pack_hook() is None, reason="only Paddle 3.3 has its masks drawn for it")
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from paddle import nn, optimizer
 
 import sot
-from sot_executor.backends.checking import Checker
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import engine
+from sot_executor.tools.check import Checker
 
 COMPILES = engine.pack_hook() is not None
 
@@ -401,7 +401,7 @@ def test_a_backend_that_tries_the_graph_leaves_no_trace():
 
 def test_check_and_export_leave_the_step_alone(tmp_path, monkeypatch):
     checker = Checker()
-    monkeypatch.setattr("sot_executor.backends.runner.wrappers", [checker])
+    monkeypatch.setattr("sot_executor.translation.runner.wrappers", [checker])
     with sot.override(export=tmp_path):
         train(make_optimizer=optimizer.SGD)
     assert (checker.runs, checker.first_difference) == (3, None)

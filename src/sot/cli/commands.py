@@ -14,8 +14,8 @@ import sot_env
 from sot.cli.scripts import UsageError, run_script
 
 if TYPE_CHECKING:
-    from sot_executor.backends.checking import Checker
-    from sot_executor.explanation.report import Report
+    from sot_executor.tools.check import Checker
+    from sot_executor.tools.explain.report import Report
 
 _NO_PADDLE = "sot: the script did not import paddle, so nothing was translated\n"
 
@@ -38,8 +38,8 @@ def explain(options: argparse.Namespace) -> int:
     reports: list[Report] = []
 
     def listen() -> None:
-        from sot_executor import events
-        from sot_executor.explanation.report import Report
+        from sot_executor.reporting import events
+        from sot_executor.tools.explain.report import Report
 
         reports.append(Report())
         events.in_every_thread.append(reports[0].record)
@@ -67,8 +67,8 @@ def check(options: argparse.Namespace) -> int:
     checkers: list[Checker] = []
 
     def compare() -> None:
-        from sot_executor.backends import runner
-        from sot_executor.backends.checking import Checker
+        from sot_executor.tools.check import Checker
+        from sot_executor.translation import runner
 
         checkers.append(Checker())
         runner.wrappers.append(checkers[0])

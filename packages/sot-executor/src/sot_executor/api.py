@@ -12,10 +12,10 @@ from paddle import nn
 
 import sot_env
 from sot_executor.backends.choices import native_backend
-from sot_executor.counters import Stats, counts
+from sot_executor.base.options import Backend, Options
 from sot_executor.layers import Translated, translate_layer
-from sot_executor.options import Backend, Options
-from sot_executor.translator import cache, table_for
+from sot_executor.reporting.counters import Stats, counts
+from sot_executor.translation.translator import cache, table_for
 from sot_guards import Dispatcher
 
 C = TypeVar("C", bound=Callable[..., Any])

@@ -12,9 +12,9 @@ from paddle.static import InputSpec
 from paddle.utils.layers_utils import flatten, pack_sequence_as
 
 from sot_executor.api import symbolic_translate
-from sot_executor.options import Options
-from sot_executor.polyfills.translated import call_static_function
-from sot_executor.translator import cache, table_for
+from sot_executor.base.options import Options
+from sot_executor.capture.polyfills.translated import call_static_function
+from sot_executor.translation.translator import cache, table_for
 
 _PADDLES_BACKENDS = (None, "CINN", "PHI", "PCC")
 

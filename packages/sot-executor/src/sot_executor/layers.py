@@ -6,9 +6,9 @@ import abc
 import functools
 from typing import Any, SupportsIndex
 
-from sot_executor.options import Options
-from sot_executor.polyfills.translated import call_layer
-from sot_executor.translator import cache
+from sot_executor.base.options import Options
+from sot_executor.capture.polyfills.translated import call_layer
+from sot_executor.translation.translator import cache
 
 
 class Translated:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
 
-from sot_executor.polyfills import functions
+from sot_executor.capture.polyfills import functions
 
 __all__ = [
     "assert_true",

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from sot_executor.base.options import Backend, Compiled
 from sot_executor.graph import FunctionGraph, Node
-from sot_executor.options import Backend, Compiled
 
 
 class BuiltIn(NamedTuple):

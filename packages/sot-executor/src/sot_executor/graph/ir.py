@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from sot_executor.base.locations import Location
 from sot_executor.graph.sizes import Poly, Size, Symbol
 
 
@@ -49,15 +50,6 @@ class Opaque:
 
 
 Input: TypeAlias = Var | Symbol | Opaque
-
-
-@dataclass(frozen=True, slots=True)
-class Location:
-    filename: str
-    lineno: int
-
-    def __str__(self) -> str:
-        return f"{self.filename}:{self.lineno}"
 
 
 @dataclass(eq=False, slots=True)

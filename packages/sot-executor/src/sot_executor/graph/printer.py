@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from sot_executor.base.script import tuple_of
 from sot_executor.graph.ir import FunctionGraph, Input, Node, Opaque, Var
 from sot_executor.graph.sizes import Poly, Symbol
-from sot_executor.script import tuple_of
 
 
 def format_graph(graph: FunctionGraph) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph.ir import FunctionGraph, Node, Opaque, Var
 from sot_executor.graph.sizes import Poly, Symbol
-from sot_executor.script import Script, tuple_of
 
 
 def compile_replay(graph: FunctionGraph) -> Callable[..., tuple[Any, ...]]:

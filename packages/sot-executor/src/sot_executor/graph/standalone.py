@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sot_executor.errors import TranslationWarning
+from sot_executor.base.errors import TranslationWarning
+from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph.ir import FunctionGraph, Input, Node, Opaque
 from sot_executor.graph.replay import write_node
 from sot_executor.graph.sizes import Symbol, hint
-from sot_executor.script import Script, tuple_of
 
 _TARGETS = {
     "Tensor": "paddle.Tensor",

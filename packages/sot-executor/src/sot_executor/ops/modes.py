@@ -8,9 +8,9 @@ from typing import Any
 
 from paddle.base import core
 
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value, const
 from sot_executor.graph import Node
-from sot_executor.trace.trace import Trace
-from sot_executor.trace.value import Value, const
 
 # `auto_cast` switches itself off on the CPU, and asking for its level takes as long as a small op.
 _HAS_ACCELERATOR = bool(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sot_executor.backends.native.rules.registry import UnsupportedError, View
+from sot_executor.backends.native.rules.context import UnsupportedError, View
 from sot_executor.graph import Node, Var
 from sot_kernels import Value
 

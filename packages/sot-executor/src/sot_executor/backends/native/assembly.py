@@ -8,17 +8,17 @@ from typing import Any
 
 import paddle
 
-from sot_executor.backends.native import dlpack
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.backends.native.training.compiled import compile_training
 from sot_executor.backends.native.training.planning import plan
+from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
 from sot_executor.graph.replay import mentions, write_node
 from sot_executor.graph.sizes import hint, product
-from sot_executor.script import Script, tuple_of
+from sot_executor.paddle_abi import dlpack
 
 _FEWEST_PORTABLE_NODES = 6  # a call without the exchange API costs about as much as replaying this many
 _FEWEST_PORTABLE_ELEMENTS = 1 << 15

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import paddle
 
-from sot_executor.backends.native import dlpack, exchange, portable
+from sot_executor.backends.native import exchange, portable
 from sot_executor.backends.native.caching import disk_cache
 from sot_executor.backends.native.threads import paddle_team
+from sot_executor.paddle_abi import dlpack
 from sot_kernels import Program, compile_program
 
 # From the sizes, the floats and the tensors to the outputs; or to None, having changed nothing.

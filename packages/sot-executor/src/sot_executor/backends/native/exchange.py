@@ -19,9 +19,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from sot_executor.backends.native import dlpack
 from sot_executor.backends.native.counter import RUNS
-from sot_executor.backends.native.dlpack import Field
+from sot_executor.paddle_abi import dlpack
+from sot_executor.paddle_abi.dlpack import Field
 from sot_kernels import Executable, Target
 from sot_kernels.host import (
     ALIGNMENT,

@@ -10,7 +10,8 @@ from typing import cast
 
 from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.rules import RULES
-from sot_executor.backends.native.rules.registry import Context, Float, Lowered, Rule, UnsupportedError, View, need
+from sot_executor.backends.native.rules.context import Context, Float, Lowered, UnsupportedError, View, need
+from sot_executor.backends.native.rules.registry import Rule
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
 from sot_kernels import Dim, IRError, Program, Size, Value, dim, param

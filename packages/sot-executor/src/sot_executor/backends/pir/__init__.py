@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from sot_executor.backends.pir.programs import Program
+from sot_executor.backends.pir.static_program import NotStaticError
+from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph, Node
-from sot_executor.options import Compiled
-from sot_executor.static.program import NotStaticError
 
 
 def compile_pir(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:

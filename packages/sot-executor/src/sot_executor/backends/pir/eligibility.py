@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 
+from sot_executor.backends.pir.static_program import NotStaticError, check_writes
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Symbol, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.ops.modes import GRAD
 from sot_executor.ops.table import RULES
-from sot_executor.static.program import NotStaticError, check_writes
 
 
 def is_only_thread() -> bool:

@@ -14,15 +14,14 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sot_executor.backends import bridge
 from sot_executor.backends.pir import eligibility
-from sot_executor.counters import counts
+from sot_executor.backends.pir.static_function import Function
+from sot_executor.backends.pir.static_program import NotStaticError, build
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var
 from sot_executor.graph.comparison import difference
-from sot_executor.ops import engine
 from sot_executor.ops.modes import GRAD
-from sot_executor.static.function import Function
-from sot_executor.static.program import NotStaticError, build
+from sot_executor.paddle_abi import bridge, engine
+from sot_executor.reporting.counters import counts
 
 
 class Program:

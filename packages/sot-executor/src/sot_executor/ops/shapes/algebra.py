@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Size, Var
 from sot_executor.ops.shapes.common import (
     NoRuleError,
@@ -20,7 +21,6 @@ from sot_executor.ops.shapes.common import (
     shapes_in,
     smaller,
 )
-from sot_executor.trace.symbols import Symbols
 
 
 def _bind(pattern: str, shape: Shape) -> list[tuple[str, Shape]] | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Opaque, Size, Var
 from sot_executor.graph.ir import leaves
-from sot_executor.trace.symbols import Symbols
 
 Shape: TypeAlias = tuple[Size, ...]
 

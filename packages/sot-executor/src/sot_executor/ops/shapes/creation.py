@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Opaque, Poly, Size, Var
 from sot_executor.ops.shapes.common import Shape, all_alike, at_least, require, single
-from sot_executor.trace.symbols import Symbols
 
 _EXACT_IN_FLOAT32 = 1 << 24
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Opaque, Size, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.shapes.common import (
@@ -18,7 +19,6 @@ from sot_executor.ops.shapes.common import (
     shapes_in,
     single,
 )
-from sot_executor.trace.symbols import Symbols
 
 
 def _slice_length(s: Symbols, size: Size, where: slice) -> Size:

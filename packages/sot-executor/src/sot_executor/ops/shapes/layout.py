@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Size, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import product
@@ -22,7 +23,6 @@ from sot_executor.ops.shapes.common import (
     require,
     smaller,
 )
-from sot_executor.trace.symbols import Symbols
 
 
 def _is_free(s: Symbols, size: Size) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Size, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.shapes.common import (
@@ -20,7 +21,6 @@ from sot_executor.ops.shapes.common import (
     require,
     shapes_in,
 )
-from sot_executor.trace.symbols import Symbols
 
 Sizes = Sequence[Size]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Size, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.shapes.common import (
@@ -17,7 +18,6 @@ from sot_executor.ops.shapes.common import (
     require,
     single,
 )
-from sot_executor.trace.symbols import Symbols
 
 
 def reduce(

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import TypeAlias
 
-from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, Float, Number, lowers, need
+from sot_executor.backends.native.rules.context import PADDLE_3_2, Context, Float, Number, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Value, ops
 
 Operand: TypeAlias = Value | Number

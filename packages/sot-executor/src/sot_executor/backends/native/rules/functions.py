@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from sot_executor.backends.native.rules.registry import Context, Number, lowers, need
+from sot_executor.backends.native.rules.context import Context, Number, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Value, ops
 
 _exp, _tanh, _sqrt = (partial(ops.apply, name) for name in ("exp", "tanh", "sqrt"))

@@ -6,16 +6,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sot_executor.backends.native.rules.registry import (
-    Context,
-    Number,
-    UnsupportedError,
-    View,
-    axis_of,
-    constant,
-    lowers,
-    need,
-)
+from sot_executor.backends.native.rules.context import Context, Number, UnsupportedError, View, axis_of, constant, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Dim, Size, Value, ops, volume
 
 _SMALL = 1 << 14  # elements, so few that visiting them all costs less than a call of Paddle's

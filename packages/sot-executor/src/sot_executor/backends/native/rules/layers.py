@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from sot_executor.backends.native.rules.registry import Context, Number, axis_of, lowers, need
+from sot_executor.backends.native.rules.context import Context, Number, axis_of, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Size, Value, ops, volume
 
 DROPOUT_BY_MASK = "dropout_by_mask"  # no op of Paddle's, but what is left of one after its draw

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+from sot_executor.backends.native.rules.context import Context, axis_of, need
 from sot_executor.backends.native.rules.functions import soft_hinge
 from sot_executor.backends.native.rules.reductions import logarithm_of_softmax
-from sot_executor.backends.native.rules.registry import Context, axis_of, lowers, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Value, ops
 
 _LOWEST_LOGARITHM = -100

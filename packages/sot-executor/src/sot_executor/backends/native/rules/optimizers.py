@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, cast
 
-from sot_executor.backends.native.rules.registry import RULES, Context, Float, Number, lowers, need
+from sot_executor.backends.native.rules.context import Context, Float, Number, need
+from sot_executor.backends.native.rules.registry import RULES, lowers
 from sot_kernels import Value, ops
 
 

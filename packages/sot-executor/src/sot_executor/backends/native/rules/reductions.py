@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias
 import paddle
 from paddle.base.core import DataType
 
-from sot_executor.backends.native.rules.registry import Context, Ints, axis_of, lowers, need
+from sot_executor.backends.native.rules.context import Context, Ints, axis_of, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Value, ops
 
 Axes: TypeAlias = int | Ints | None

@@ -1,7 +1,11 @@
-"""The table of lowering rules, and how a node's arguments reach one.
+"""The tables of lowering rules and derivatives, and how a node's arguments reach one.
 
 A rule is a function with the op's own signature, after a `Context`. Its annotations are its contract: a call
 that does not bind, or whose arguments are of other types, is left to replay.
+
+A formula has the signature of the op's lowering rule, with the result's gradient `g` and the result `out` after
+the context. It gives the gradient of each tensor argument, in any shape that the argument broadcasts to.
+An op without a formula has the derivative of the primitives that its rule spells it in.
 """
 
 from __future__ import annotations
@@ -11,92 +15,12 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
-import numpy as np
-import paddle
-
-from sot_kernels import Dim, Size, Value, dim, ops
-
-PADDLE_3_2 = paddle.version.full_version.startswith("3.2.")
-
-
-class UnsupportedError(Exception):
-    """This node is left to replay."""
-
-
-@dataclass(frozen=True)
-class Float:
-    """A Python float that is an input of the graph."""
-
-    value: Value
-
-
-@dataclass(frozen=True)
-class View:
-    """A result that shares the storage of the first argument."""
-
-    read: Callable[[Value], Value]
-    write: Callable[[Value, Value], Value] | None = None  # (argument, new contents of the view) to new argument
-    keeps_order: bool = False  # it is dense if the argument is
-    may_copy: bool = False  # Paddle copies instead, unless the argument's strides allow a view
-
-
-Number: TypeAlias = bool | int | float | Dim | Float
-Ints: TypeAlias = Sequence[int]
-Lowered: TypeAlias = Value | View | Sequence[Value] | Sequence[View]
-
-
-@dataclass
-class Context:
-    """What a rule knows about its node, and what it asks to have checked at run time."""
-
-    dtype: str  # of the first result
-    shape: tuple[Size, ...]
-    hint: Callable[[Size], int]  # a size's value when the graph was traced
-    checks: list[Value] = field(default_factory=list)
-    nonnegative: list[Dim] = field(default_factory=list)
-
-    def at_most(self, small: Size, large: Size) -> bool:
-        """The answer as traced. A call for which it differs runs through replay."""
-        slack = large - small
-        holds = self.hint(slack) >= 0
-        if isinstance(slack, Dim):
-            self.nonnegative.append(typing.cast(Dim, slack if holds else -1 - slack))
-        return holds
-
-    def scalar(self, number: Number, dtype: str) -> Value:
-        """A Python number in a tensor's dtype. Paddle passes numbers as doubles, so integers must be exact as one."""
-        if isinstance(number, Dim):
-            self._keep_exact(number)
-        if np.dtype(dtype).kind == "f":
-            if isinstance(number, Float):
-                return ops.cast(number.value, dtype)
-            need(not isinstance(number, int) or abs(number) < 2**63)
-            return ops.as_value(number if isinstance(number, Dim) else float(number), dtype)
-        if isinstance(number, float) and number.is_integer():
-            number = int(number)
-        if isinstance(number, (float, Float)):
-            raise UnsupportedError
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        need(self.at_most(max(low, -(2**53)), number) and self.at_most(number, min(high, 2**53)))
-        return ops.as_value(number, dtype)
-
-    def _keep_exact(self, number: Dim) -> None:
-        """Python's ints never overflow, so bound each name in a polynomial until an int64 cannot either."""
-        degree = max(len(names) for names, _ in number.terms)
-        limit = int((2**62 // sum(abs(scale) for _, scale in number.terms)) ** (1 / degree))
-        for name in sorted({name for names, _ in number.terms for name in names}):
-            need(self.at_most(-limit, dim(name)) and self.at_most(dim(name), limit))
-
-    def setting(self, number: Number) -> Value:
-        """An attribute that is a C float in Paddle 3.2, and a double since."""
-        return self.single(number) if PADDLE_3_2 else self.scalar(number, self.dtype)
-
-    def single(self, number: Number) -> Value:
-        """An attribute that Paddle keeps as a C float, even for float64 tensors."""
-        return ops.cast(self.scalar(number, "float32"), self.dtype)
+from sot_executor.backends.native.rules.context import Context, Lowered, UnsupportedError, need
+from sot_kernels import Value
+from sot_kernels.autodiff import gradients
 
 
 @dataclass(frozen=True)
@@ -138,22 +62,50 @@ def lowers(*names: str, in_place: Sequence[str] = (), updates: Sequence[str] = (
     return register
 
 
-def need(condition: bool) -> None:
-    if not condition:
-        raise UnsupportedError
+Gradients: TypeAlias = Mapping[Any, Value]  # by argument; one that is None or a number is ignored
+Arguments: TypeAlias = Mapping[str, object]  # by their names in the lowering rule, and the result as "out"
 
 
-def constant(size: Size) -> int:
-    """Replaying one node is better than tying its whole region to the size that was traced."""
-    if isinstance(size, Dim):
-        raise UnsupportedError
-    return size
+@dataclass(frozen=True)
+class Derivative:
+    # The names of the tensors that Paddle's own node keeps. It reads those when the backward pass runs, and
+    # fails if they were overwritten. Any other tensor may change without harm.
+    keeps: Callable[[Arguments], str]
+    formula: Rule | None
+    result: int  # which one the formula is for
 
 
-def axis_of(x: Value, axis: int, extra: int = 0) -> int:
-    rank = len(x.shape) + extra
-    need(-rank <= axis < rank)
-    return axis % rank
+DERIVATIVES: dict[str, Derivative] = {}
+OWN_RULES: dict[str, Rule] = {}  # lowering rules for ops that write and also give a result
+
+_G = TypeVar("_G", bound=Callable[..., Gradients])
+_Keeps: TypeAlias = str | Callable[[Arguments], str]
+
+
+def as_spelt(names: str, keeps: _Keeps = "") -> None:
+    _register(names, keeps, None, 0)
+
+
+def derives(names: str, keeps: _Keeps = "", result: int = 0) -> Callable[[_G], _G]:
+    def register(formula: _G) -> _G:
+        _register(names, keeps, Rule(cast(Any, formula), in_place=False), result)
+        return formula
+
+    return register
+
+
+def pulled_back(result: Value, g: Value, x: Value) -> Value:
+    """The gradient of `x`, by the derivatives of the primitives between it and `result`."""
+    (gradient,) = gradients(result, g, [x])
+    assert gradient is not None
+    return gradient
+
+
+def _register(names: str, keeps: _Keeps, formula: Rule | None, result: int) -> None:
+    for name in names.split():
+        if name in DERIVATIVES:
+            raise ValueError(f"{name} has two derivatives")
+        DERIVATIVES[name] = Derivative((lambda _: keeps) if isinstance(keeps, str) else keeps, formula, result)
 
 
 @functools.cache

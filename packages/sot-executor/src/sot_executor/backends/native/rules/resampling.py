@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from sot_executor.backends.native.rules.registry import PADDLE_3_2, Context, lowers, need
+from sot_executor.backends.native.rules.context import PADDLE_3_2, Context, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_executor.backends.native.rules.windows import Layout, channels_first
 from sot_kernels import Size, Value, ops, volume
 

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from sot_executor.backends.native.rules.registry import (
+from sot_executor.backends.native.rules.context import (
     PADDLE_3_2,
     Context,
     Float,
@@ -17,9 +17,9 @@ from sot_executor.backends.native.rules.registry import (
     View,
     axis_of,
     constant,
-    lowers,
     need,
 )
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Size, Value, ops
 
 # A graph holds tensors as sizes only if guards determine their data, so the result's shape says it all.

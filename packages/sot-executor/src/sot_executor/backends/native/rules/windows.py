@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from sot_executor.backends.native.rules.registry import Context, Ints, constant, lowers, need
+from sot_executor.backends.native.rules.context import Context, Ints, constant, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Size, Value, ops, volume
 
 Layout: TypeAlias = Literal["NCHW", "NHWC", "NCDHW", "NDHWC"]

@@ -16,7 +16,8 @@ from typing import Any, cast
 from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.regions import Builder, Region, Uses
 from sot_executor.backends.native.rules import RULES
-from sot_executor.backends.native.rules.registry import Context, Lowered, Rule, View, need
+from sot_executor.backends.native.rules.context import Context, Lowered, View, need
+from sot_executor.backends.native.rules.registry import Rule
 from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
 from sot_executor.backends.native.training.calls import Call, listed
 from sot_executor.graph import Node, Var

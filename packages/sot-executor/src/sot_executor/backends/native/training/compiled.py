@@ -10,8 +10,6 @@ from functools import partial
 from typing import Any
 
 import sot_hook
-from sot_executor.backends import bridge
-from sot_executor.backends.bridge import Tensor
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.regions import Region, without_idle_modes
 from sot_executor.backends.native.training import faults
@@ -19,7 +17,8 @@ from sot_executor.backends.native.training.builder import Piece, TrainingRegion
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.backends.native.training.passes import BackwardPass, Passes, compile_passes, visible_values
 from sot_executor.graph import Node, Var
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import bridge, engine
+from sot_executor.paddle_abi.bridge import Tensor
 
 _CHANGED = (
     "a gradient or a saved tensor no longer has its dtype, shape or device, "

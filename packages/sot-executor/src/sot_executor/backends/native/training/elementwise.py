@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 
 from sot_executor.backends.native.rules import arithmetic, functions
-from sot_executor.backends.native.rules.registry import Context, Number, need
-from sot_executor.backends.native.training.registry import Arguments, Gradients, as_spelt, derives
+from sot_executor.backends.native.rules.context import Context, Number, need
+from sot_executor.backends.native.rules.registry import Arguments, Gradients, as_spelt, derives
 from sot_kernels import Value, ops
 
 _exp = partial(ops.apply, "exp")

@@ -14,8 +14,8 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sot_executor.backends.bridge import Tensor
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import engine
+from sot_executor.paddle_abi.bridge import Tensor
 
 # By a call's arguments, and the names of those that vary: whether the kernel is right. If not, it is replayed.
 IS_SOUND: dict[str, Callable[[Mapping[str, Any], Container[str]], bool]] = {
@@ -45,7 +45,9 @@ def forgets() -> bool | None:
 def running_grad() -> Callable[[Iterable[Tensor]], bool] | None:
     """If the engine is at work for `paddle.grad`: whether that needs the gradient of any of some tensors."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("sot_executor.backends."):
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("sot_executor.backends.", "sot_executor.paddle_abi.")
+    ):
         frame = frame.f_back
     if frame is None or frame.f_code is not _GRAD:
         return None

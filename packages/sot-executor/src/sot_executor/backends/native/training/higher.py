@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sot_executor.backends import bridge
-from sot_executor.backends.bridge import Tensor
-from sot_executor.ops import engine
+from sot_executor.paddle_abi import bridge, engine
+from sot_executor.paddle_abi.bridge import Tensor
 from sot_kernels import Program, Value, evaluate, param
 from sot_kernels.autodiff import Step, ancestors, differentiate, history
 

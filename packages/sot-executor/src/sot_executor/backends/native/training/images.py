@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from sot_executor.backends.native.rules import layers, windows
-from sot_executor.backends.native.rules.registry import Context, Number, Rule, axis_of, need
+from sot_executor.backends.native.rules.context import Context, Number, axis_of, need
+from sot_executor.backends.native.rules.registry import OWN_RULES, Gradients, Rule, as_spelt, derives, pulled_back
 from sot_executor.backends.native.training.layers import through_normalize
-from sot_executor.backends.native.training.registry import OWN_RULES, Gradients, as_spelt, derives, pulled_back
 from sot_kernels import Value, ops, volume
 from sot_kernels.autodiff import ancestors
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from sot_executor.backends.native.rules import layers
-from sot_executor.backends.native.rules.registry import Context
-from sot_executor.backends.native.training.registry import Gradients, as_spelt, derives, pulled_back
+from sot_executor.backends.native.rules.context import Context
+from sot_executor.backends.native.rules.registry import Gradients, as_spelt, derives, pulled_back
 from sot_kernels import Value
 
 as_spelt("Tensor._getitem_dygraph Tensor.__getitem__", keeps="index")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sot_executor.backends.native.rules import functions, layers
+from sot_executor.backends.native.rules.context import Context, Number, axis_of
 from sot_executor.backends.native.rules.reductions import Axes
-from sot_executor.backends.native.rules.registry import Context, Number, axis_of
-from sot_executor.backends.native.training.registry import Gradients, as_spelt, derives
+from sot_executor.backends.native.rules.registry import Gradients, as_spelt, derives
 from sot_kernels import Value, ops
 from sot_kernels.autodiff import sum_to
 

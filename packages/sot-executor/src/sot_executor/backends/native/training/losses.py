@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Literal, cast
 
 from sot_executor.backends.native.rules import RULES
+from sot_executor.backends.native.rules.context import Context, axis_of
 from sot_executor.backends.native.rules.losses import is_ignored
 from sot_executor.backends.native.rules.reductions import logarithm_of_softmax
-from sot_executor.backends.native.rules.registry import Context, axis_of
+from sot_executor.backends.native.rules.registry import Gradients, as_spelt, derives, pulled_back
 from sot_executor.backends.native.training.elementwise import soft_step
-from sot_executor.backends.native.training.registry import Gradients, as_spelt, derives, pulled_back
 from sot_kernels import Value, ops
 
 as_spelt("label_smooth")

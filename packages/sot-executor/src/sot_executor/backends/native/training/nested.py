@@ -9,9 +9,9 @@ from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import hint
-from sot_executor.ops import engine
 from sot_executor.ops.gradients import GRAD
 from sot_executor.ops.table import RULES
+from sot_executor.paddle_abi import engine
 from sot_kernels.autodiff import history
 
 # The ops whose derivatives have been compared with Paddle's beyond the first.

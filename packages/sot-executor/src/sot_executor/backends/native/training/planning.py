@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sot_executor.backends import bridge
 from sot_executor.backends.native.regions import GRAD_MODE, Region, partition
 from sot_executor.backends.native.training import faults, nested
 from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.backends.native.training.whole_step import StepBuilder
 from sot_executor.graph import FunctionGraph, Node
 from sot_executor.ops.gradients import GRAD
+from sot_executor.paddle_abi import bridge
 
 # Rough prices in microseconds.
 _FOR_A_PIECE, _FOR_A_SOURCE = 35, 3

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from sot_executor.backends import bridge
 from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.regions import Region, Uses
-from sot_executor.backends.native.rules.registry import need
+from sot_executor.backends.native.rules.context import need
 from sot_executor.backends.native.training.builder import TrainingBuilder
 from sot_executor.graph import Node, Var
 from sot_executor.ops.gradients import BACKWARD, CLEAR
+from sot_executor.paddle_abi import bridge
 from sot_kernels import Size, Value, ops
 from sot_kernels.autodiff import Step, backpropagate, history, record
 

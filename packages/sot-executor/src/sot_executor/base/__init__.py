@@ -1,0 +1,1 @@
+"""What every other layer needs: errors, reasons, locations, options, and what differs between Pythons."""

@@ -1,0 +1,60 @@
+"""The caches of `functools`. A hit in one is a read, and a miss is a break: only its C code can make an entry."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from sot_executor.base import cpython, reasons
+from sot_executor.capture.polyfills import protocols
+from sot_executor.capture.trace import fields, mappings
+from sot_executor.capture.trace.atoms import is_literal
+from sot_executor.capture.trace.folding import source_for
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value, const
+from sot_executor.capture.vm.calls import Keywords, apply, enter, opaque
+from sot_executor.capture.vm.registry import Result, callers, models, substitutes
+from sot_guards import MISSING, Call, Constant, Source
+
+_WRAPPER = type(functools.cache(len))
+
+
+@callers(_WRAPPER)
+def call_cached(t: Trace, wrapper: Value, args: list[Value], kwargs: Keywords) -> Value:
+    values, names = (*args, *kwargs.values()), tuple(kwargs)
+    sources = [wrapper.source, Constant(names), *(_source_of_key(t, wrapper, value) for value in values)]
+    now = cpython.cached_result(wrapper.obj, names, *(value.obj for value in values))
+    result = t.track(Call(cpython.cached_result, tuple(sources)), now)
+    if t.is_(result, MISSING):
+        raise reasons.OPAQUE_OBJECT(what="a miss in an `lru_cache`")
+    t.effect(_call, wrapper, const(names), *values)  # it counts the hit, and renews the entry
+    return result
+
+
+def _source_of_key(t: Trace, wrapper: Value, key: Value) -> Source:
+    if is_literal(key.obj):
+        return source_for(t, key)
+    if key.is_fresh or type(mappings.token(t, key)) is not mappings.Identity:
+        raise opaque(wrapper.obj)
+    return key.source
+
+
+def _call(function: Any, names: tuple[str, ...], *values: Any) -> Any:
+    positional = len(values) - len(names)
+    return function(*values[:positional], **dict(zip(names, values[positional:], strict=True)))
+
+
+substitutes.add([vars(_WRAPPER)["__get__"]], protocols.bind_as_function)
+
+if sys.version_info < (3, 12):
+
+    @models(functools.cached_property.__get__)
+    def get_without_lock(t: Trace, descriptor: Value, instance: Value, owner: Value, /) -> Result:
+        """As later versions do. Taking its lock would be a break, and so would releasing it."""
+        if t.type_of(descriptor) is functools.cached_property and not cpython.is_instance(instance.obj, type):
+            namespace, own = fields.instance_dict(t, instance), fields.instance_dict(t, descriptor)
+            name = own and mappings.get_named(t, own, "attrname")
+            if namespace and name and t.type_of(name) is str:
+                return apply(t, protocols.get_or_compute, descriptor, instance, name)
+        return enter(t, t.fixed(functools.cached_property.__get__), (descriptor, instance, owner), {})

@@ -1,0 +1,80 @@
+"""Paddle's global state: modes, flags, and facts about the build, the devices and the other processes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.distributed.communication import group
+
+from sot_executor.capture.models.scalars import pure
+from sot_executor.capture.trace.folding import fold, freeze
+from sot_executor.capture.trace.sequences import new_tuple
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value, const
+from sot_executor.capture.vm.calls import opaque
+from sot_executor.capture.vm.registry import Model, models
+from sot_executor.ops import modes
+
+_TRACER = vars(core.Tracer)
+_FLAGS = core.globals()
+_FLAG_METHODS = vars(type(_FLAGS))
+_read_flag = _FLAGS.__getitem__
+
+
+def _getter(mode: modes.Mode) -> Model:
+    return lambda t, /, *tracer: const(modes.read(t, mode))
+
+
+def _setter(mode: modes.Mode) -> Model:
+    return lambda t, /, *args: modes.write(t, mode, freeze(t, args[-1]))
+
+
+models.add([core._has_grad, _TRACER["_has_grad"].fget], _getter(modes.GRAD))
+models.add([core._set_has_grad, _TRACER["_has_grad"].fset], _setter(modes.GRAD))
+for _name, _mode in modes.AMP_ATTRIBUTES.items():
+    models.add([_TRACER[_name].fget], _getter(_mode))
+    models.add([_TRACER[_name].fset], _setter(_mode))
+
+
+@models(_TRACER["_get_amp_op_list"].__func__)
+def get_amp_lists(t: Trace, tracer: Value, /) -> Value:
+    return new_tuple(t, [fold(t, set, (const(names),)) for names in modes.read(t, modes.AMP_LISTS)])
+
+
+@models(_TRACER["_set_amp_op_list"].__func__)
+def set_amp_lists(t: Trace, tracer: Value, allowed: Value, blocked: Value, /) -> Value:
+    return modes.write(t, modes.AMP_LISTS, tuple(tuple(sorted(freeze(t, names))) for names in (allowed, blocked)))
+
+
+def _query(function: Any) -> Model:
+    return lambda t, /, *args: t.query(function, *args)
+
+
+models.add_missing([_TRACER["_expected_place"].fget, vars(core.pir.Program)["random_seed"].fget], _query)
+models.add_missing(
+    [member for name, member in vars(core).items() if name.startswith("is_compiled_with_")]
+    + [core.get_all_custom_device_type],
+    pure,
+)
+_DEVICE_QUERIES = """
+    get_all_device_type get_available_device get_available_custom_device get_cuda_device_count get_xpu_device_count
+    get_custom_device_count is_float16_supported is_bfloat16_supported supports_bfloat16 cudnn_version
+    """
+models.add_missing([vars(core)[name] for name in _DEVICE_QUERIES.split() if name in vars(core)], pure)
+models.add_missing([group.is_initialized, group._get_global_group], _query)
+
+
+@models(_FLAG_METHODS["__getitem__"].__func__)
+def read_flag(t: Trace, registry: Value, name: Value, /) -> Value:
+    if freeze(t, name) not in _FLAGS:
+        raise opaque(paddle.get_flags)
+    return t.query(_read_flag, name)
+
+
+def _fact_about_flag(method: Any) -> Model:
+    return lambda t, registry, name, /: const(t.run(method, (const(_FLAGS), const(freeze(t, name)))))
+
+
+models.add_missing([_FLAG_METHODS[name].__func__ for name in ("is_public", "__contains__")], _fact_about_flag)

@@ -1,0 +1,1 @@
+"""How the call of an op becomes a node of the graph."""

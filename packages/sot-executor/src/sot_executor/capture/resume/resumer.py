@@ -1,0 +1,237 @@
+"""The trampoline's Python half: one step in the interpreter, then on to the next translation."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from sot_executor.base.cpython import reraise, set_handled_exception, traceback_of
+from sot_executor.capture.bytecode.program import Literal, Op
+from sot_executor.capture.polyfills.opcodes import leaving_generator
+from sot_executor.capture.resume.frame import NULL, Frame, Layout, flatten, unflatten
+from sot_executor.capture.resume.real_frames import Action, StandIns, add_traceback, beneath, rest_of
+from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation
+
+INTERRUPT = "interrupt"  # in a table's history: what the first op is to raise
+
+# Together within what a dispatcher makes sure of before it runs an entry.
+_FRAMES_THAT_ALWAYS_FIT, _FRAMES_FOR_A_STEP = 8, 20
+
+# Whatever a translation was given lives until it returns. Steps are taken from here, after it has.
+_untranslated = OpcodeExecutorCache(lambda _: Translation((), None))
+
+
+@dataclass(frozen=True, slots=True)
+class Resumer:
+    """Continues the calls of one translated function. Each place to resume has a cache of its own."""
+
+    cache: OpcodeExecutorCache
+    table: Table
+    options: object
+
+    def dispatcher(self, layouts: tuple[Layout, ...]) -> Dispatcher:
+        return self.cache.dispatcher(Continuation(self, layouts), self.table.child(layouts), self.options)
+
+    def run(self, frames: list[Frame[Any]], keep: int, action: Action | None = None) -> Any:
+        """Interpret until only `keep` frames are left, and hand those back to the translator.
+
+        `action` is the call that the innermost frame is waiting for, if it is waiting.
+        """
+        while action or len(frames) > keep:
+            action = action or _next_action(frames)
+            first = _first_that_fits(len(frames))
+            call = beneath(frames[first:], action)
+            result, failed = _attempt(call, [frame for frame in frames if frame.running])
+            action = call = None  # type: ignore[assignment]
+            if failed:
+                _drop_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames[first:]))
+                _unwind(frames, result.pop())
+            elif frames:
+                frames[-1].stack.append(result.pop())
+            else:
+                return result.pop()
+        layouts, values = flatten(frames)
+        return TailCall(self.dispatcher(layouts), tuple(values))
+
+    def run_later(self, frames: list[Frame[Any]], keep: int, action: Action | None = None) -> TailCall:
+        """As `run`, once the caller has let go of all that the frames do not hold."""
+        return TailCall(_RUN, (self, frames, keep, action))
+
+    def throw(self, frames: list[Frame[Any]], keep: int, error: BaseException) -> Callable[[], Any]:
+        """Raise `error` in the innermost frame. The rest is left to the result, to call outside any handler."""
+        _unwind(frames, error)
+        return functools.partial(self.run, frames, keep)
+
+
+_RUN = _untranslated.dispatcher(Resumer.run, _untranslated.new_table("steps"), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """The target of a dispatcher that resumes. Untranslated, it interprets the innermost frame."""
+
+    resumer: Resumer
+    layouts: tuple[Layout, ...]
+
+    @property
+    def count(self) -> int:
+        """How many values it is called with."""
+        return len(flatten(unflatten(self.layouts, itertools.repeat(None)))[1])
+
+    def __call__(self, *values: object) -> Any:
+        return self.resumer.run_later(unflatten(self.layouts, values), len(self.layouts) - 1)
+
+    def interrupted(self, error: BaseException, values: tuple[object, ...]) -> TailCall:
+        """A hit's graph has been cut short. Translate up to its first op, and let that raise `error` in the frames."""
+        cache, table = self.resumer.cache, self.resumer.cache.new_table(self.resumer.table.name)
+        table.history[INTERRUPT] = error
+        return TailCall(cache.dispatcher(self, table, self.resumer.options), values)
+
+
+class Exit:
+    """How a translation ends when the call is not over. It serves the first run and every hit."""
+
+    def __init__(self, resumer: Resumer, layouts: tuple[Layout, ...], keep: int) -> None:
+        self.resumer, self.layouts, self.keep = resumer, layouts, keep
+
+    @functools.cached_property
+    def _here(self) -> Any:
+        return self.resumer.dispatcher(self.layouts)
+
+    @functools.cached_property
+    def _stand_ins(self) -> StandIns:
+        return StandIns(self.layouts)
+
+    @functools.cached_property
+    def after_step(self) -> Any:
+        *outer, inner = self.layouts
+        return self.resumer.dispatcher((*outer, inner._replace(stack=(*inner.stack, True))))
+
+    def go_on(self, values: tuple[Any, ...]) -> Any:
+        if self.keep == len(self.layouts):
+            return TailCall(self._here, values)
+        return self.resumer.run_later(unflatten(self.layouts, values), self.keep)
+
+    def step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        action = functools.partial(function, *args, **kwargs)
+        if self.keep == len(self.layouts) and not _first_that_fits(self.keep):
+            return TailCall(_STEP_IN_PLACE, (self, values, action))
+        return self.resumer.run_later(unflatten(self.layouts, values), self.keep, action)
+
+    def step_in_place(self, values: tuple[Any, ...], action: Action) -> Any:
+        """All the frames go on in a translation, so they can stay flat unless the step fails."""
+        result, failed = _attempt(self._stand_ins.above(action, values), [])
+        if not failed:
+            return TailCall(self.after_step, (*values, result.pop()))
+        _drop_entries(result[0], 1 + len(self._stand_ins))
+        return self.resumer.throw(unflatten(self.layouts, values), self.keep, result.pop())()
+
+    def blind_step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A step that never looks at its callers, and so needs no stand-ins unless it fails."""
+        try:
+            return TailCall(self.after_step, (*values, function(*args, **kwargs)))
+        except BaseException as error:
+            _drop_entries(error, 1)
+            rest = self.resumer.throw(unflatten(self.layouts, values), self.keep, error)
+        return rest()
+
+
+_STEP_IN_PLACE = _untranslated.dispatcher(Exit.step_in_place, _untranslated.new_table("steps"), None)
+
+
+def _first_that_fits(count: int) -> int:
+    """Translated frames do not count towards the recursion limit, so there may be no room for all their stand-ins."""
+    if count <= _FRAMES_THAT_ALWAYS_FIT:
+        return 0
+    return min(count + _FRAMES_FOR_A_STEP - _room_for(count + _FRAMES_FOR_A_STEP), count)
+
+
+def _room_for(frames: int) -> int:
+    try:
+        return frames and 1 + _room_for(frames - 1)
+    except RecursionError:
+        return 0
+
+
+def _attempt(call: Action, generators: list[Frame[Any]]) -> tuple[list[Any], bool]:
+    """The result or the error, in a list so that it can be handed on and not kept; and whether it is an error."""
+    if generators:
+        [outcome] = _inside(call, *generators)
+        return outcome
+    try:
+        return [call()], False
+    except BaseException as error:
+        return [error], True
+
+
+def _inside(call: Action, generator: Frame[Any], *inner: Frame[Any]) -> Iterator[tuple[list[Any], bool]]:
+    """A generator has its own place for the exception being handled. This one lends its place to `generator`."""
+    assert generator.running is not None
+    inherited = sys.exception()
+    set_handled_exception(generator.running.handled)
+    outcome = _attempt(call, list(inner))
+    handled = sys.exception()
+    if handled is inherited and handled is not generator.running.handled:
+        handled = None
+    generator.running = generator.running._replace(handled=handled)
+    yield outcome
+
+
+def _drop_entries(error: BaseException, count: int) -> None:
+    traceback = traceback_of(error)
+    for _ in range(count):
+        traceback = traceback and traceback.tb_next
+    BaseException.with_traceback(error, traceback)
+
+
+def _unwind(frames: list[Frame[Any]], error: BaseException) -> None:
+    """Pop frames until one catches `error`; raise it if none does."""
+    try:
+        while frames:
+            frame = frames[-1]
+            add_traceback(error, frame)
+            if frame.catch(error, int):
+                return
+            if frames.pop().running:
+                frame.running.shell.close()  # type: ignore[union-attr]
+                error = leaving_generator(error)
+        reraise(error)
+    finally:
+        del error
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _next_action(frames: list[Frame[Any]]) -> Action:
+    """Finish the instruction that is under way, up to a call; or pop the frame, and give its rest."""
+    frame = frames[-1]
+    stack = frame.stack
+    while not (instr := frame.program.instrs[frame.pc]).first:
+        frame.pc += 1
+        match instr.op:
+            case Op.APPLY:
+                function, operands, pops = instr.arg
+                args = [operand.value if isinstance(operand, Literal) else stack[-operand] for operand in operands]
+                frame.pop_many(pops)
+                return functools.partial(function, *args)
+            case Op.RAISE:
+                return functools.partial(_raise, stack.pop())
+            case Op.BRANCH:
+                frame.branch(instr.arg, stack[-1] is instr.arg.marker)
+            case Op.SPREAD:
+                stack.extend(reversed(stack.pop()))
+            case Op.SWAP:
+                frame.swap(instr.arg)
+            case Op.NULL:
+                stack.append(NULL)
+            case Op.POP:
+                stack.pop()
+            case _:
+                raise AssertionError(f"{instr.op.name} cannot follow a call within one instruction")
+    return rest_of(frames.pop())

@@ -1,0 +1,35 @@
+"""Atoms: objects that are nothing but their value, so that guards compare them by equality."""
+
+from __future__ import annotations
+
+import re
+from types import CodeType, EllipsisType, NoneType, NotImplementedType
+
+import numpy as np
+from paddle.base import core
+
+from sot_executor.base.cpython import Types
+
+_NUMPY_CODES = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+
+SINGLETONS = Types(NoneType, bool, EllipsisType, NotImplementedType)
+BUILTIN_ATOMS = SINGLETONS | (int, float, complex, str, bytes, range, CodeType, re.Pattern, re.Match)
+NUMPY_SCALARS = Types(*(np.dtype(code).type for code in _NUMPY_CODES))
+NUMPY_ATOMS = NUMPY_SCALARS | (type(np.dtype(scalar)) for scalar in NUMPY_SCALARS | [np.object_])
+LIMITS = Types(np.finfo, np.iinfo, core.finfo, core.iinfo)
+PLACES = Types(core.Place, *core.Place.__subclasses__())
+PADDLE_ATOMS = PLACES | (core.DataType, core.VarDesc.VarType, core.AmpLevel)
+ATOMS = BUILTIN_ATOMS | NUMPY_ATOMS | PADDLE_ATOMS | LIMITS
+
+_ATOM_IDS = frozenset(map(id, ATOMS))
+
+
+def is_atom_type(cls: type) -> bool:
+    return id(cls) in _ATOM_IDS
+
+
+def is_literal(obj: object) -> bool:
+    """Whether `obj` is an atom, or is immutable and made of atoms."""
+    if type(obj) is tuple or type(obj) is frozenset:
+        return all(map(is_literal, obj))
+    return is_atom_type(type(obj))

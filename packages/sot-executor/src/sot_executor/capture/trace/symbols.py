@@ -1,0 +1,281 @@
+"""Sizes, numbers and strings that vary from call to call, and what has been assumed about them.
+
+A varying value is an expression over sources, which the guard machine evaluates on each hit. Ints
+are kept as polynomials too, so that most questions about sizes are settled without a guard.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sot_executor.capture.trace.atoms import NUMPY_SCALARS
+from sot_executor.capture.trace.value import Value, const
+from sot_executor.graph import Poly, Size, Symbol
+from sot_executor.graph.sizes import exact_quotient, hint, split_multiples, terms_of
+from sot_guards import Call, Constant, Dimension, Equals, Guard, Is, Source, TypeIs
+
+MAX_DEPTH = 50  # of one expression; a value that was computed in more steps is specialised
+_MAX_TERMS = 8
+_MAX_DEGREE = 6
+VARIES = object()  # in a history, for what has been seen with two values
+_UNBOUNDED = (-math.inf, math.inf)
+_MAY_VARY = NUMPY_SCALARS | (int, float, str)
+
+
+@dataclass(frozen=True, slots=True)
+class Varying:
+    """The `parts` of a float, string or NumPy scalar that varies. Those of an int are a `Poly`."""
+
+    depth: int = 0
+
+
+class Symbols:
+    def __init__(self, assume: Callable[[Guard], None], history: dict[Any, Any], dynamic: bool | None) -> None:
+        self._assume = assume
+        self._history = history
+        self._dynamic = dynamic
+        self.sources: dict[Symbol, Source] = {}
+        self._by_source: dict[Source, Symbol] = {}
+        self._depths: dict[Symbol, int] = {}
+        self._bounds: dict[Symbol, tuple[float, float]] = {}
+        self._solved: dict[Symbol, Size] = {}
+
+    # What varies
+
+    def has_varied(self, key: object, now: object) -> bool:
+        """Note what this call has at `key`, and say whether to treat it as symbolic."""
+        if self._dynamic is not None:
+            return self._dynamic
+        before = self._history.setdefault(key, now)
+        if before is VARIES or (type(before) is type(now) and before != now and now == now):
+            self._history[key] = VARIES
+            return True
+        self._history[key] = now
+        return False
+
+    def is_foretold(self, key: object) -> bool:
+        """Whether an earlier translation has said that what is at `key` will vary."""
+        return self._dynamic is None and self._history.get(key) is VARIES
+
+    def note_first(self, source: Source, obj: object) -> None:
+        """A number that this call has put where there was none. If the next finds another, it is a counter."""
+        if type(obj) in (int, float):
+            self._history.setdefault(source, obj)
+
+    def expect_to_vary(self, value: Value) -> None:
+        if isinstance(value.origin, Source):
+            self._history[value.origin] = VARIES
+
+    def varies(self, value: Value) -> bool:
+        """Whether `value` is symbolic. The first time, this decides it."""
+        cls = type(value.obj)
+        if value.known or value.is_fresh or cls not in _MAY_VARY:
+            return False
+        if value.parts is None:
+            if not self.has_varied(value.source, value.obj) or (cls is str and self._dynamic):
+                return False
+            self._assume(TypeIs(value.source, cls))
+            self.let_vary(value)
+        return True
+
+    def let_vary(self, value: Value, depth: int = 0) -> None:
+        """For a number or a string whose type has been guarded."""
+        value.typed = True
+        value.parts = Poly.of(self.symbol(value.source, value.obj)) if type(value.obj) is int else Varying(depth)
+
+    def symbol(self, source: Source, now: float, least: float = -math.inf, depth: int = 0) -> Symbol:
+        if source not in self._by_source:
+            symbol = self._by_source[source] = Symbol(f"s{len(self.sources)}", now)
+            self.sources[symbol], self._depths[symbol] = source, depth
+            self._bounds[symbol] = (least, math.inf)
+        return self._by_source[source]
+
+    # Between values, sizes and sources
+
+    def size_of(self, value: Value) -> Size:
+        """An int value as a size: a polynomial if it varies, and otherwise a guarded constant."""
+        if self.varies(value):
+            return self.simplify(value.parts)
+        if not value.known:
+            self.specialise(value)
+        return int(value.obj)
+
+    def value_of(self, size: Size) -> Value:
+        size = self.simplify(size)
+        if isinstance(size, int):
+            return const(size)
+        if len(size.terms) > _MAX_TERMS or len(size.terms[0][0]) > _MAX_DEGREE:
+            return self.derived(self.source_of_size(size), hint(size), 1 + self.depth_of_size(size))
+        return Value(hint(size), size, size)
+
+    def source_of(self, value: Value) -> Source:
+        origin = value.origin
+        if isinstance(origin, Poly):
+            return self.source_of_size(origin)
+        return Constant(value.obj) if value.known and type(value.obj) in (int, float, str) else value.source
+
+    def source_of_size(self, size: Size) -> Source:
+        def combine(function: Callable[..., Any], sources: Sequence[Source]) -> Source:
+            return functools.reduce(lambda left, right: Call(function, (left, right)), sources)
+
+        def term(monomial: tuple[Symbol, ...], coefficient: int) -> Source:
+            scale = [] if coefficient == 1 and monomial else [Constant(coefficient)]
+            return combine(operator.mul, [*(self.sources[symbol] for symbol in monomial), *scale])
+
+        return combine(operator.add, [term(*pair) for pair in terms_of(self.simplify(size))])
+
+    def depth_of(self, value: Value) -> int:
+        parts = value.parts
+        return self.depth_of_size(parts) if isinstance(parts, Poly) else getattr(parts, "depth", 0)
+
+    def depth_of_size(self, size: Size) -> int:
+        return max((self._depths[s] for monomial, _ in terms_of(size) for s in monomial), default=0)
+
+    def derived(self, source: Source, obj: float | str, depth: int, least: float = -math.inf) -> Value:
+        """The result of a pure function of varying values. The guard also shows that it does not raise."""
+        if isinstance(obj, bool):
+            self._assume(Is(source, obj))
+            return const(obj)
+        self._assume(TypeIs(source, type(obj)))
+        parts = Poly.of(self.symbol(source, obj, least, depth)) if isinstance(obj, int) else Varying(depth)
+        value = Value(obj, source, parts)
+        value.typed = True
+        return value
+
+    # Arithmetic that polynomials lack
+
+    def apply(self, function: Callable[..., int], *sizes: Size, least: float = -math.inf) -> Size:
+        sizes = tuple(map(self.simplify, sizes))
+        now, depth = function(*map(hint, sizes)), 1 + max(map(self.depth_of_size, sizes))
+        if depth > MAX_DEPTH or all(isinstance(size, int) for size in sizes):
+            return function(*map(self.static, sizes))
+        source = Call(function, tuple(map(self.source_of_size, sizes)))
+        return self.simplify(self.derived(source, now, depth, least).parts)
+
+    def floordiv(self, dividend: Size, divisor: Size) -> Size:
+        dividend, divisor = self.simplify(dividend), self.simplify(divisor)
+        positive = self._range(divisor)[0] > 0
+        quotient = exact_quotient(dividend, divisor) if positive else None
+        if quotient is not None:
+            return quotient
+        if positive and isinstance(divisor, int):
+            whole, dividend = split_multiples(dividend, divisor)
+            if isinstance(whole, Poly):
+                return whole + self.floordiv(dividend, divisor)
+            dividend += whole * divisor
+        least = 0 if positive and self._range(dividend)[0] >= 0 else -math.inf
+        return self.apply(operator.floordiv, dividend, divisor, least=least)
+
+    def mod(self, dividend: Size, divisor: Size) -> Size:
+        dividend, divisor = self.simplify(dividend), self.simplify(divisor)
+        positive = self._range(divisor)[0] > 0
+        if positive and exact_quotient(dividend, divisor) is not None:
+            return 0
+        return self.apply(operator.mod, dividend, divisor, least=0 if positive else -math.inf)
+
+    # Questions, whose answers are guarded
+
+    def simplify(self, size: Size) -> Size:
+        while isinstance(size, Poly) and any(symbol in self._solved for symbol in size.symbols()):
+            size = size.substitute(self._solved)
+        return size
+
+    def equal(self, left: Size, right: Size) -> bool:
+        difference = self.simplify(left - right)
+        low, high = self._range(difference)
+        if isinstance(difference, int) or low > 0 or high < 0:
+            return difference == 0
+        if hint(difference) != 0:
+            if low == 0 or high == 0:
+                self.less(0, difference if low == 0 else -difference)
+            else:
+                self._assume(Is(Call(operator.eq, (self.source_of_size(left), self.source_of_size(right))), False))
+            return False
+        if isinstance(right := self.simplify(right), int):
+            self._assume(Equals(self.source_of_size(left), right))
+        else:
+            self._assume(Is(Call(operator.eq, (self.source_of_size(left), self.source_of_size(right))), True))
+        self._solve(difference)
+        return True
+
+    def less(self, left: Size, right: Size) -> bool:
+        difference = self.simplify(left - right)
+        answer, (low, high) = hint(difference) < 0, self._range(difference)
+        if isinstance(difference, Poly) and low < 0 <= high:
+            self._assume(Is(Call(operator.lt, (self.source_of_size(left), self.source_of_size(right))), answer))
+            self._narrow(-difference - 1 if answer else difference)
+        return answer
+
+    def static(self, size: Size) -> int:
+        """The size as an int, which every later call must have too."""
+        size = self.simplify(size)
+        if isinstance(size, Poly):
+            for symbol in size.symbols():
+                self.equal(Poly.of(symbol), int(symbol.hint))
+        return hint(size)
+
+    def setting(self, size: Size) -> Size:
+        """For what kernels need as a constant: it is static if only `dynamic=True` has made it symbolic."""
+        size = self.simplify(size)
+        sources = [self.sources[symbol] for symbol in size.symbols()] if isinstance(size, Poly) else []
+        is_plain = self._dynamic and not any(isinstance(source, (Dimension, Call)) for source in sources)
+        return self.static(size) if is_plain else size
+
+    def fix_float(self, symbol: Symbol) -> None:
+        self._assume(Equals(self.sources[symbol], symbol.hint))
+
+    def specialise(self, value: Value) -> None:
+        if isinstance(value.parts, Poly):
+            self.equal(value.parts, value.obj)
+        else:
+            self._assume(Equals(value.source, value.obj))
+        value.typed = value.known = True
+
+    def _range(self, size: Size) -> tuple[float, float]:
+        low: float = 0
+        high: float = 0
+        for monomial, coefficient in terms_of(size):
+            bounds = [self._bounds[symbol] for symbol in monomial]
+            if len(bounds) > 1:
+                natural = all(least >= 0 for least, _ in bounds)
+                bounds = [(math.prod(least for least, _ in bounds), math.inf) if natural else _UNBOUNDED]
+            ends = [_scaled(end, coefficient) for end in (bounds[0] if bounds else (1, 1))]
+            low, high = _plus(low, min(ends)), _plus(high, max(ends))
+        return low, high
+
+    def _solve(self, zero: Poly) -> None:
+        """Learn from `zero == 0`, by writing its newest symbol in terms of the others."""
+        symbol = max(zero.symbols(), key=lambda symbol: symbol.serial)
+        terms = [(monomial, c) for monomial, c in zero.terms if symbol in monomial]
+        if len(terms) == 1 and terms[0][0] == (symbol,):
+            coefficient = terms[0][1]
+            solution = exact_quotient(Poly.of(symbol) * coefficient - zero, coefficient)
+            if solution is not None:
+                self._solved[symbol] = solution
+
+    def _narrow(self, natural: Size) -> None:
+        """Learn from `natural >= 0`, if it is linear in one symbol."""
+        (monomial, scale), *rest = terms_of(natural)
+        if len(monomial) != 1 or any(others for others, _ in rest):
+            return
+        offset, (low, high) = rest[0][1] if rest else 0, self._bounds[monomial[0]]
+        low, high = (max(low, -(offset // scale)), high) if scale > 0 else (low, min(high, offset // -scale))
+        self._bounds[monomial[0]] = (low, high)
+        if low == high:
+            self._solved[monomial[0]] = int(low)
+
+
+# Python ints may be too large for a float, so infinities are kept out of the arithmetic.
+
+
+def _scaled(end: float, coefficient: int) -> float:
+    return (end if coefficient > 0 else -end) if isinstance(end, float) else end * coefficient
+
+
+def _plus(left: float, right: float) -> float:
+    return left if isinstance(left, float) else right if isinstance(right, float) else left + right

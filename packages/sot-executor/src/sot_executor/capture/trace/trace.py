@@ -1,0 +1,294 @@
+"""`Trace`: reading and guarding are one act here, and so are doing and recording."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from sot_env import Settings
+from sot_executor.base import cpython, reasons
+from sot_executor.base.errors import let_interrupt_pass
+from sot_executor.base.options import Options
+from sot_executor.capture.resume.frame import NULL, Frame
+from sot_executor.capture.resume.resumer import INTERRUPT, Continuation
+from sot_executor.capture.trace.atoms import SINGLETONS, is_atom_type
+from sot_executor.capture.trace.scratch import Scratch
+from sot_executor.capture.trace.symbols import Symbols
+from sot_executor.capture.trace.tape import Tape
+from sot_executor.capture.trace.value import Statement, TensorRef, Thrown, Value, const
+from sot_executor.graph import Poly
+from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
+
+if TYPE_CHECKING:
+    from sot_executor.capture.vm.generators import GeneratorState
+
+NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
+# Of the guards on one source, a later one of a higher rank implies the earlier and takes its place.
+_RANKS: dict[type, int] = {IsNot: 0, TypeIs: 1, Equals: 2, Is: 2}
+
+
+class Trace:
+    def __init__(self, settings: Settings, options: Options, history: dict[Any, Any]) -> None:
+        self.settings = settings
+        self.options = options
+        self.frames: list[Frame[Value]] = []
+        self.resumed: Continuation | None = None
+        self.interrupt: BaseException | None = history.pop(INTERRUPT, None)
+        self.effects: list[Statement] = []  # changes to what existed before the call
+        self.scratches: list[Scratch] = []
+        self.dynamic = settings.allow_dynamic_shape and options.dynamic
+        self.symbols = Symbols(self.assume, history, self.dynamic)
+        self.tape = Tape()
+        self.outcome: Any = NULL  # the result of what this instruction has done for real, if anything
+        self.class_attributes: dict[tuple[int, str], Value | None] = {}
+        self.class_writes: dict[str, dict[int, Value]] = {}
+        self.new_classes: dict[int, dict[str, Value]] = {}
+        self.generators: weakref.WeakSet[GeneratorState] = weakref.WeakSet()
+        self.suspended_in_handlers: list[GeneratorState] = []
+        self.before_first_edit: Callable[[Value], None] = lambda _: None  # of an object from outside
+        self._guards: list[Guard] = []
+        self._assumed: set[Guard] = set()
+        self._ranked: dict[Source, list[int]] = {}
+        self._ahead: dict[int, Guard] = {}  # by the position of the guard that each goes before
+        self._last: dict[Callable[[Trace], Guard], None] = {}
+        self._by_source: dict[Source, Value] = {}
+        self._by_identity: dict[int, Value] = {}
+        self._edited: dict[int, Value] = {}
+        self._keys: dict[int, Value] = {}
+        self.outer_handled = self.handled = self.track(Call(sys.exception), sys.exception())
+
+    def close(self) -> None:
+        """Let go of every object at once, without waiting for the collector."""
+        for value in self._by_identity.values():
+            value.parts = value.fields = None  # they form cycles, as a function and its globals do
+        vars(self.symbols).clear()
+        vars(self).clear()
+
+    # Assumptions
+
+    def assume(self, guard: Guard) -> None:
+        if guard in self._assumed:
+            return
+        self._assumed.add(guard)
+        if (rank := _RANKS.get(type(guard))) is not None:
+            earlier = self._ranked.setdefault(guard.source, [])  # type: ignore[attr-defined]
+            if earlier and _RANKS[type(self._guards[earlier[0]])] < rank:
+                self._guards[earlier[0]] = guard
+                return
+            earlier.append(len(self._guards))
+        self._guards.append(guard)
+
+    def assume_ahead_of(self, source: Source, guard: Guard) -> None:
+        """For a guard that must be tested before the first one on `source`."""
+        self._ahead[self._ranked[source][0]] = guard
+
+    def assume_last(self, make: Callable[[Trace], Guard]) -> None:
+        """For one guard on many things, which are known only when the trace is over."""
+        self._last[make] = None
+
+    def guards(self) -> list[Guard]:
+        """All that was assumed, and that no change would have been seen through another name."""
+        guards = [*self._guards, *self._no_new_aliases(), *(make(self) for make in self._last)]
+        for position in sorted(self._ahead, reverse=True):
+            guards.insert(position, self._ahead[position])
+        return guards
+
+    def track(self, source: Source, obj: Any) -> Value:
+        """The value at `source`, with nothing yet assumed but which earlier value it is."""
+        value = self._by_source.get(source)
+        if value is None:
+            cls = type(obj)
+            if cls is tuple or is_atom_type(cls):
+                value = Value(obj, source)
+            elif (value := self._by_identity.get(id(obj))) is not None:
+                self.assume(Is(source, obj) if value.known else Same(source, value.source))
+            else:
+                value = self._by_identity[id(obj)] = Value(obj, source)
+            self._by_source[source] = value
+        return value
+
+    def fixed(self, obj: Any) -> Value:
+        """An object, such as a class, that guards or our own code have already determined."""
+        if is_atom_type(type(obj)) or type(obj) is tuple:
+            return const(obj)
+        value = self._by_identity.get(id(obj))
+        if value is None:
+            value = self._by_identity[id(obj)] = Value(obj, _reference(obj))
+            value.typed = value.known = True
+        elif not value.known:
+            self.pin(value)
+        return value
+
+    def adopt_class(self, cls: Value, namespace: dict[str, Value]) -> None:
+        """A class that this call made. It is as certain as one that guards have determined."""
+        cls.known = True
+        self._by_identity[id(cls.obj)] = cls
+        self.new_classes[id(cls.obj)] = namespace
+
+    def type_of(self, value: Value) -> Any:
+        cls = type(value.obj)
+        if not value.typed:
+            if cls in SINGLETONS and cls is not bool:
+                self.pin(value)
+            else:
+                self.assume(TypeIs(value.source, cls))
+            value.typed = True
+        return cls
+
+    def class_of(self, value: Value) -> Value:
+        return self.fixed(self.type_of(value))
+
+    def pin(self, value: Value) -> Any:
+        """The object, which from here on is the same on every call: for an atom, an equal one."""
+        obj = value.obj
+        if value.known:
+            return obj
+        if value.is_fresh:
+            raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(obj))}")
+        cls = type(obj)
+        if is_atom_type(cls) and cls not in SINGLETONS:
+            self.symbols.specialise(value)
+        else:
+            self.assume(Is(value.source, obj))
+            value.origin = _reference(obj)
+        value.typed = value.known = True
+        return obj
+
+    def specialise_literal(self, value: Value) -> Any:
+        """As `pin`, for an atom or a tuple of them, in one guard."""
+        self.assume(Is(value.source, value.obj) if type(value.obj) is bool else Equals(value.source, value.obj))
+        return value.obj
+
+    def pin_identity(self, value: Value) -> None:
+        """For a code object: equal ones may come from different files, and comparing them is slow."""
+        if not value.known:
+            self.assume(Is(value.source, value.obj))
+            value.typed = value.known = True
+
+    def is_(self, value: Value, obj: object) -> bool:
+        """Whether `value` is `obj`, a singleton such as None."""
+        if value.obj is obj:
+            self.pin(value)
+        elif not value.known and (not value.typed or type(value.obj) is type(obj)) and not value.is_fresh:
+            self.assume(IsNot(value.source, obj))
+        return value.obj is obj
+
+    def query(self, function: Callable[..., Any], *args: Value) -> Value:
+        """Ask about something that this call has not changed. Guards ask again on every hit."""
+        if fresh := next((arg for arg in args if arg.is_fresh), None):
+            raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(fresh.obj))}")
+        obj = function(*(arg.obj for arg in args))
+        return self.track(Call(function, tuple(map(self.symbols.source_of, args))), obj)
+
+    def rely_on_identity(self, value: Value) -> None:
+        """Note that `value` has been told from others by its identity, as the key of a dict is."""
+        if not value.is_fresh:
+            self._keys[id(value)] = value
+
+    # Actions
+
+    def run(
+        self, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
+    ) -> Any:
+        """Call C code that runs no user code. If it raises, so does the translated program."""
+        try:
+            return function(*[arg.obj for arg in args], **{name: arg.obj for name, arg in kwargs.items()})
+        except (MemoryError, RecursionError) as error:  # guards cannot tell whether a later call will have room
+            raise reasons.OPAQUE_OBJECT(what=f"a call that raises {type(error).__name__}") from None
+        except Exception as error:
+            let_interrupt_pass(error)
+            caught = error
+        for arg in args:
+            if isinstance(arg.parts, Poly):  # what the error says about it is read as a constant
+                self.pin(arg)
+        thrown = Value(_as_new(caught), self.statement(_error_of, [const(function), *args], kwargs))
+        raise Thrown(thrown)
+
+    def fail(self, function: Callable[..., Any], *args: Value, **kwargs: Value) -> NoReturn:
+        """Make a call that is known to fail, for the sake of CPython's own error."""
+        self.run(function, args, kwargs)
+        raise AssertionError(f"{function!r} was expected to fail")
+
+    def statement(
+        self, function: Callable[..., Any], args: Iterable[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
+    ) -> Statement:
+        origins = tuple([arg.origin for arg in args])
+        return Statement(function, origins, {name: arg.origin for name, arg in kwargs.items()})
+
+    def make(self, function: Callable[..., Any], *args: Value, parts: Any = None) -> Value:
+        """A new object, which a hit makes again only if it outlives the call."""
+        return Value(self.run(function, args), self.statement(function, args), parts)
+
+    def member(self, owner: Value, obj: Any, function: Callable[..., Any], *args: Value) -> Value:
+        """A mutable part of a new object: a change to the part is a change to the whole."""
+        statement = self.statement(function, (owner, *args))
+        statement.edits = self._edits_of(owner)
+        return Value(obj, statement)
+
+    def edit(self, target: Value, function: Callable[..., Any], *args: Value) -> Any:
+        """Make a call that changes `target`, now and on every hit where that can be seen."""
+        if not (target.is_fresh or self.is_edited(target)):
+            self.before_first_edit(target)
+        self.outcome = result = self.run(function, args)
+        self._edits_of(target).append(self.statement(function, args))
+        return result
+
+    def effect(self, function: Callable[..., Any], *args: Value) -> None:
+        """Make a call now, and on every hit."""
+        self.outcome = self.run(function, args)
+        self.effects.append(self.statement(function, args))
+
+    def note_edit(self, target: Value) -> None:
+        self._edited[id(target)] = target
+
+    def is_edited(self, target: Value) -> bool:
+        return id(target) in self._edited
+
+    def _edits_of(self, target: Value) -> list[Statement]:
+        origin = target.origin
+        if isinstance(origin, (Statement, TensorRef)):
+            return origin.edits
+        if not target.known or target.parts is not None:
+            self.note_edit(target)
+        return self.effects
+
+    def _no_new_aliases(self) -> Iterator[Guard]:
+        if len(self._keys) > 1 and not all(key.known for key in self._keys.values()):
+            yield Distinct(tuple(key.source for key in self._keys.values()), ())
+        edited: defaultdict[int, list[Source]] = defaultdict(list)
+        for value in self._edited.values():
+            edited[id(type(value.obj))].append(value.source)
+        others: defaultdict[int, list[Source]] = defaultdict(list)
+        for value in self._by_identity.values():
+            was_read = value.parts is not None or value.fields is not None
+            if was_read and not value.is_fresh and id(type(value.obj)) in edited and not self.is_edited(value):
+                others[id(type(value.obj))].append(value.source)
+        for kind, sources in edited.items():
+            if len(sources) + len(others[kind]) > 1:
+                yield Distinct(tuple(sources), tuple(others[kind]))
+
+
+def _reference(obj: Any) -> Source:
+    """A source for `obj` that does not keep it alive, where that is possible and could matter."""
+    permanent = cpython.is_instance(obj, type) and not cpython.is_heap_type(obj)
+    return Constant(obj) if permanent or not cpython.weak_offset_of(type(obj)) else Weak(obj)
+
+
+def _error_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BaseException:
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        caught = [error]
+    else:
+        raise AssertionError(f"{function!r} was expected to fail")
+    return _as_new(caught.pop())
+
+
+def _as_new(error: BaseException) -> BaseException:
+    """Without what it got from being raised here, and not in the program."""
+    cpython.rechain(error, sys.exception(), None)
+    return error.with_traceback(None)

@@ -1,0 +1,96 @@
+"""Objects from outside that the program drops. A graph ends there, so that what follows sees their finalisers' work."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import sys
+import weakref
+from types import FunctionType, GeneratorType
+from typing import TypeAlias
+
+from sot_executor.base import cpython
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value
+from sot_executor.capture.vm.libraries import module_of
+
+Chain: TypeAlias = tuple[object, ...]  # each holds the next
+
+_SEARCH_LIMIT = 100  # objects beneath each value
+_callback_of = vars(weakref.ref)["__callback__"].__get__
+
+
+class Mortals:
+    """The objects that run code when they die, each with the way to it from a frame or from a changed container."""
+
+    def __init__(self, t: Trace) -> None:
+        self._t, self._effects = t, 0
+        self.chains: list[tuple[Value | None, Chain]] = [
+            (value, chain)
+            for frame in t.frames
+            for value in dict.fromkeys([*frame.slots, *frame.stack])
+            if isinstance(value, Value)
+            for chain in _leading_to_mortals([(value.obj,)])
+        ]
+
+    def watch(self, container: Value) -> None:
+        """It is about to be changed. What it holds may have been read, so counting references would tell nothing."""
+        self.chains += [
+            (None, chain) for chain in _leading_to_mortals([(container.obj, part) for part in _nearest(container.obj)])
+        ]
+
+    def any_dropped(self) -> bool:
+        t = self._t
+        changed, self._effects = len(t.effects) > self._effects, len(t.effects)
+        return not all(
+            (value is None or is_held(t, value)) and (not changed or all(map(_refers_to, chain, chain[1:])))
+            for value, chain in self.chains
+        )
+
+
+def is_held(t: Trace, value: Value) -> bool:
+    return any(value in frame.slots or value in frame.stack for frame in t.frames)
+
+
+def _leading_to_mortals(chains: list[Chain]) -> list[Chain]:
+    """These, and their extensions to the objects that have no other owner, nearest first."""
+    for chain in chains:
+        parts = [*_nearest(chain[-1]), object()]  # the last has no owner, for comparison
+        *counts, unowned = map(sys.getrefcount, parts)
+        chains += [(*chain, part) for part, count in zip(parts, counts, strict=False) if count == unowned + 1]
+        if len(chains) >= _SEARCH_LIMIT:
+            break
+    return [chain for chain in chains if _runs_code_at_death(chain[-1])]
+
+
+def _parts_of(obj: object) -> list[object]:
+    if type(obj) is dict:
+        return list(obj.values())  # on 3.13 the collector leaves those of an object's `__dict__` to the object
+    return [] if cpython.is_instance(obj, type) else gc.get_referents(obj)
+
+
+def _nearest(obj: object) -> list[object]:
+    return _parts_of(obj)[:_SEARCH_LIMIT]
+
+
+def _refers_to(owner: object, part: object) -> bool:
+    """An object's attributes move into a dict when something asks for its `__dict__`."""
+    direct = _parts_of(owner)
+    beneath = [each.values() for each in direct if type(each) is dict]
+    return any(each is part for each in itertools.chain(direct, *beneath))
+
+
+def _runs_code_at_death(obj: object) -> bool:
+    if type(obj) is GeneratorType:
+        return obj.gi_suspended
+    if type(cpython.class_attribute(type(obj), "__del__")) is FunctionType:
+        return True
+    references = [] if cpython.is_instance(obj, type) else weakref.getweakrefs(obj)
+    return any(_is_users(_callback_of(each)) for each in references if cpython.is_instance(each, weakref.ref))
+
+
+def _is_users(callback: object) -> bool:
+    """Guards, too, are told when objects die."""
+    function = callback.func if type(callback) is functools.partial else callback
+    return not module_of(function).startswith("sot_") if type(function) is FunctionType else function is not None

@@ -1,0 +1,147 @@
+"""The loop that interprets frames until the call ends, or something stops it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from sot_executor.base import reasons
+from sot_executor.base.errors import asks_for_break
+from sot_executor.base.reasons import Scope, StepFailed, Stop
+from sot_executor.capture.resume.frame import NULL, Frame
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Thrown, Value, const
+from sot_executor.capture.vm import generators, lifetimes, raising
+from sot_executor.capture.vm.calls import call
+from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
+
+MAX_INSTRUCTIONS = 3_000_000
+MAX_OPS = 50_000
+MAX_DEPTH = 200
+_CHECK_EVERY = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    error: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """The frames are ready to go on: with `step`, once it has given its result."""
+
+    stop: Stop
+    step: Invoke | None = None
+    error: BaseException | None = None  # what the step, or the executor, has already raised
+    outcome: Any = NULL  # what the step has already given
+
+
+Ending: TypeAlias = Returned | Raised | Stopped
+
+
+class Machine:
+    def __init__(self, t: Trace, deadline: float) -> None:
+        self.t = t
+        self._deadline = deadline
+        self._count = 0
+        self._mortals = lifetimes.Mortals(t)
+        t.before_first_edit = self._mortals.watch
+        self._call: Invoke | None = None
+        self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
+
+    def run(self, request: Request = None) -> Ending:
+        """Never raises: whatever goes wrong, the frames are left where the interpreter can take over."""
+        pending = [request]  # handed over, so that an exception dies when its handler ends
+        while True:
+            try:
+                try:
+                    return self._interpret(pending.pop())
+                except Thrown as thrown:
+                    error, context = thrown.error, thrown.context
+                raising.begin(self.t, error, context or raising.handled(self.t))
+                pending = [Propagate(error)]
+                del error, context
+            except Stop as stop:
+                return self._stopped(stop.with_traceback(None))
+            except BaseException as error:
+                return self._crashed(error)
+
+    def _interpret(self, request: Request) -> Ending:
+        t, frames = self.t, self.t.frames
+        while True:
+            if request is not None and (ending := self._serve(request)):
+                return ending
+            frame = frames[-1]
+            instr = frame.program.instrs[frame.pc]
+            request = self._call = None
+            if instr.restartable:
+                self._checkpoint, t.outcome = (frame, frame.pc, frame.stack.copy()), NULL
+                self._count += 1
+                if not self._count % _CHECK_EVERY:
+                    self._check_limits()
+                if t.suspended_in_handlers and generators.any_abandoned(t):
+                    raise reasons.ABANDONED_GENERATOR()
+                if self._mortals.chains and instr.first and self._mortals.any_dropped():
+                    raise reasons.FINALISER()
+            frame.pc += 1
+            request = HANDLERS[instr.op](t, frame, instr.arg)
+
+    def _serve(self, request: Invoke | Leave | Propagate) -> Ending | None:
+        t = self.t
+        if isinstance(request, Propagate):
+            uncaught = raising.unwind(t, request.error)
+            return Raised(uncaught) if uncaught else None
+        if isinstance(request, Invoke):
+            self._call = request
+            if len(t.frames) >= MAX_DEPTH:
+                raise reasons.LIMIT(limit=f"{MAX_DEPTH} nested calls")
+            result = call(t, *request)
+            if isinstance(result, Frame):
+                t.frames.append(result)
+                return None
+        else:
+            result = request.value
+        if not t.frames:
+            return Returned(result)
+        t.frames[-1].stack.append(result)
+        return None
+
+    def _check_limits(self) -> None:
+        if self._count > MAX_INSTRUCTIONS:
+            raise reasons.LIMIT(limit=f"{MAX_INSTRUCTIONS:,} instructions")
+        if len(self.t.tape.nodes) > MAX_OPS:
+            raise reasons.LIMIT(limit=f"{MAX_OPS:,} ops")
+        if time.thread_time() > self._deadline:
+            raise reasons.LIMIT(limit="time")
+
+    def _stopped(self, stop: Stop) -> Stopped:
+        if stop.reason.scope is Scope.STEP:
+            if self._call is not None:
+                return Stopped(stop, self._call, stop.error if isinstance(stop, StepFailed) else None)
+            stop = reasons.UNSUPPORTED_CODE(what=f"this instruction: {stop}")
+        self._rewind()
+        return Stopped(stop)
+
+    def _crashed(self, error: BaseException) -> Stopped:
+        t = self.t
+        summary = f"{type(error).__name__}: {error}"
+        if asks_for_break(error) and self._call is not None:
+            return Stopped(reasons.MARKED_ERROR(error=summary), self._call, outcome=t.outcome)
+        stop = reasons.INTERNAL_ERROR(error=summary)
+        if self._call is not None and t.outcome is not NULL and t.frames:
+            t.frames[-1].stack.append(const(t.outcome))  # the call has been made, and must not be made twice
+        else:
+            self._rewind()
+        return Stopped(stop, error=error)
+
+    def _rewind(self) -> None:
+        """Back to the start of the instruction, which has changed nothing but its frame."""
+        if self._checkpoint is not None and self.t.frames and self.t.frames[-1] is self._checkpoint[0]:
+            frame = self.t.frames[-1]
+            _, frame.pc, frame.stack = self._checkpoint

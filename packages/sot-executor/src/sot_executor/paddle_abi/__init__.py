@@ -1,0 +1,1 @@
+"""Every offset, mangled name and private layout of the C++ behind Paddle."""

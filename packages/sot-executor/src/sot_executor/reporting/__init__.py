@@ -1,0 +1,1 @@
+"""Counters, events, logs and progress."""

@@ -1,0 +1,1 @@
+"""`explain`, `export` and `check`."""

@@ -1,0 +1,1 @@
+"""How one call becomes one cache entry."""

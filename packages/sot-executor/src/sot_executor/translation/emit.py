@@ -1,0 +1,163 @@
+"""The function that a cache hit calls: the graph, then the Python effects, then the way out."""
+
+from __future__ import annotations
+
+import linecache
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from sot_executor.base.errors import is_interrupt
+from sot_executor.base.script import Script, tuple_of
+from sot_executor.capture.polyfills import opcodes
+from sot_executor.capture.resume.resumer import Continuation
+from sot_executor.capture.trace.scratch import Scratch
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Origin, Statement, TensorRef, Value
+from sot_executor.graph import FunctionGraph, Poly, Var, verify
+from sot_executor.graph.standalone import write_script
+from sot_executor.ops.modes import GRAD
+from sot_executor.reporting import events
+from sot_executor.reporting.counters import counts
+from sot_executor.reporting.reporter import CODE, GRAPHS, Reporter
+from sot_executor.translation.runner import GraphRunner
+from sot_guards import DECLINED, Argument, Constant, CustomCode, Source
+
+_DISPLAYS: Mapping[Any, Callable[[list[str]], str]] = {
+    opcodes.build_tuple: tuple_of,
+    opcodes.build_list: lambda items: f"[{', '.join(items)}]",
+    opcodes.build_dict: lambda flat: "{" + ", ".join(map("{}: {}".format, flat[::2], flat[1::2])) + "}",
+}
+
+
+class Emitter:
+    def __init__(self, t: Trace, reporter: Reporter, needed: Iterable[Value]) -> None:
+        """`needed` is every value that the last line will mention."""
+        self._t, self._reporter = t, reporter
+        self.script = Script("translated")
+        self._inputs: dict[Source, str] = {}
+        self._names: dict[Statement, str] = {}
+        results = [value.origin for value in needed]
+        statements, outputs = _live([*_visible_effects(t, results), *results])
+        if t.tape.nodes:
+            self._write_graph(outputs)
+        for statement in statements:
+            self._write_statement(statement)
+
+    def name(self, value: Value) -> str:
+        return self._expression(value.origin)
+
+    def names(self, values: Iterable[Value]) -> str:
+        return tuple_of(map(self.name, values))
+
+    def finish(self, last_line: str) -> CustomCode:
+        self.script.line(last_line)
+        function = self.script.compile(self._inputs.values())
+        self._reporter.log(CODE, "%s", "".join(linecache.getlines(function.__code__.co_filename)))
+        return CustomCode(function, tuple(self._inputs))
+
+    def _expression(self, origin: Origin) -> str:
+        if isinstance(origin, Statement):
+            return self._names[origin]
+        if isinstance(origin, TensorRef):
+            return origin.var.name
+        source = self._t.symbols.source_of_size(origin) if isinstance(origin, Poly) else origin
+        if isinstance(source, Constant):
+            return self.script.constant(source.value)
+        return self._inputs.setdefault(source, f"i{len(self._inputs)}")
+
+    def _write_statement(self, statement: Statement) -> None:
+        args = [self._expression(origin) for origin in statement.args]
+        function = statement.function
+        display = next((display for known, display in _DISPLAYS.items() if known is function), None)
+        if display:
+            text = display(args)
+        else:
+            kwargs = {name: self._expression(origin) for name, origin in statement.kwargs.items()}
+            text = self.script.call(self.script.constant(function, getattr(function, "__name__", "")), args, kwargs)
+        self._names[statement] = f"v{len(self._names)}"
+        self.script.line(f"{self._names[statement]} = {text}")
+
+    def _write_graph(self, outputs: list[Var]) -> None:
+        t, script = self._t, self.script
+        size = sum(not node.stateful for node in t.tape.nodes)
+        number = counts["graphs"]
+        counts["graphs"] += bool(size)
+        graph, sources, examples = t.tape.graph(outputs, t.symbols, f"graph{number}")
+        verify(graph)
+        self._reporter.log(GRAPHS, "%s", graph)
+        backend = t.options.backend or t.settings.backend
+        if size < max(t.settings.min_graph_size, 1) or number in t.settings.force_fallback_sir_ids:
+            backend = "replay"
+        if size:
+            name = backend if isinstance(backend, str) else "custom"
+            self._reporter.tell(events.Captured(graph, name, _began_with_gradients(graph)))
+            if t.settings.export:
+                write_script(graph, t.settings.export)
+        runner = GraphRunner(graph, backend, self._reporter, script.namespace)
+        if not isinstance(backend, str):
+            runner.compile_on_copies(examples)
+        inputs, results = [self._expression(source) for source in sources], tuple_of(var.name for var in outputs)
+        if runner.changes_state:
+            script.line(
+                f"saved = {script.constant(runner.save, 'save')}({tuple_of(inputs if runner.saves_inputs else ())})"
+            )
+        with script.block("try"):
+            script.line(f"{results} = run({', '.join(inputs)})")
+        with script.block("except BaseException as error"):
+            saved = "saved" if runner.changes_state else "[]"
+            if size and t.resumed:
+                self._write_interruption(t.resumed, f"{script.constant(runner.restore, 'restore')}({saved})")
+            script.line(f"outputs = {script.constant(runner.recover, 'recover')}(error, {saved}, {tuple_of(inputs)})")
+            with script.block(f"if outputs is {script.constant(DECLINED, 'declined')}"):
+                script.line("return outputs")
+            script.line(f"{results} = outputs")
+
+    def _write_interruption(self, resumed: Continuation, restore: str) -> None:
+        """The frames that were resumed may be inside `try` or `with`."""
+        script = self.script
+        values = tuple_of(self._expression(Argument(index)) for index in range(resumed.count))
+        with script.block(f"if {script.constant(is_interrupt, 'is_interrupt')}(error)"):
+            script.line(restore)
+            script.line(f"return {script.constant(resumed.interrupted, 'interrupted')}(error, {values})")
+
+
+def _began_with_gradients(graph: FunctionGraph) -> bool:
+    """Only changes of the mode are recorded, so the first one tells what it was before."""
+    return next((not node.args[0] for node in graph.nodes if node.op == GRAD.op), bool(GRAD.get()))
+
+
+def _visible_effects(t: Trace, results: Sequence[Origin]) -> list[Statement]:
+    """Without the filling of scratch containers."""
+
+    def without(scratches: Iterable[Scratch]) -> list[Statement]:
+        skipped = {statement for scratch in scratches for statement in scratch.filling(t.effects)}
+        return [effect for effect in t.effects if effect not in skipped]
+
+    def dropped(scratches: list[Scratch]) -> list[Scratch]:
+        """They are tried together, since one may go into another."""
+        statements, _ = _live([*without(scratches), *results]) if scratches else ([], [])
+        unseen = [scratch for scratch in scratches if scratch.is_dropped_unseen(statements, results)]
+        return unseen if unseen == scratches else dropped(unseen)
+
+    # One that is shared is guarded too, so that a later call that has it alone gets a translation of its own.
+    scratches = dropped([scratch for scratch in t.scratches if scratch.filling(t.effects)])
+    for scratch in scratches:
+        t.assume_ahead_of(scratch.source, scratch.guard)
+    return without(dropped([scratch for scratch in scratches if scratch.was_unshared]))
+
+
+def _live(roots: Sequence[Origin]) -> tuple[list[Statement], list[Var]]:
+    """What the roots depend on: an object that is needed brings with it every change made to it."""
+    statements: set[Statement] = set()
+    tensors: dict[TensorRef, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        origin = pending.pop()
+        if isinstance(origin, Statement) and origin not in statements:
+            statements.add(origin)
+            pending += reversed([*origin.args, *origin.kwargs.values(), *origin.edits])
+        elif isinstance(origin, TensorRef) and origin not in tensors:
+            tensors[origin] = None
+            pending += origin.edits
+    return sorted(statements, key=operator.attrgetter("serial")), [ref.var for ref in tensors]

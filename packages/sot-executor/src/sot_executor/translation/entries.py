@@ -1,0 +1,202 @@
+"""Turning the end of a trace into a cache entry, and into the rest of the call that was traced."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sot_executor.base import reasons
+from sot_executor.base.cpython import rechain, reraise, set_handled_exception
+from sot_executor.base.errors import GraphBreakError, InternalError, is_interrupt, let_interrupt_pass
+from sot_executor.base.reasons import Scope
+from sot_executor.capture.models.recomputation import with_function_translated
+from sot_executor.capture.resume.frame import NULL, Frame, flatten, unflatten
+from sot_executor.capture.resume.resumer import Exit, Resumer
+from sot_executor.capture.trace import foresight
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value
+from sot_executor.capture.vm import generators, look_alikes, raising
+from sot_executor.capture.vm.handlers import Invoke
+from sot_executor.capture.vm.locations import user_location
+from sot_executor.capture.vm.machine import Ending, Raised, Returned, Stopped
+from sot_executor.reporting import events
+from sot_executor.reporting.reporter import GUARDS, Reporter
+from sot_executor.translation.emit import Emitter
+from sot_executor.translation.shortcuts import quicker
+from sot_guards import CustomCode, Translation
+
+GAVE_UP = "gave up"  # in a table's history: calls like the last one run whole in the interpreter
+
+
+class _Abort(BaseException):
+    """Unwinds the user's frames, running their clean-up, where `except Exception` must not interfere."""
+
+
+class EntryBuilder:
+    def __init__(self, t: Trace, resumer: Resumer, history: dict[Any, Any]) -> None:
+        self.t, self.resumer, self.history = t, resumer, history
+        self.reporter = Reporter(t.settings, t.options)
+        self._abandoned: list[object] = []  # generators whose clean-up runs as soon as this is dropped
+        self._take_frames()
+        self._in_mid_instruction = False
+
+    def _take_frames(self) -> None:
+        self.layouts, self.values = flatten(self.t.frames)
+        self.objects = tuple(value.obj for value in self.values)
+
+    def _without_look_alikes(self, ending: Ending) -> Ending:
+        """Whatever a step or the caller is about to get must be the real thing."""
+        t = self.t
+        if isinstance(ending, Returned):
+            return Returned(*look_alikes.replace(t, [ending.value]))
+        if isinstance(ending, Raised) or (step := ending.step) is None:
+            return ending
+        args = look_alikes.replace(t, step.args)
+        kwargs = dict(zip(step.kwargs, look_alikes.replace(t, step.kwargs.values()), strict=True))
+        self._take_frames()
+        return dataclasses.replace(ending, step=Invoke(step.callee, args, kwargs))
+
+    def of(self, ending: Ending) -> Translation:
+        t = self.t
+        self._in_mid_instruction = isinstance(ending, Stopped) and ending.step is not None
+        try:
+            ending = self._without_look_alikes(ending)
+            self._abandoned += [shell.obj for shell in generators.make_real(t)]
+            if isinstance(ending, Stopped) and ending.step and ending.error is not None:
+                rechain(ending.error, t.outer_handled.obj, raising.handled_object(t))
+            if t.handled is not t.outer_handled:
+                t.effect(set_handled_exception, t.handled)
+            if isinstance(ending, Returned):
+                return self._returned(ending.value)
+            return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
+        except (GraphBreakError, InternalError, Warning) as error:
+            return Translation(
+                (), None, functools.partial(_abort, self.resumer, self._real_frames(), error), cacheable=False
+            )
+        except BaseException as error:
+            if not is_interrupt(error):
+                raise
+            return Translation((), None, self._throwing(error), cacheable=False)
+
+    def _returned(self, value: Value) -> Translation:
+        result = value.obj
+        return self._entry(lambda: result, [value], lambda emitter: f"return {emitter.name(value)}")
+
+    def _raised(self, error: Value) -> Translation:
+        def last_line(emitter: Emitter) -> str:
+            return f"{emitter.script.constant(reraise, 'reraise')}({emitter.name(error)})"
+
+        return self._entry(functools.partial(_raise_once, [error.obj]), [error], last_line)
+
+    def _stopped(self, ending: Stopped) -> Translation:
+        stop, step, error = ending.stop, ending.step, ending.error
+        if error is not None and is_interrupt(error):
+            return Translation((), None, self._throwing(error), cacheable=False)
+        where = user_location(self.t.frames)
+        if stop.reason is reasons.FAILING_OP:
+            assert error is not None
+            error.with_traceback(None)
+            # An error in the data says nothing about later calls, so only a second one is cached as a break.
+            first = where not in self.history
+            self.history[where] = True
+            if first or self.t.options.fullgraph or not self.layouts:
+                return Translation((), None, self._throwing(error), cacheable=False)
+        self.reporter.stop(
+            stop if self.layouts else _at_the_root(stop), where, [layout.program.code for layout in self.layouts], error
+        )
+        if not self.layouts:
+            return Translation(self.t.guards(), None)
+        way_out = Exit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
+        if step is not None and stop.reason is reasons.RECOMPUTE:
+            step = with_function_translated(self.t, step, self.resumer)
+        if step is not None:
+            return self._with_step(way_out, quicker(self.t, stop.reason, step), ending)
+        finish = functools.partial(way_out.go_on, self.objects)
+        if stop.reason.scope is Scope.CALL:
+            self.history[GAVE_UP] = stop.reason is not reasons.ZERO_SIZE
+            return Translation(self.t.guards(), None, finish, interrupt=self._thrower())
+        return self._entry(
+            finish, self.values, lambda e: f"return {e.script.constant(way_out.go_on, 'go_on')}({e.names(self.values)})"
+        )
+
+    def _with_step(self, way_out: Exit, step: Invoke, ending: Stopped) -> Translation:
+        blind = ending.stop.reason.blind and way_out.keep == len(self.layouts)
+        take_step = way_out.blind_step if blind else way_out.step
+        if way_out.keep == len(self.layouts):
+            foresight.after_step(self.t, self.values, ending.stop, way_out.after_step.table.history)
+        if ending.error is not None:
+            finish = self._throwing(ending.error)
+        elif ending.outcome is not NULL:
+            finish = functools.partial(take_step, self.objects, lambda result: result, [ending.outcome], {})
+        else:
+            kwargs = {name: value.obj for name, value in step.kwargs.items()}
+            finish = functools.partial(take_step, self.objects, step.callee.obj, [arg.obj for arg in step.args], kwargs)
+
+        def last_line(e: Emitter) -> str:
+            named = ", ".join(f"{e.script.constant(name)}: {e.name(value)}" for name, value in step.kwargs.items())
+            arguments = [e.names(self.values), e.name(step.callee), e.names(step.args), f"{{{named}}}"]
+            return f"return {e.script.call(e.script.constant(take_step, 'step'), arguments, {})}"
+
+        return self._entry(finish, [*self.values, step.callee, *step.args, *step.kwargs.values()], last_line)
+
+    def _frames_to_keep(self, scope: Scope) -> int:
+        """How many frames go on in a translation. A running generator is interpreted up to its next yield."""
+        frames = self.t.frames
+        visible = [depth for depth, frame in enumerate(frames) if not frame.program.hidden]
+        keep = {Scope.CALL: 0, Scope.FRAME: visible[-1] if visible else 0}.get(scope, len(frames))
+        return min([keep, *(depth for depth, frame in enumerate(frames) if frame.running)])
+
+    def _entry(
+        self, finish: Callable[[], Any], needed: list[Value], last_line: Callable[[Emitter], str]
+    ) -> Translation:
+        code: CustomCode | None = None
+        try:
+            emitter = Emitter(self.t, self.reporter, needed)
+            code = emitter.finish(last_line(emitter))
+        except (GraphBreakError, InternalError, Warning):
+            raise
+        except Exception as error:
+            let_interrupt_pass(error)
+            stop = reasons.INTERNAL_ERROR(error=f"{type(error).__name__}: {error}")
+            self.reporter.stop(stop, user_location(self.t.frames), cause=error)
+        guards = self.t.guards()
+        self.reporter.tell(events.Guarded(guards))
+        if self.t.settings.log_level >= GUARDS:
+            self.reporter.log(GUARDS, "guards:\n    %s", "\n    ".join(map(str, guards)))
+        return Translation(guards, code, finish, interrupt=self._thrower())
+
+    def _real_frames(self) -> list[Frame[Any]]:
+        """The frames, each with the instruction that is to raise under way."""
+        frames = unflatten(self.layouts, self.objects)
+        if frames and not self._in_mid_instruction:
+            frames[-1].pc += 1
+        return frames
+
+    def _thrower(self) -> Callable[[BaseException], Callable[[], Any]]:
+        return functools.partial(_throwing_into, self.resumer, self._real_frames())
+
+    def _throwing(self, error: BaseException) -> Callable[[], Any]:
+        return self._thrower()(error)
+
+
+def _throwing_into(resumer: Resumer, frames: list[Frame[Any]], error: BaseException) -> Callable[[], Any]:
+    errors = [error]
+    return lambda: resumer.throw(frames, 0, errors.pop())()  # noqa: PLW0108 - it must not throw yet
+
+
+def _at_the_root(stop: reasons.Stop) -> reasons.Stop:
+    """With no frame to go on in, a graph break is a fallback."""
+    return reasons.UNSUPPORTED_CODE(what=f"this callable: {stop}") if stop.reason.scope is Scope.STEP else stop
+
+
+def _raise_once(errors: list[BaseException]) -> NoReturn:
+    reraise(errors.pop())  # held no longer, or its traceback would keep it alive
+
+
+def _abort(resumer: Resumer, frames: list[Frame[Any]], error: BaseException) -> NoReturn:
+    with contextlib.suppress(_Abort):
+        resumer.throw(frames, 0, _Abort())()
+    reraise(error.with_traceback(None))

@@ -1,0 +1,190 @@
+"""The process's cache, and what it calls on a miss."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+import sys
+import time
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import paddle
+
+import sot_env
+import sot_executor.capture.models  # noqa: F401 - fills the registries
+import sot_hook
+from sot_executor.base import builtin_names, cpython, reasons
+from sot_executor.base.locations import Location
+from sot_executor.capture.resume.frame import flatten, unflatten
+from sot_executor.capture.resume.resumer import Continuation, Resumer
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.vm.handlers import Invoke
+from sot_executor.capture.vm.locations import user_location
+from sot_executor.capture.vm.machine import Machine
+from sot_executor.reporting import events, progress
+from sot_executor.reporting.counters import counts
+from sot_executor.reporting.reporter import EVENTS, Reporter, warn
+from sot_executor.translation.entries import EntryBuilder
+from sot_guards import (
+    Argument,
+    Attr,
+    CachePolicy,
+    Callee,
+    Dispatcher,
+    Guard,
+    Is,
+    OpcodeExecutorCache,
+    Request,
+    Table,
+    Translation,
+)
+
+SECONDS_FOR_ONE_CODE = 40.0
+SECONDS_IN_ALL = 15 * 60.0
+_FAST_PATH_HITS = 32
+_STACK_NEEDED = 150
+# An entry whose objects die frees its place, so the size limit alone would not end the translating.
+_TRANSLATIONS_PER_ENTRY = 10
+_NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_LEAVE_ALONE = Translation((), None)
+_NOT_THIS_TIME = Translation((), None, cacheable=False)
+
+
+def translate(request: Request) -> Translation:
+    settings = sot_env.settings()
+    if settings.disable:
+        return _LEAVE_ALONE
+    if not paddle.in_dynamic_mode() or not _has_stack_to_spare() or not builtin_names.are_intact():
+        return _NOT_THIS_TIME
+    reporter, history = Reporter(settings, request.options), request.table.history
+    counts["translations"] += 1
+    history["translations"] = history.get("translations", 0) + 1
+    if refusal := _refusal(request, settings):
+        reporter.stop(refusal, _definition(request.target))
+        return _LEAVE_ALONE if refusal.reason is reasons.LIMIT else Translation(_same_code(request), None)
+    if reporter.wants_details:
+        failure = request.failure()
+        reporter.tell(events.Started(_name_of(request), failure))
+        if failure:
+            reporter.log(EVENTS, "translating %s again: %s", _name_of(request), failure)
+    start = time.thread_time()
+    seconds = min(SECONDS_FOR_ONE_CODE - history.get("seconds", 0), SECONDS_IN_ALL - counts["milliseconds"] / 1000)
+    t = Trace(settings, request.options, history)
+    try:
+        with sot_hook.intercept(None), progress.showing(f"translating {request.table.name}"):
+            return _trace(t, request, start + seconds if settings.enable_compile_time_limit else math.inf)
+    finally:
+        t.close()
+        history["seconds"] = history.get("seconds", 0) + time.thread_time() - start
+        counts["milliseconds"] += round((time.thread_time() - start) * 1000)
+
+
+def _trace(t: Trace, request: Request, deadline: float) -> Translation:
+    target, call = request.target, None
+    if isinstance(target, Continuation):
+        resumer, t.resumed = target.resumer, target
+        named = enumerate(zip(_live_names(target), request.args, strict=True))
+        t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
+    else:
+        resumer = Resumer(cache, request.table, request.options)
+        split = len(request.args) - len(request.keywords)
+        names = [*_parameter_names(target, request.args[:split]), *request.keywords]
+        args = [
+            t.track(Argument(index, name), arg)
+            for index, (name, arg) in enumerate(zip(names, request.args, strict=True))
+        ]
+        call = Invoke(t.track(Callee(), target), args[:split], dict(zip(request.keywords, args[split:], strict=True)))
+    ending = Machine(t, deadline).run(call)
+    return EntryBuilder(t, resumer, request.table.history).of(ending)
+
+
+def _refusal(request: Request, settings: sot_env.Settings) -> reasons.Stop | None:
+    history = request.table.history
+    if history["translations"] > _TRANSLATIONS_PER_ENTRY * settings.max_cache_size:
+        return reasons.LIMIT(limit=f"{history['translations'] - 1} translations of one function")
+    spent = history.get("seconds", 0) > SECONDS_FOR_ONE_CODE or counts["milliseconds"] > SECONDS_IN_ALL * 1000
+    if spent and settings.enable_compile_time_limit:
+        return reasons.LIMIT(limit="time")
+    if type(request.target) is FunctionType and request.target.__code__.co_flags & _NOT_A_PLAIN_CALL:
+        return reasons.UNSUPPORTED_CODE(what="a generator or a coroutine that is called from outside")
+    return None
+
+
+def _same_code(request: Request) -> list[Guard]:
+    return [Is(Attr(Callee(), "__code__"), request.target.__code__)]
+
+
+def _has_stack_to_spare() -> bool:
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - _STACK_NEEDED, 0))
+    except ValueError:
+        return True
+    return False
+
+
+def code_of(target: object) -> CodeType | None:
+    """The code that the user wrote for a callable, found by looking through decorators."""
+    seen: set[int] = set()
+    while id(target) not in seen:
+        seen.add(id(target))
+        if type(target) is MethodType:
+            target = target.__func__
+        elif type(target) in (FunctionType, Dispatcher):
+            target = vars(target).get("__wrapped__", target)
+    return target.__code__ if type(target) is FunctionType else None
+
+
+def table_for(target: Callable[..., Any]) -> Table:
+    code = code_of(target)
+    return cache.table(code) if code else cache.new_table(type(target).__qualname__)
+
+
+def _parameter_names(target: object, args: tuple[object, ...]) -> list[str]:
+    """For printing guards."""
+    layer = args[0] if target is paddle.nn.Layer.__call__ and args else target
+    code = code_of(cpython.class_attribute(type(layer), "forward")) or code_of(target)
+    is_bound = issubclass(type(target), (MethodType, paddle.nn.Layer))
+    return [*(code.co_varnames[is_bound : code.co_argcount] if code else ()), *[""] * len(args)][: len(args)]
+
+
+def _live_names(continuation: Continuation) -> list[str]:
+    frames = unflatten(continuation.layouts, itertools.repeat(""))
+    for frame in frames:
+        frame.function = frame.program.code.co_name
+        frame.slots = [slot or name for slot, name in zip(frame.slots, frame.program.slot_names, strict=True)]
+    return flatten(frames)[1]
+
+
+def _name_of(request: Request) -> str:
+    if not isinstance(request.target, Continuation):
+        return request.table.name
+    where = user_location(unflatten(request.target.layouts, itertools.repeat(None)))
+    return f"{request.target.resumer.table.name} after line {where.lineno if where else '?'}"
+
+
+def _definition(target: object) -> Location | None:
+    code = target.layouts[-1].program.code if isinstance(target, Continuation) else code_of(target)
+    return code and Location(code.co_filename, code.co_firstlineno)
+
+
+def _policy() -> CachePolicy:
+    settings = sot_env.settings()
+    fast_path = _FAST_PATH_HITS if settings.unsafe_cache_fastpath else None
+    return CachePolicy(settings.max_cache_size, fast_path, settings.enable_strict_guard_check)
+
+
+def _report_full(request: Request) -> None:
+    failure = request.failure()
+    cause = f"This guard keeps failing: {failure}" if failure else "Its arguments' layout or the settings keep changing"
+    warn(
+        f"{_name_of(request)} has been translated {len(request.table)} times, which is SOT_MAX_CACHE_SIZE, "
+        f"so calls that match none of those translations now run eagerly. {cause}.",
+        _definition(request.target),
+    )
+
+
+cache = OpcodeExecutorCache(translate, context=sot_env.ACTIVE, policy=_policy, on_full=_report_full)
