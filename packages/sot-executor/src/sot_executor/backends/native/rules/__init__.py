@@ -1,17 +1,11 @@
-"""How each Paddle op is spelt in the primitives of `sot_kernels`. Importing a module registers its rules."""
+"""Each Paddle op's lowering to the primitives of `sot_kernels`, and its derivative, in one module for each family."""
 
-from sot_executor.backends.native.rules import (  # noqa: F401
-    arithmetic,
-    functions,
-    indexing,
-    layers,
-    losses,
-    optimizers,
-    reductions,
-    resampling,
-    shapes,
-    windows,
-)
+import importlib
+import pkgutil
+
 from sot_executor.backends.native.rules.registry import RULES
 
 __all__ = ["RULES"]
+
+for _module in pkgutil.iter_modules(__path__):  # importing a module registers its rules
+    importlib.import_module(f"{__name__}.{_module.name}")

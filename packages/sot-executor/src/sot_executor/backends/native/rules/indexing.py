@@ -5,9 +5,24 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from sot_executor.backends.native.rules.context import Context, Number, UnsupportedError, View, axis_of, constant, need
-from sot_executor.backends.native.rules.registry import lowers
+from sot_executor.backends.native.rules.context import (
+    Context,
+    Number,
+    UnsupportedError,
+    View,
+    axis_of,
+    constant,
+    need,
+)
+from sot_executor.backends.native.rules.registry import (
+    Gradients,
+    as_spelt,
+    derives,
+    lowers,
+    pulled_back,
+)
 from sot_kernels import Dim, Size, Value, ops, volume
 
 _SMALL = 1 << 14  # elements, so few that visiting them all costs less than a call of Paddle's
@@ -104,6 +119,9 @@ def getitem(context: Context, x: Value, index: object, /) -> Value | View:
     return gather(context, _select(context, x, items).read(x), indices, axis)
 
 
+as_spelt("Tensor._getitem_dygraph Tensor.__getitem__", keeps="index")
+
+
 @lowers(in_place=["Tensor._setitem_dygraph", "Tensor.__setitem__"])
 def setitem(context: Context, x: Value, index: object, value: Value | Number, /) -> Value:
     part = value if isinstance(value, Value) else context.scalar(value, x.dtype)
@@ -132,6 +150,9 @@ def slice_axes(
     need(not dropped)
     bounds = {axis_of(x, axis): slice(start, end) for axis, start, end in zip(axes, starts, ends, strict=True)}
     return View(_select(context, x, [bounds.get(axis, slice(None)) for axis in range(len(x.shape))]).read)
+
+
+as_spelt("slice")
 
 
 @lowers("gather", "index_select")
@@ -170,6 +191,32 @@ def index_add(context: Context, x: Value, index: Value, part: Value, axis: int, 
 def add_at_points(context: Context, x: Value, index: Value, part: Value, /) -> Value:
     rows, places = _points(context, x, _not_negative(context, index))
     return ops.reshape(ops.scatter(rows, places, part), x.shape)
+
+
+as_spelt("gather index_select gather_nd take_along_axis index_sample index_add scatter_nd_add", keeps="index")
+
+
+@lowers("embedding")
+def embedding(context: Context, x: Value, weight: Value, padding_idx: int, sparse: bool, /) -> Value:
+    need(x.dtype in ("int32", "int64"))
+    ids = ops.cast(x, "int64")
+    context.checks.append(ops.in_range(ids, 0, weight.shape[0]))
+    rows = ops.take(weight, ids)
+    return rows if padding_idx == -1 else ops.where(ops.reshape(ops.equal(ids, padding_idx), (*x.shape, 1)), 0, rows)
+
+
+@derives("embedding", keeps="x")
+def embedding_grad(
+    context: Context, g: Value, out: Value, x: Value, weight: Value, padding_idx: int, sparse: Literal[False], /
+) -> Gradients:
+    return {weight: pulled_back(embedding(context, x, weight, padding_idx, sparse), g, weight)}
+
+
+@lowers("one_hot")
+def one_hot(context: Context, x: Value, classes: Size, /) -> Value:
+    ids = ops.cast(x, "int64")
+    context.checks.append(ops.in_range(ids, 0, classes))
+    return ops.cast(ops.equal(ops.reshape(ids, (*x.shape, 1)), ops.iota(classes)), context.dtype)
 
 
 def _points(context: Context, x: Value, index: Value) -> tuple[Value, Value]:

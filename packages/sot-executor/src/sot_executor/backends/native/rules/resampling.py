@@ -1,4 +1,7 @@
-"""Interpolation, one axis at a time. Paddle finds the source of each pixel in float32, and so must these rules."""
+"""Interpolation and shuffles.
+
+Interpolation goes one axis at a time. Paddle finds the source of each pixel in float32, and so must these rules.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,19 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Literal
 
-from sot_executor.backends.native.rules.context import PADDLE_3_2, Context, need
-from sot_executor.backends.native.rules.registry import lowers
-from sot_executor.backends.native.rules.windows import Layout, channels_first
+from sot_executor.backends.native.rules.context import (
+    Context,
+    constant,
+    need,
+)
+from sot_executor.backends.native.rules.convolution import Layout, channels_first
+from sot_executor.backends.native.rules.registry import (
+    as_spelt,
+    lowers,
+)
+from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Size, Value, ops, volume
 
 
@@ -97,3 +109,26 @@ def _register(resample: Callable[[Value, _Grid], Value], *names: str) -> None:
 
 _register(_nearest, "nearest_interp")
 _register(_linear, "linear_interp", "bilinear_interp", "trilinear_interp")
+as_spelt("nearest_interp linear_interp bilinear_interp trilinear_interp")
+
+
+@lowers("channel_shuffle")
+def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NCHW"], /) -> Value:
+    batch, channels, *space = x.shape
+    grouped = ops.reshape(x, (batch, groups, constant(channels) // groups, *space))
+    return ops.reshape(ops.transpose(grouped, (0, 2, 1, 3, 4)), x.shape)
+
+
+@lowers("pixel_shuffle")
+def pixel_shuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
+    blocks = ops.reshape(x, (*context.shape[:2], factor, factor, *x.shape[2:]))
+    return ops.reshape(ops.transpose(blocks, (0, 1, 4, 2, 5, 3)), context.shape)
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
+    blocks = ops.reshape(x, (*x.shape[:2], context.shape[2], factor, context.shape[3], factor))
+    return ops.reshape(ops.transpose(blocks, (0, 1, 3, 5, 2, 4)), context.shape)
+
+
+as_spelt("channel_shuffle pixel_shuffle pixel_unshuffle")

@@ -4,6 +4,6 @@ Importing a module of derivatives registers them.
 """
 
 from sot_executor.backends.native.rules.registry import DERIVATIVES, OWN_RULES
-from sot_executor.backends.native.training import elementwise, images, indexing, layers, losses
+from sot_executor.backends.native.training import elementwise, layers, losses
 
-__all__ = ["DERIVATIVES", "OWN_RULES", "elementwise", "images", "indexing", "layers", "losses"]
+__all__ = ["DERIVATIVES", "OWN_RULES", "elementwise", "layers", "losses"]

@@ -1,4 +1,4 @@
-"""Ops that create, rearrange, join and split. Some give views, and others that look alike give copies."""
+"""Ops that rearrange, join, split and pad. Some give views, and others that look alike give copies."""
 
 from __future__ import annotations
 
@@ -6,26 +6,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 from sot_executor.backends.native.rules.context import (
-    PADDLE_3_2,
     Context,
-    Float,
     Ints,
-    Number,
     View,
     axis_of,
     constant,
     need,
 )
-from sot_executor.backends.native.rules.registry import lowers
+from sot_executor.backends.native.rules.registry import (
+    as_spelt,
+    lowers,
+)
+from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Size, Value, ops
 
 # A graph holds tensors as sizes only if guards determine their data, so the result's shape says it all.
-_AnySizes: TypeAlias = Sequence[Size | Value] | Value
-
-_LARGEST_EXACT_FLOAT = 2**24
+AnySizes: TypeAlias = Sequence[Size | Value] | Value
 
 
 def _reshaped(shape: Sequence[Size], may_copy: bool) -> View:
@@ -72,6 +69,9 @@ def unbind(context: Context, x: Value, axis: int, /) -> list[View]:
     return [View(partial(plane, position)) for position in range(context.hint(x.shape[axis]))]
 
 
+as_spelt("reshape flatten squeeze unsqueeze Tensor._tensor_use_gpudnn transpose unbind")
+
+
 @lowers("unstack")
 def unstack(context: Context, x: Value, axis: int, count: int, /) -> list[Value]:
     return [view.read(x) for view in unbind(context, x, axis)]
@@ -101,8 +101,11 @@ def stack(_: Context, x: Sequence[Value], axis: int = 0) -> Value:
     return ops.concat([ops.reshape(piece, (*piece.shape[:axis], 1, *piece.shape[axis:])) for piece in x], axis)
 
 
+as_spelt("unstack split split_with_num concat stack")
+
+
 @lowers("expand")
-def expand(context: Context, x: Value, shape: _AnySizes, /) -> Value:
+def expand(context: Context, x: Value, shape: AnySizes, /) -> Value:
     return ops.broadcast(x, context.shape)
 
 
@@ -119,7 +122,7 @@ def meshgrid(context: Context, lines: Sequence[Value], /) -> list[Value]:
 
 
 @lowers("tile")
-def tile(context: Context, x: Value, repeats: _AnySizes, /) -> Value:
+def tile(context: Context, x: Value, repeats: AnySizes, /) -> Value:
     rank = len(context.shape)
     if isinstance(repeats, Value) or any(isinstance(repeat, Value) for repeat in repeats):
         repeats = list(map(_quotient, context.shape, (*[1] * (rank - len(x.shape)), *x.shape)))
@@ -132,10 +135,37 @@ def _quotient(whole: Size, part: Size) -> Size:
     return whole if part == 1 else 1 if whole == part else constant(whole) // constant(part)
 
 
+@lowers("repeat_interleave")
+def repeat_interleave(context: Context, x: Value, repeats: int, axis: int, output_size: Literal[-1] = -1, /) -> Value:
+    cut = axis_of(x, axis) + 1
+    spread = ops.reshape(x, (*x.shape[:cut], 1, *x.shape[cut:]))
+    return ops.reshape(ops.broadcast(spread, (*x.shape[:cut], repeats, *x.shape[cut:])), context.shape)
+
+
+as_spelt("expand expand_as tile")
+as_spelt("repeat_interleave", keeps="x")
+
+
 @lowers("flip")
 def flip(_: Context, x: Value, axes: Ints, /) -> Value:
     flipped = {axis_of(x, axis) for axis in axes}
     return ops.window(x, (ops.Span(n - 1, n, -1) if i in flipped else ops.Span(0, n) for i, n in enumerate(x.shape)))
+
+
+@lowers("roll")
+def roll(context: Context, x: Value, shifts: int | Ints, axis: int | Ints) -> Value:
+    shifts, axes = ([given] if isinstance(given, int) else given for given in (shifts, axis))
+    need(len(shifts) == len(axes))
+    for shift, along in zip(shifts, (axis_of(x, each) for each in axes), strict=True):
+        size = x.shape[along]
+        cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
+        if cut != 0:
+            need(context.at_most(1, cut) and context.at_most(cut + 1, size))
+            x = ops.concat([ops.narrow(x, along, cut, size - cut), ops.narrow(x, along, 0, cut)], along)
+    return x
+
+
+as_spelt("flip roll")
 
 
 @lowers("pad")
@@ -174,43 +204,7 @@ def pad3d(
     return result
 
 
-@lowers("roll")
-def roll(context: Context, x: Value, shifts: int | Ints, axis: int | Ints) -> Value:
-    shifts, axes = ([given] if isinstance(given, int) else given for given in (shifts, axis))
-    need(len(shifts) == len(axes))
-    for shift, along in zip(shifts, (axis_of(x, each) for each in axes), strict=True):
-        size = x.shape[along]
-        cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
-        if cut != 0:
-            need(context.at_most(1, cut) and context.at_most(cut + 1, size))
-            x = ops.concat([ops.narrow(x, along, cut, size - cut), ops.narrow(x, along, 0, cut)], along)
-    return x
-
-
-@lowers("repeat_interleave")
-def repeat_interleave(context: Context, x: Value, repeats: int, axis: int, output_size: Literal[-1] = -1, /) -> Value:
-    cut = axis_of(x, axis) + 1
-    spread = ops.reshape(x, (*x.shape[:cut], 1, *x.shape[cut:]))
-    return ops.reshape(ops.broadcast(spread, (*x.shape[:cut], repeats, *x.shape[cut:])), context.shape)
-
-
-@lowers("channel_shuffle")
-def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NCHW"], /) -> Value:
-    batch, channels, *space = x.shape
-    grouped = ops.reshape(x, (batch, groups, constant(channels) // groups, *space))
-    return ops.reshape(ops.transpose(grouped, (0, 2, 1, 3, 4)), x.shape)
-
-
-@lowers("pixel_shuffle")
-def pixel_shuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
-    blocks = ops.reshape(x, (*context.shape[:2], factor, factor, *x.shape[2:]))
-    return ops.reshape(ops.transpose(blocks, (0, 1, 4, 2, 5, 3)), context.shape)
-
-
-@lowers("pixel_unshuffle")
-def pixel_unshuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
-    blocks = ops.reshape(x, (*x.shape[:2], context.shape[2], factor, context.shape[3], factor))
-    return ops.reshape(ops.transpose(blocks, (0, 1, 3, 5, 2, 4)), context.shape)
+as_spelt("pad pad3d")
 
 
 @lowers("triu")
@@ -227,44 +221,4 @@ def _diagonals(x: Value) -> Value:
     return ops.positions(x, axis_of(x, -1)) - ops.positions(x, axis_of(x, -2))
 
 
-@lowers("full")
-def full(context: Context, shape: _AnySizes, value: Number, dtype: object, place: object, /) -> Value:
-    return ops.broadcast(context.scalar(value, context.dtype), context.shape)
-
-
-@lowers("full_like")
-def full_like(context: Context, x: Value, value: Number, dtype: object, place: object, /) -> Value:
-    return full(context, x.shape, value, dtype, place)
-
-
-@lowers(in_place=["full_"])
-def full_in_place(context: Context, x: Value, shape: Sequence[Size], value: Number, /, *_: object) -> Value:
-    return full(context, shape, value, None, None)
-
-
-@lowers(in_place=["fill_"])
-def fill(context: Context, x: Value, value: Number, /) -> Value:
-    if isinstance(value, Float):
-        context.checks.append(ops.equal(value.value, value.value))  # Paddle refuses NaN
-    return full(context, x.shape, value, None, None)
-
-
-@lowers("numel")
-def numel(_: Context, x: Value, /) -> Value:
-    return ops.as_value(x.size, "int64")
-
-
-@lowers("shape", "shape64")
-def shape_of(context: Context, x: Value, /) -> Value:
-    need(bool(x.shape))
-    return ops.concat([ops.reshape(ops.as_value(size, context.dtype), [1]) for size in x.shape], 0)
-
-
-@lowers("arange")
-def arange(context: Context, start: Value, end: Value, step: Value, dtype: object, place: object, /) -> Value:
-    if start.is_float:  # Paddle adds the step again and again, which is the same only if no sum is rounded
-        need(start.op == step.op == "const")
-        first, stride = (float(np.frombuffer(x.attrs[-1], x.dtype)[0]) for x in (start, step))
-        need(first.is_integer() and stride.is_integer() and stride != 0)
-        need(context.at_most(int(abs(first)) + int(abs(stride)) * context.shape[0], _LARGEST_EXACT_FLOAT))
-    return start + ops.cast(ops.iota(context.shape[0]), context.dtype) * step
+as_spelt("triu tril")

@@ -1,0 +1,78 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from sot_executor.backends.native.rules.context import (
+    Context,
+    need,
+)
+from sot_executor.backends.native.rules.registry import (
+    as_spelt,
+    lowers,
+)
+from sot_kernels import Value, ops, volume
+
+_LARGEST_CACHED_MATRIX = 1 << 18  # elements
+
+
+@lowers("matmul", "bmm", "Tensor.__matmul__")
+def matmul(context: Context, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
+    need(bool(x.shape and y.shape))
+    left = ops.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else _swapped(x) if transpose_x else x
+    right = ops.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else _swapped(y) if transpose_y else y
+    need(not _streams_a_large_matrix(context, left, right))
+    product = left @ right
+    return product if min(len(x.shape), len(y.shape)) > 1 else ops.reshape(product, context.shape)
+
+
+as_spelt("matmul bmm Tensor.__matmul__", keeps="x y")
+
+
+def _streams_a_large_matrix(context: Context, left: Value, right: Value) -> bool:
+    """One vector times rows that the cache cannot hold. BLAS reads them in order, and beats our column panels."""
+    if right.shape[-1] == 1 and left.op == "transpose":
+        matrix = left
+    elif left.size == left.shape[-1] and right.op != "transpose":
+        matrix = right
+    else:
+        return False
+    return len(matrix.shape) == 2 and context.hint(matrix.size) > _LARGEST_CACHED_MATRIX
+
+
+def _swapped(x: Value) -> Value:
+    *batch, rows, columns = range(len(x.shape))
+    return ops.transpose(x, [*batch, columns, rows])
+
+
+@lowers("linear")
+def linear(context: Context, x: Value, weight: Value, bias: Value | None, /) -> Value:
+    product = matmul(context, x, weight)
+    return product if bias is None else product + bias
+
+
+as_spelt("linear", keeps="x weight")
+
+
+@lowers("einsum")
+def einsum(context: Context, operands: Sequence[Value], equation: str, /) -> Value:
+    """Two operands, each of whose labels is in the other or in the result: a batch of matrix products."""
+    need(len(operands) == 2 and re.fullmatch(r"[a-z]+,[a-z]+->[a-z]*", equation) is not None)
+    left, right, result = words = re.split(",|->", equation)
+    need(all(len(set(word)) == len(word) for word in words) and set(left) ^ set(right) <= set(result))
+    sizes = dict(zip(left + right, operands[0].shape + operands[1].shape, strict=True))
+    need(operands[0].shape == tuple(sizes[label] for label in left))
+    batch, depth = ([c for c in left if c in right and (c in result) == is_kept] for is_kept in (True, False))
+    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+
+    def matrices(x: Value, word: str, *sides: Sequence[str]) -> Value:
+        ordered = ops.transpose(x, (word.index(label) for group in (batch, *sides) for label in group))
+        return ops.reshape(
+            ordered, (*map(sizes.__getitem__, batch), *(volume(map(sizes.__getitem__, s)) for s in sides))
+        )
+
+    product = matmul(context, matrices(operands[0], left, rows, depth), matrices(operands[1], right, depth, columns))
+    labels = [*batch, *rows, *columns]
+    return ops.transpose(ops.reshape(product, map(sizes.__getitem__, labels)), map(labels.index, result))

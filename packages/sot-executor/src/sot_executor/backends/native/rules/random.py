@@ -1,0 +1,47 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from sot_executor.backends.native.rules.context import (
+    Context,
+    Number,
+)
+from sot_executor.backends.native.rules.registry import (
+    Gradients,
+    derives,
+    lowers,
+)
+from sot_kernels import Value, ops
+
+DROPOUT_BY_MASK = "dropout_by_mask"  # no op of Paddle's, but what is left of one after its draw
+
+
+@lowers("dropout")
+def dropout_for_inference(
+    context: Context,
+    x: Value,
+    seed_tensor: None,
+    p: Number,
+    is_test: Literal[True],
+    mode: Literal["upscale_in_train", "downgrade_in_infer"],
+    seed: object,
+    fix_seed: object,
+    /,
+) -> Value:
+    return x if mode == "upscale_in_train" else x * ops.cast(1 - context.scalar(p, "float32"), x.dtype)
+
+
+@lowers(DROPOUT_BY_MASK)
+def dropout_by_mask(_: Context, x: Value, mask: Value, p: float, mode: str, /) -> Value:
+    return ops.where(mask, upscaled(x, p, mode), 0)
+
+
+@derives(DROPOUT_BY_MASK, keeps="mask")
+def dropout_by_mask_grad(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str, /) -> Gradients:
+    return {x: upscaled(g * ops.cast(mask, g.dtype), p, mode)}
+
+
+def upscaled(x: Value, p: float, mode: str) -> Value:
+    return x / ops.cast(1 - ops.const(p, "float32"), x.dtype) if mode == "upscale_in_train" else x
