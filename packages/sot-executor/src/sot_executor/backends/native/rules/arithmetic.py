@@ -8,8 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import TypeAlias
 
-from sot_executor.backends.native.rules.context import PADDLE_3_2, Context, Float, Number, need
-from sot_executor.backends.native.rules.registry import lowers
+from sot_executor.backends.native.rules.context import Context, Float, Number, need
+from sot_executor.backends.native.rules.registry import (
+    Arguments,
+    Gradients,
+    as_spelt,
+    derives,
+    lowers,
+)
+from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Value, ops
 
 Operand: TypeAlias = Value | Number
@@ -20,6 +27,10 @@ def promoted(context: Context, *operands: Operand) -> list[Value]:
     """Operands in the dtype of the result, which was observed, so that Paddle's promotion needs no model."""
     dtype = context.dtype
     return [ops.cast(x, dtype) if isinstance(x, Value) else context.scalar(x, dtype) for x in operands]
+
+
+def masked(g: Value, mask: Value) -> Value:
+    return g * ops.cast(mask, g.dtype)
 
 
 def _plain(function: Callable[[Value, Value], Value]) -> _Binary:
@@ -133,6 +144,42 @@ for _row in _BINARY:
     _register(*_row)
 
 
+def _operands(arguments: Arguments) -> str:
+    """Of an operand that is promoted, Paddle keeps only the promoted copy."""
+    dtypes = {name: x.dtype for name, x in arguments.items() if isinstance(x, Value)}
+    return " ".join(name for name in "xy" if dtypes.get(name) == dtypes["out"])
+
+
+def _factors(arguments: Arguments) -> str:
+    """A product with a number is `scale`, which keeps nothing."""
+    return _operands(arguments) if all(isinstance(arguments[name], Value) for name in "xy") else ""
+
+
+def _quotient(arguments: Arguments) -> str:
+    return f"{_operands(arguments)} out" if isinstance(arguments["y"], Value) else ""
+
+
+as_spelt("add subtract add_n scale cast assign Tensor.clone")
+as_spelt("Tensor.__add__ Tensor.__radd__ Tensor.__sub__ Tensor.__rsub__")
+as_spelt("multiply Tensor.__mul__ Tensor.__rmul__", keeps=_factors)
+as_spelt("divide Tensor.__truediv__ Tensor.__rtruediv__", keeps=_quotient)
+as_spelt("where", keeps="condition")
+as_spelt("masked_fill", keeps="mask")
+as_spelt("lerp", keeps="x y weight out")
+
+
+def _register_extreme(name: str, beats: Callable[[Value, Value], Value]) -> None:
+    @derives(name, keeps=_operands)
+    def formula(context: Context, g: Value, out: Value, /, x: Value, y: Value) -> Gradients:
+        a, b = promoted(context, x, y)
+        tie = masked(g / 2, ops.equal(a, b))
+        return {x: masked(g, beats(a, b)) + tie, y: masked(g, beats(b, a)) + tie}
+
+
+_register_extreme("maximum", lambda a, b: a > b)
+_register_extreme("minimum", lambda a, b: a < b)
+
+
 @lowers("add_n")
 def add_all(_: Context, terms: Sequence[Value], /) -> Value:
     return reduce(operator.add, terms, ops.const(0, terms[0].dtype))
@@ -141,6 +188,16 @@ def add_all(_: Context, terms: Sequence[Value], /) -> Value:
 @lowers("pow")
 def power(context: Context, x: Value, y: Operand) -> Value:
     return _power(context, x, y)
+
+
+@derives("pow elementwise_pow Tensor.__pow__", keeps="x y")
+def power_grad(context: Context, g: Value, out: Value, /, x: Value, y: float | Value) -> Gradients:
+    if isinstance(y, Value):
+        need(x.dtype == y.dtype)
+        by_x = ops.where(ops.equal(y, 0), 0, g * y * ops.apply("pow", x, y - 1))
+        return {x: by_x, y: ops.where(ops.equal(x, 0) & (y >= 0), 0, g * ops.apply("log", x) * ops.apply("pow", x, y))}
+    need(y != 0)
+    return {x: g * context.single(y) * power(context, x, y - 1)}
 
 
 @lowers("scale", in_place=["scale_"])
@@ -157,6 +214,12 @@ def clip(context: Context, x: Value, low: Number, high: Number, /) -> Value:
     else:
         context.checks.append(least <= most)
     return ops.clamp(x, least, most)
+
+
+@derives("clip", keeps="x")
+def clip_grad(context: Context, g: Value, out: Value, x: Value, low: Number, high: Number, /) -> Gradients:
+    least, most = promoted(context, low, high)
+    return {x: ops.where((x >= least) & (x <= most), g, 0)}
 
 
 @lowers("cast")
@@ -182,3 +245,9 @@ def masked_fill(_: Context, x: Value, mask: Value, value: Value, /) -> Value:
 @lowers("logical_not")
 def logical_not(_: Context, x: Value) -> Value:
     return ~ops.cast(x, "bool")
+
+
+@lowers("lerp")
+def lerp(_: Context, x: Value, y: Value, weight: Value, /) -> Value:
+    need(x.is_float)
+    return x + weight * (y - x)

@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
-import paddle
 
+from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Dim, Size, Value, dim, ops
-
-PADDLE_3_2 = paddle.version.full_version.startswith("3.2.")
 
 
 class UnsupportedError(Exception):

@@ -11,7 +11,13 @@ import paddle
 from paddle.base.core import DataType
 
 from sot_executor.backends.native.rules.context import Context, Ints, axis_of, need
-from sot_executor.backends.native.rules.registry import lowers
+from sot_executor.backends.native.rules.registry import (
+    Gradients,
+    as_spelt,
+    derives,
+    lowers,
+)
+from sot_executor.backends.native.rules.unary import sign
 from sot_kernels import Value, ops
 
 Axes: TypeAlias = int | Ints | None
@@ -27,6 +33,15 @@ def _reduced(function: Callable[[Value, Sequence[int]], Value], x: Value, axis: 
     return result if keepdim else ops.reshape(result, (n for i, n in enumerate(result.shape) if i not in axes))
 
 
+def _reduced_axes(x: Value, axis: Axes) -> list[int]:
+    return sorted({axis_of(x, entry) for entry in ([axis] if isinstance(axis, int) else axis or range(len(x.shape)))})
+
+
+def _aligned(reduced: Value, x: Value, axis: Axes) -> Value:
+    axes = _reduced_axes(x, axis)
+    return ops.reshape(reduced, (1 if i in axes else size for i, size in enumerate(x.shape)))
+
+
 @lowers("sum")
 def total(
     context: Context, x: Value, axis: Axes = None, dtype: DataType | str | None = None, keepdim: bool = False
@@ -38,6 +53,9 @@ def total(
 def mean(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
     need(x.is_float)
     return _reduced(ops.mean, x, axis, keepdim)
+
+
+as_spelt("sum mean mean_all")
 
 
 @lowers("prod")
@@ -53,6 +71,11 @@ def _register(name: str, combine: str) -> None:
 
 for _row in {"max": "max", "min": "min", "amax": "max", "amin": "min", "all": "and", "any": "or"}.items():
     _register(*_row)
+
+
+@derives("max min", keeps="x out")
+def extreme_grad(_: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
+    return {x: _aligned(g, x, axis) * ops.cast(ops.equal(x, _aligned(out, x, axis)), x.dtype)}  # each tie gets all
 
 
 def _register_position(combine: str) -> None:
@@ -83,6 +106,13 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
         return largest + ops.apply("log", ops.total(ops.apply("exp", x - largest), axes))
 
     return _reduced(function, x, axis, keepdim)
+
+
+@derives("logsumexp", keeps="x out")
+def logsumexp_grad(
+    _: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False
+) -> Gradients:
+    return {x: _aligned(g, x, axis) * ops.apply("exp", x - _aligned(out, x, axis))}
 
 
 @cache
@@ -117,6 +147,11 @@ def softmax(_: Context, x: Value, axis: int = -1) -> Value:
     return powers * (1 / ops.total(powers, [axis]))
 
 
+@derives("softmax", keeps="out")
+def softmax_grad(_: Context, g: Value, out: Value, /, x: Value, axis: int = -1) -> Gradients:
+    return {x: (g - ops.total(g * out, [axis_of(x, axis)])) * out}
+
+
 def logarithm_of_softmax(x: Value, axis: int) -> Value:
     """What cross-entropy uses. It differs from `log_softmax` on rows that are not finite."""
     shifted = _shifted_logits(x, axis)
@@ -128,12 +163,20 @@ def log_softmax(_: Context, x: Value, axis: int = -1) -> Value:
     return ops.log_softmax(x, axis_of(x, axis), _LOWEST_LOGIT)
 
 
+@derives("log_softmax", keeps="out")
+def log_softmax_grad(_: Context, g: Value, out: Value, /, x: Value, axis: int = -1) -> Gradients:
+    return {x: g - ops.apply("exp", out) * ops.total(g, [axis_of(x, axis)])}
+
+
 @lowers("cumsum")
 def cumsum(
     context: Context, x: Value, axis: int, flatten: bool, exclusive: Literal[False], reverse: Literal[False], /
 ) -> Value:
     x = ops.reshape(x, context.shape)
     return ops.cumsum(x, axis_of(x, axis))
+
+
+as_spelt("cumsum", keeps="x")
 
 
 _NORMS: dict[float, Callable[[Value, Sequence[int]], Value]] = {
@@ -146,6 +189,14 @@ _NORMS: dict[float, Callable[[Value, Sequence[int]], Value]] = {
 def p_norm(_: Context, x: Value, order: float, axis: int, epsilon: float, keepdim: bool, as_vector: bool, /) -> Value:
     need(x.is_float and order in _NORMS)
     return _reduced(_NORMS[order], x, None if as_vector else axis, keepdim)
+
+
+@derives("p_norm", keeps="x out")
+def p_norm_grad(
+    _: Context, g: Value, out: Value, x: Value, order: float, axis: int, epsilon: float, keep: bool, as_vector: bool, /
+) -> Gradients:
+    g, out = (_aligned(reduced, x, None if as_vector else axis) for reduced in (g, out))
+    return {x: g * (ops.where(ops.equal(out, 0), 0, x / out) if order == 2 else sign(x))}
 
 
 @lowers("frobenius_norm")
