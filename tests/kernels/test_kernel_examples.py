@@ -92,7 +92,7 @@ def test_norm_and_softmax_run_band_by_band_in_a_small_arena(rows):
     program = Program([x], [ops.softmax(ops.normalize(x, [1], 1e-5), 1)])
     steps = plan(program)
     assert [type(step) for step in steps] == [Band]
-    assert sum(plan_arena(steps).slot_bytes) < 50_000
+    assert plan_arena(steps).nbytes(rows=1000) < 50_000
     assert_matches_evaluator(program, normal(1001 if rows is ROWS else rows, 256))
 
 
@@ -109,7 +109,7 @@ def test_updates_of_parameters_fuse_into_one_loop_with_no_temporary():
     new_momentum = momentum * 0.9 + gradient
     program = Program([weight, momentum, gradient], [], {momentum: new_momentum, weight: weight - new_momentum})
     steps = plan(program)
-    assert (len(steps), plan_arena(steps).slot_bytes) == (1, [])
+    assert (len(steps), plan_arena(steps).nbytes()) == (1, 0)
     assert_matches_evaluator(program, normal(40, 30), normal(40, 30) * 2, normal(40, 30) * 3)
 
 
@@ -187,7 +187,7 @@ def test_an_unrolled_loop_compiles_its_kernels_once_and_reuses_its_memory():
     before = load_kernel.cache_info().misses
     assert_matches_evaluator(program, normal(3, 21), normal(21, 21) * 0.1)
     assert load_kernel.cache_info().misses - before == 1
-    assert len(plan_arena(plan(program)).slot_bytes) == 2
+    assert plan_arena(plan(program)).nbytes() == 2 * 256
 
 
 def test_a_very_long_chain_is_cut_into_kernels():

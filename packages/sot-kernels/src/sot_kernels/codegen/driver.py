@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -64,15 +65,15 @@ def emit_measure(names: Sequence[str], nonnegative: Sequence[Dim], wanted: Seque
 
 
 class _Offsets:
-    """Where the slots of an arena start, in bytes."""
+    """Where the buffers of an arena start, in bytes."""
 
-    def __init__(self, arena: Arena, size: SizeReader) -> None:
-        self.end: Int = 0
-        starts: dict[int, Int] = {}
-        for slot, nbytes in sorted(enumerate(arena.slot_bytes), key=lambda item: isinstance(item[1], Dim)):
-            starts[slot] = self.end
-            self.end += (size(nbytes) + (ALIGNMENT - 1)) & -ALIGNMENT
-        self.starts = {buffer: starts[slot] for buffer, slot in arena.slots.items()}
+    def __init__(self, fn: Function, arena: Arena, size: SizeReader) -> None:
+        self.end: Int = arena.constant_bytes
+        self.starts: dict[Buffer, Int] = dict(arena.offsets)
+        for slot in arena.slots:
+            self.starts |= dict.fromkeys(slot, self.end)
+            largest = functools.reduce(fn.maximum, map(size, dict.fromkeys(buffer.nbytes for buffer in slot)))
+            self.end += (largest + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
 class Driver:
@@ -94,7 +95,7 @@ class Driver:
             members = is_long.select(fn.call("team_size", "i32").convert("zext", "i64"), 1)
         for function in filter(None, (fn, self.task)):
             function.is_optimised = len(steps) * len(names) <= _MOST_STEPS_TIMES_SIZES
-        common, private = (_Offsets(arena, size).end for arena in arenas)
+        common, private = (_Offsets(fn, arena, size).end for arena in arenas)
         nbytes = common + members * private
         is_pooled = isinstance(nbytes, Reg) or nbytes > _LARGEST_STACK_ARENA
         memory = fn.call("acquire", "ptr", nbytes) if is_pooled else fn.stack("i8", nbytes)
@@ -130,7 +131,7 @@ class _Calls:
         share: Share,
     ) -> None:
         self.fn, self._kernels, self._size, self._buffers, self._share = buffers.fn, kernels, size, buffers, share
-        common, private = (_Offsets(arena, size) for arena in arenas)
+        common, private = (_Offsets(self.fn, arena, size) for arena in arenas)
         own = memory.at(common.end + share.member * private.end)
         self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
 

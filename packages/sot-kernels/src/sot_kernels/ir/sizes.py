@@ -10,6 +10,8 @@ from typing import Any, TypeAlias, cast
 
 _Terms: TypeAlias = Mapping[tuple[str, ...], int]
 
+_USUAL_SIZE = 128
+
 
 @dataclass(frozen=True, slots=True)
 class Dim:
@@ -64,6 +66,13 @@ def names_in(size: Size) -> set[str]:
 
 def resolve(size: Size, values: Mapping[str, int]) -> int:
     return size.resolve(values) if isinstance(size, Dim) else size
+
+
+def estimate(size: Size) -> int:
+    """A number by which to rank sizes. Nothing may rely on it to be right."""
+    if isinstance(size, int):
+        return size
+    return sum(abs(scale) * _USUAL_SIZE ** len(names) for names, scale in size.terms)
 
 
 def map_dims(change: Callable[[Dim], Size], tree: Any) -> Any:

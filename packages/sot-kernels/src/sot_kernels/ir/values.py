@@ -36,6 +36,10 @@ class Value:
         return volume(self.shape)
 
     @property
+    def nbytes(self) -> Size:
+        return self.size * DTYPES[self.dtype].itemsize
+
+    @property
     def is_float(self) -> bool:
         return DTYPES[self.dtype].kind == "f"
 

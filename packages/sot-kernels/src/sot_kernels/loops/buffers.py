@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from sot_kernels.ir.primitives import PRIMITIVES, VIEWS
 from sot_kernels.ir.program import Program
+from sot_kernels.ir.sizes import estimate
 from sot_kernels.ir.values import Value, make
 from sot_kernels.loops.layouts import axis_maps, layout_of
 from sot_kernels.loops.steps import Buffer
+from sot_kernels.transforms.liveness import is_large, last_reads
 from sot_kernels.transforms.simplify import count_uses
 
 _ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "contract", "conv", "concat", "update", "scatter"})
@@ -57,6 +60,7 @@ def _choose_stored(program: Program) -> set[Value]:
     stored.update(value for value in program.body if value.op in _ALWAYS_STORED)
     _store_costly_values(program, stored)
     _store_values_that_outlive_their_source(program, stored)
+    _store_values_that_free_memory(program, stored)
 
     def make_addressable(value: Value) -> None:
         if layout_of(value, stored) is None and value.op in VIEWS - {"slice"}:
@@ -112,6 +116,20 @@ def _store_values_that_outlive_their_source(program: Program, stored: set[Value]
         intact[value] = sources[value] - updated
         if value.op == "update":
             updated.add(unshaped(value.operands[0]))
+
+
+def _store_values_that_free_memory(program: Program, stored: set[Value]) -> None:
+    """A value that is computed where it is read keeps its sources alive until then: all the terms of a running sum."""
+    last = last_reads(program)
+    allocations = list(accumulate((x in stored and is_large(x.nbytes) for x in program.body), initial=0))
+    sources: dict[Value, set[Value]] = {}
+    for time, value in enumerate(program.body):
+        sources[value] = {source for x in value.operands for source in ([x] if x in stored else sources[x])}
+        if value in stored or value.op in VIEWS or allocations[last[value]] == allocations[time]:
+            continue
+        held = [x.nbytes for x in sources[value] if x.op != "param" and last[x] <= time]
+        if is_large(sum(held)) and 2 * sum(map(estimate, held)) > 3 * estimate(value.nbytes):
+            stored.add(value)
 
 
 def _sources(program: Program, stored: set[Value]) -> dict[Value, set[Value]]:

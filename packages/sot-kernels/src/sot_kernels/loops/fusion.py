@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
+from sot_kernels.ir.sizes import estimate
 from sot_kernels.loops.steps import Body, Buffer, Check, Loop
+from sot_kernels.transforms.liveness import is_large
 
 _LOOK_BACK = 24  # steps: keeps the pass linear
 _MOST_ACCESSES = 24  # beyond this, addresses no longer fit in registers
@@ -13,42 +17,67 @@ _MOST_COST = 400
 
 
 def fuse(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
-    fused: list[Loop | Check] = []
+    fusion = _Fusion(steps)
     for step in steps:
-        _append(fused, step)
-    return _without_dead_stores(fused)
+        fusion.unread.subtract(step.reads)
+        fusion.append(step)
+    return _without_dead_stores(fusion.steps)
 
 
-def _append(steps: list[Loop | Check], step: Loop | Check) -> None:
-    if isinstance(step, Check) or not _join(steps, step):
-        steps.append(step)
+class _Fusion:
+    def __init__(self, steps: Sequence[Loop | Check]) -> None:
+        self.steps: list[Loop | Check] = []
+        self.unread = Counter(buffer for step in steps for buffer in step.reads)  # by steps that are still to come
 
+    def append(self, step: Loop | Check, following: Sequence[Loop | Check] = ()) -> None:
+        if isinstance(step, Check) or not self._hoist(step, following):
+            self.steps.append(step)
 
-def _join(steps: list[Loop | Check], loop: Loop) -> bool:
-    """Merge the loop into the nearest earlier one that it can move up to.
+    def _hoist(self, loop: Loop, following: Sequence[Loop | Check]) -> bool:
+        """Merge the loop into the nearest earlier one that it can move up to.
 
-    Smaller loops that it waits for move up with it, as the factors of a batch norm pass the convolution before it.
-    """
-    carried: list[Loop] = []
-    passed: list[Loop | Check] = []
-    for position in reversed(range(len(steps))[-_LOOK_BACK:]):
-        earlier = steps[position]
-        if any(_must_precede(earlier, later) for later in carried):
-            is_needed = True
-        elif isinstance(earlier, Loop) and _is_worthwhile(earlier, loop) and _is_legal(earlier, loop):
-            steps[position:] = carried
-            _append(steps, _merged(earlier, loop))  # together they may have enough in common with a third
-            steps += passed
-            return True
-        else:
-            is_needed = _must_precede(earlier, loop)
-        if not is_needed:
-            passed.insert(0, earlier)
-        elif isinstance(earlier, Loop) and len(earlier.shape) < len(loop.shape):
-            carried.insert(0, earlier)
-        else:
+        Smaller loops that it waits for move up with it, as a batch norm's factors pass the convolution before it.
+        """
+        steps = self.steps
+        carried: list[Loop] = []
+        passed: list[Loop | Check] = []
+        for position in reversed(range(len(steps))[-_LOOK_BACK:]):
+            earlier = steps[position]
+            if any(_must_precede(earlier, later) for later in carried):
+                is_needed = True
+            elif isinstance(earlier, Loop) and _is_worthwhile(earlier, loop) and _is_legal(earlier, loop):
+                if self._raises_peak(loop, passed, following):
+                    return False
+                steps[position:] = carried
+                self.append(_merged(earlier, loop), [*passed, *following])  # together they may suit a third
+                steps += passed
+                return True
+            else:
+                is_needed = _must_precede(earlier, loop)
+            if not is_needed:
+                passed.insert(0, earlier)
+            elif isinstance(earlier, Loop) and len(earlier.shape) < len(loop.shape):
+                carried.insert(0, earlier)
+            else:
+                return False
+        return False
+
+    def _raises_peak(self, loop: Loop, passed: Sequence[Loop | Check], following: Sequence[Loop | Check]) -> bool:
+        """Whether the loop's results would live beside large buffers that were dead before it ran."""
+        later = {buffer for step in following for buffer in step.reads}
+        skipped = {buffer for step in passed for buffer in step.reads}
+
+        def is_dead(buffer: Buffer) -> bool:
+            return not self.unread[buffer] and buffer not in later
+
+        def weight(buffers: Iterable[Buffer]) -> int:
+            return sum(estimate(x.nbytes) for x in buffers if x.role == "temporary" and is_large(x.nbytes))
+
+        if not weight(filter(is_dead, skipped - loop.reads)):
             return False
-    return False
+        # A loop that stores part of a buffer, as into a concatenation, shares that buffer with the other turns.
+        whole = {s.access.buffer for s in loop.stores if s.access.buffer and (s.overwrites or s.combine)}
+        return weight(filterfalse(is_dead, whole)) > weight(filter(is_dead, loop.reads - skipped))
 
 
 def _must_precede(earlier: Loop | Check, later: Loop) -> bool:

@@ -1,59 +1,80 @@
-"""Planning the arena: temporaries whose lives do not overlap share a slot."""
+"""Memory planning: buffers whose lifetimes do not overlap share addresses in one arena.
+
+The largest buffers are placed first. In the order of time, a small result that lives long would take the place that a
+large temporary has just left, and each turn of an unrolled loop would need a new one.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from sot_kernels.ir.sizes import Dim, Size
+import numpy as np
+
+from sot_kernels.ir.sizes import Dim, estimate
 from sot_kernels.loops.steps import Buffer, Step
+
+_ALIGNMENT = 64
+
+_Lifetimes: TypeAlias = Mapping[Buffer, range]
 
 
 @dataclass(frozen=True)
 class Arena:
-    slot_bytes: list[Size]
-    slots: dict[Buffer, int]
+    """Buffers of constant size come first. After them are slots, each as large as the largest of its buffers."""
+
+    offsets: dict[Buffer, int]
+    constant_bytes: int
+    slots: list[list[Buffer]]
+
+    def nbytes(self, **sizes: int) -> int:
+        needs = ([x.nbytes.resolve(sizes) for x in slot if isinstance(x.nbytes, Dim)] for slot in self.slots)
+        return self.constant_bytes + sum(_aligned(max(slot)) for slot in needs)
 
 
 def plan_arena(steps: Sequence[Step], role: Literal["temporary", "scratch"] = "temporary") -> Arena:
-    lives: dict[Buffer, tuple[int, int]] = {}
+    lifetimes: dict[Buffer, range] = {}
     for time, step in enumerate(steps):
-        # Sets have no stable order, and the plan should be the same in every process.
-        for buffer in sorted(step.reads | step.writes, key=lambda buffer: buffer.serial):
+        for buffer in step.reads | step.writes:
             if buffer.role == role:
-                lives[buffer] = (lives.get(buffer, (time,))[0], time)
-    births, deaths = defaultdict(list), defaultdict(list)
-    for buffer, (first, last) in lives.items():
-        births[first].append(buffer)
-        deaths[last].append(buffer)
-
-    arena = Arena([], {})
-    free: list[int] = []
-    for time in range(len(steps)):
-        for buffer in births[time]:
-            arena.slots[buffer] = _claim(arena.slot_bytes, free, buffer.nbytes)
-        free += [arena.slots[buffer] for buffer in deaths[time]]
-    return arena
+                lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else time, time + 1)
+    # Sets have no stable order, and the plan must be the same in every process.
+    order = sorted(lifetimes, key=lambda buffer: (-estimate(buffer.nbytes), lifetimes[buffer].start, buffer.serial))
+    constant = {buffer: _aligned(nbytes) for buffer in order if isinstance(nbytes := buffer.nbytes, int)}
+    offsets = _lowest_offsets(constant, lifetimes)
+    end = max((offsets[buffer] + nbytes for buffer, nbytes in constant.items()), default=0)
+    return Arena(offsets, end, _shared_slots([buffer for buffer in order if buffer not in constant], lifetimes))
 
 
-def _claim(slot_bytes: list[Size], free: list[int], need: Size) -> int:
-    """Take the free slot nearest in size, growing it if need be. Among equals the newest is warmest."""
-    ratios = {slot: ratio for slot in reversed(free) if (ratio := _ratio(slot_bytes[slot], need))}
-    if not ratios:
-        slot_bytes.append(need)
-        return len(slot_bytes) - 1
-    slot = min(ratios, key=lambda slot: max(ratios[slot], 1 / ratios[slot]))
-    free.remove(slot)
-    if ratios[slot] < 1:
-        slot_bytes[slot] = need
-    return slot
+def _lowest_offsets(sizes: Mapping[Buffer, int], lifetimes: _Lifetimes) -> dict[Buffer, int]:
+    """Put each buffer in the lowest gap that is free for all of its lifetime."""
+    placed = np.zeros((len(sizes), 4), np.int64)  # start and end in the arena, then in time
+    for count, (buffer, nbytes) in enumerate(sizes.items()):
+        life, others = lifetimes[buffer], placed[:count]
+        offset = 0
+        for start, end in sorted(others[(others[:, 2] < life.stop) & (others[:, 3] > life.start), :2].tolist()):
+            if offset + nbytes <= start:
+                break
+            offset = max(offset, end)
+        placed[count] = offset, offset + nbytes, life.start, life.stop
+    return dict(zip(sizes, placed[:, 0].tolist(), strict=True))
 
 
-def _ratio(a: Size, b: Size) -> float | None:
-    """`a / b`, if that is the same whatever the sizes turn out to be."""
-    if isinstance(a, Dim) and isinstance(b, Dim):
-        p, q = a.terms[0][1], b.terms[0][1]
-        return p / q if a * q == b * p and p * q > 0 else None
-    return a / b if isinstance(a, int) and isinstance(b, int) else None
+def _shared_slots(buffers: Sequence[Buffer], lifetimes: _Lifetimes) -> list[list[Buffer]]:
+    """Put each buffer in the first slot that is free for all of its lifetime."""
+    slots: list[list[Buffer]] = []
+    busy: list[int] = []  # for each slot, a bit for each step
+    for buffer in buffers:
+        times = (1 << lifetimes[buffer].stop) - (1 << lifetimes[buffer].start)
+        slot = next((slot for slot, taken in enumerate(busy) if not taken & times), len(slots))
+        if slot == len(slots):
+            slots.append([])
+            busy.append(0)
+        slots[slot].append(buffer)
+        busy[slot] |= times
+    return slots
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT

@@ -9,6 +9,7 @@ from sot_kernels.ir.primitives import PRIMITIVES, Slide
 from sot_kernels.ir.program import Program, rebuild, with_operands
 from sot_kernels.ir.sizes import Size, may_exceed, volume
 from sot_kernels.ir.values import Value, concat, const, make, narrow, reshape, transpose
+from sot_kernels.transforms.liveness import share_within_budget
 from sot_kernels.transforms.narrowing import narrow_values
 
 _MOST_PIECES = 3  # each piece gets a copy of the code that is moved
@@ -19,7 +20,7 @@ _FEW_FILTERS = 24  # in a group: they would not repay the copies
 
 
 def simplify(program: Program) -> Program:
-    return sink_into_concats(share_equal_values(widen_products(narrow_values(program))))
+    return sink_into_concats(share_within_budget(widen_products(narrow_values(program))))
 
 
 def count_uses(program: Program) -> Counter[Value]:
