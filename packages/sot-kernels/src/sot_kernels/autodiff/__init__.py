@@ -4,7 +4,7 @@ from sot_kernels.autodiff.reverse import ancestors, gradients
 from sot_kernels.autodiff.saving import Split, split
 from sot_kernels.autodiff.sparsity import narrow_passes
 from sot_kernels.autodiff.sums import sum_to
-from sot_kernels.autodiff.tape import Step, backpropagate, differentiate, history, record
+from sot_kernels.autodiff.tape import Step, backpropagate, differentiate, history, record, snapshot
 
 __all__ = [
     "Split",
@@ -16,6 +16,7 @@ __all__ = [
     "history",
     "narrow_passes",
     "record",
+    "snapshot",
     "split",
     "sum_to",
 ]

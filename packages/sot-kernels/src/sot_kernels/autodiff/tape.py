@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from sot_kernels.autodiff.reverse import ancestors, gradients, substitute
 from sot_kernels.autodiff.sums import add_up
-from sot_kernels.ir.values import Value, param
+from sot_kernels.ir.values import Value, make, param
 
 # From the result's gradient, the result and the operands, to a gradient or None for each operand.
 Derivative: TypeAlias = Callable[[Value, Value, Sequence[Value]], Sequence[Value | None]]
@@ -39,6 +39,14 @@ def record(value: Value, operands: Sequence[Step], derivative: Derivative) -> St
     return Step(value, bool(edges), operands, names, edges)
 
 
+def snapshot(x: Value) -> Value:
+    """In a derivative: the operand `x` as it was in the forward pass, even if it has been overwritten since.
+
+    What a formula computes from a snapshot, such as a norm's statistics, is shared with the forward pass.
+    """
+    return make("copy", [x])
+
+
 def history(roots: Iterable[Step], ends: Container[Step] = ()) -> list[Step]:
     """The steps that gradients pass on their way from `roots` to `ends` and to variables, newest first."""
     seen = set(pending := list(roots))
@@ -56,8 +64,12 @@ def backpropagate(
     terms: defaultdict[Step, list[Value]] = defaultdict(list, {root: [seed]})
     for step in history([root], ends):
         if step.edges and (step is root or step not in ends):
-            known = [add_up(terms.pop(step)), *(read(step, x) for x in (step, *step.operands))]
-            pulled = substitute([gradient for _, gradient in step.edges], dict(zip(step.names, known, strict=True)))
+            (g, *names), formulas = step.names, [gradient for _, gradient in step.edges]
+            tensors = dict(zip(names, (step, *step.operands), strict=True))
+            known = {g: add_up(terms.pop(step))} | {name: read(step, x) for name, x in tensors.items()}
+            order = ancestors(formulas)
+            known |= {x: tensors[x.operands[0]].value for x in order if x.op == "copy" and x.operands[0] in tensors}
+            pulled = substitute(formulas, known, order)
             for (operand, _), term in zip(step.edges, pulled, strict=True):
                 terms[operand].append(term)
     return {step: add_up(parts) for step, parts in terms.items()}

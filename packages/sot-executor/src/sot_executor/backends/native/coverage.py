@@ -7,7 +7,7 @@ import paddle
 from sot_executor.backends.native.dropout import DRAW, with_masks
 from sot_executor.backends.native.regions import Builder, Uses, size_hints
 from sot_executor.backends.native.rules import RULES
-from sot_executor.backends.native.rules.layers import DROPOUT_BY_MASK
+from sot_executor.backends.native.rules.random import DROPOUT_BY_MASK
 from sot_executor.backends.native.training.planning import plan
 from sot_executor.graph import FunctionGraph, Node, Var
 from sot_executor.ops.gradients import BACKWARD, CLEAR

@@ -17,8 +17,7 @@ from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.regions import Builder, Region, Uses
 from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.context import Context, Lowered, View, need
-from sot_executor.backends.native.rules.registry import Rule
-from sot_executor.backends.native.training import DERIVATIVES, OWN_RULES
+from sot_executor.backends.native.rules.registry import DERIVATIVES, OWN_RULES, Rule
 from sot_executor.backends.native.training.calls import Call, listed
 from sot_executor.graph import Node, Var
 from sot_executor.graph.ir import map_leaves

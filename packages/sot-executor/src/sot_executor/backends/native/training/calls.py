@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from sot_executor.backends.native.rules.context import Context, Lowered, View, need
-from sot_executor.backends.native.rules.registry import Gradients
-from sot_executor.backends.native.training import DERIVATIVES, faults
+from sot_executor.backends.native.rules.registry import DERIVATIVES, Gradients
+from sot_executor.backends.native.training import faults
 from sot_executor.graph import Node
 from sot_executor.graph.ir import leaves
 from sot_kernels import Value, ops, param
