@@ -88,7 +88,7 @@ def test_paddles_names_are_read_but_ours_win():
     [
         ("SOT_BACKEND", "fast", "native, replay or pir"),
         ("SOT_DISABLE", "maybe", "true or false"),
-        ("STRICT_MODE", "2", "true or false"),
+        ("SOT_STRICT_MODE", "2", "true or false"),
         ("SOT_LOG_LEVEL", "debug", "a whole number, 0 or more"),
         ("SOT_LOG_LEVEL", "1.5", "a whole number, 0 or more"),
         ("SOT_MAX_CACHE_SIZE", "0", "a whole number, 1 or more"),

@@ -1,21 +1,25 @@
-"""Reads a `.env` file, however an editor or a shell saved it."""
+"""Reads sot's variables from a `.env` file."""
 
 from __future__ import annotations
 
 import io
-import json
+import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dotenv.parser import parse_stream
+from dotenv import dotenv_values
 
 from sot_env.errors import SettingsError
+from sot_env.variables import PREFIX
 
-# The parser knows only a lower-case `export`, and would take the rest for other programs' variables.
-_SHELL_KEYWORD = re.compile(r"^[^\S\n]*(?:(?:export|set)[^\S\n]+|\$env:)", re.IGNORECASE | re.MULTILINE)
-_LEADING_NAME = re.compile(r"\s*(\w*)")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")  # the last covers Latin-1
+# python-dotenv knows only a lower-case `export`. Joining files leaves byte-order marks at the starts of lines.
+_PREAMBLE = re.compile(r"^[ \t\ufeff]*(?:(?:export|set)[ \t]+|\$env:)?", re.IGNORECASE | re.MULTILINE)
+_NAME = re.compile(r"^['\"]?([\w-]+).*", re.MULTILINE)
+# A symbol beside another character outside ASCII, as in "donnÃ©es": what Latin-1 makes of a multi-byte character.
+_MOJIBAKE = re.compile(r"[^\0-\x7f][^\0-\x7fÀ-ÿ]|[^\0-\x7fÀ-ÿ][^\0-\x7f]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,36 +32,51 @@ class Assignment:
 
 
 def read_env_file(path: Path, is_ours: Callable[[str], bool]) -> Iterator[Assignment]:
-    """The file's assignments, in order. Malformed lines are an error only if they set one of our variables."""
+    """The last assignment to each of our variables. Other programs' lines may be malformed."""
+    text, encoding = _read_text(path)
+    text = _PREAMBLE.sub("", text)
+    values = _parse(text)
+    multi_line = [value for value in values.values() if value and "\n" in value]
+    last_lines = {
+        line[1].upper(): line
+        for line in _NAME.finditer(text)
+        if is_ours(line[1].upper()) and not any(f"\n{line[0]}\n" in value for value in multi_line)
+    }
+    for name, line in last_lines.items():
+        number = text.count("\n", 0, line.start()) + 1
+        origin, value = f"{path}, line {number}", values.get(line[1]) or ""
+        if line[1] not in values or line[1] not in _parse(text[line.start() :]):
+            if name.startswith(PREFIX):
+                raise SettingsError(f"{line[0]!r} (from {origin}) is not valid: expected NAME=value, all quotes closed")
+        elif "\ufffd" in value or (encoding == "cp1252" and _MOJIBAKE.search(value)):
+            raise SettingsError(f"{name}={value!r} (from {origin}) is garbled: save the whole file as UTF-8")
+        else:
+            yield Assignment(name, value, origin)
+
+
+def _read_text(path: Path) -> tuple[str, str]:
+    """The text, with Unix line endings, and its encoding."""
+    import chardet  # slow to load, and most processes have no file to read
+
     try:
-        text = _SHELL_KEYWORD.sub("", _decode(path.read_bytes()))
+        data = path.read_bytes()
     except OSError as error:
         raise SettingsError(f"cannot read the settings file {path}: {error.strerror}") from None
-    for binding in parse_stream(io.StringIO(text)):
-        # A binding begins with the blank lines above it, and an unclosed quote extends it downwards.
-        lines = [
-            (line, f"{path}, line {number}")
-            for number, line in enumerate(binding.original.string.split("\n"), binding.original.line)
-            if line.strip()
-        ]
-        if binding.key:
-            yield Assignment(binding.key.upper(), binding.value or "", origin=lines[0][1])
-        elif binding.error and any(is_ours(_LEADING_NAME.findall(line)[0].upper()) for line, _ in lines):
-            line, origin = lines[0]
-            raise SettingsError(f"{line.strip()!r} (from {origin}) is not valid: expected NAME=value, quotes closed")
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if encoding is None:
+        raise SettingsError(f"cannot read the settings file {path}: it is not text in UTF-8, UTF-16 or Latin-1")
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+    # PowerShell's >> appends UTF-16 to a file of any encoding, and the settings in one part would be lost.
+    if data.replace(b"\0", b"").upper().count(PREFIX.encode()) > text.upper().count(PREFIX):
+        raise SettingsError(f"cannot read the settings file {path}: it mixes encodings, so save it again as UTF-8")
+    return text, encoding
 
 
-def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # by the byte-order mark, or by where the zero bytes are
-    if not encoding.startswith("utf-8"):
-        data = data.decode(encoding, errors="replace").encode()
-    # PowerShell's >> appends UTF-16 to a file of any encoding, and joining files leaves marks in the middle.
-    lines = data.replace(b"\xff\xfe", b"").replace(b"\0", b"").splitlines()
-    return "\n".join(_decode_line(line).lstrip("\ufeff") for line in lines)
-
-
-def _decode_line(line: bytes) -> str:
+def _parse(text: str) -> dict[str, str | None]:
+    """python-dotenv logs each line that it skips, which is no news to the owner of another program's line."""
+    logger, silence = logging.getLogger("dotenv.main"), logging.Filter("nothing")
+    logger.addFilter(silence)
     try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
+        return dotenv_values(stream=io.StringIO(text))
+    finally:
+        logger.removeFilter(silence)

@@ -16,7 +16,7 @@ from sot_env.variables import PREFIX, Variable, nearest
 
 ENV_FILE = "SOT_ENV_FILE"
 
-Layer = Mapping[str, Assignment]
+Layer = dict[str, Assignment]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +33,28 @@ def read_environment(variables: Mapping[str, Variable]) -> Environment:
     real = {ENV_FILE, *(name for variable in variables.values() for name in variable.names)}
     layers = _read_layers(real)
     _warn_of_misspellings(layers, real)
+    ignored = {name: why for name, why in WITHOUT_EFFECT.items() if _strongest(layers, [name])}
     values, origins = {}, {}
     for field, variable in variables.items():
+        ignored |= _drop_foreign(layers, variable)
         if found := _strongest(layers, variable.names):
             values[field] = variable.parse(found.value, name=found.name, origin=found.origin)
             origins[field] = found.origin if found.name == variable.names[0] else f"{found.origin}, as {found.name}"
         else:
             values[field], origins[field] = variable.default(), "the default"
-    ignored = {name: why for name, why in WITHOUT_EFFECT.items() if _strongest(layers, [name])}
     return Environment(values, origins, ignored)
+
+
+def _drop_foreign(layers: Iterable[Layer], variable: Variable) -> dict[str, str]:
+    """A name without the prefix is another program's if its value means nothing here. Says why each was dropped."""
+    dropped = {}
+    for layer in layers:
+        for name in layer.keys() & variable.names[1:]:
+            try:
+                variable.parse(layer[name].value, name=name, origin=layer[name].origin)
+            except SettingsError as error:
+                dropped[layer.pop(name).name] = f"{error}. It is taken to be another program's."
+    return dropped
 
 
 def _read_layers(real: set[str]) -> list[Layer]:
@@ -52,7 +65,12 @@ def _read_layers(real: set[str]) -> list[Layer]:
     path = _env_file(process)
     if path is None:
         return [process]
-    return [process, _layer(read_env_file(path, lambda name: name.startswith(PREFIX) or name in real))]
+    known = real | WITHOUT_EFFECT.keys()
+    return [process, _layer(read_env_file(path, lambda name: _has_prefix(name) or name in known))]
+
+
+def _has_prefix(name: str) -> bool:
+    return name.replace("-", "_").startswith(PREFIX)
 
 
 def _layer(assignments: Iterable[Assignment]) -> Layer:
@@ -79,6 +97,6 @@ def _strongest(layers: Iterable[Layer], names: Iterable[str]) -> Assignment | No
 def _warn_of_misspellings(layers: Iterable[Layer], real: set[str]) -> None:
     for layer in layers:
         for name, assignment in layer.items():
-            if name.replace("-", "_").startswith(PREFIX) and name not in real and name not in WITHOUT_EFFECT:
+            if _has_prefix(name) and name not in real and name not in WITHOUT_EFFECT:
                 message = f"{name} (from {assignment.origin}) is not a setting. Did you mean {nearest(name, real)}?"
                 warnings.warn(message, SettingsWarning, stacklevel=1)

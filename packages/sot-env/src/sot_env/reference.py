@@ -38,6 +38,9 @@ in force. [`.env.example`](../.env.example) lists every variable, ready to copy.
 - In a folder, `~` and `$VARIABLE` are expanded. A relative folder starts at the working directory.
 - `.env` may be UTF-8, UTF-16 or Latin-1, with any line endings. It may have `export`, quotes, spaces around `=`,
   comments and other programs' variables. If a name is repeated, the last value counts.
+- `${{NAME}}` in `.env` stands for a variable from an earlier line or from the environment, as python-dotenv reads it.
+- `STRICT_MODE` and `MIN_GRAPH_SIZE` are taken to be another program's if their values mean nothing to sot.
+- A file that is not text, or whose settings a mixture of encodings would garble, raises `SettingsError`.
 - An unknown `SOT_` name gives a warning with the nearest real one. A bad value raises `SettingsError`:
 
 ```text
