@@ -14,8 +14,8 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from sot_executor.backends.native.rules.context import Context, Lowered, UnsupportedError, need
@@ -68,11 +68,15 @@ Arguments: TypeAlias = Mapping[str, object]  # by their names in the lowering ru
 
 @dataclass(frozen=True)
 class Derivative:
+    formula: Rule | None
     # The names of the tensors that Paddle's own node keeps. It reads those when the backward pass runs, and
     # fails if they were overwritten. Any other tensor may change without harm.
     keeps: Callable[[Arguments], str]
-    formula: Rule | None
-    result: int  # which one the formula is for
+    result: int = 0  # which one the formula is for
+    # Given the names of the arguments whose gradients are wanted: whether Paddle's kernel departs from the derivative.
+    faulty: Callable[[Arguments, Container[str]], bool] = field(default=lambda arguments, wanted: False)
+    forgets: str = ""  # the argument that Paddle's kernel takes for ones, unless its gradient is wanted too
+    any_order: bool = False  # the higher derivatives are Paddle's too
 
 
 DERIVATIVES: dict[str, Derivative] = {}
@@ -82,13 +86,15 @@ _G = TypeVar("_G", bound=Callable[..., Gradients])
 _Keeps: TypeAlias = str | Callable[[Arguments], str]
 
 
-def as_spelt(names: str, keeps: _Keeps = "") -> None:
-    _register(names, keeps, None, 0)
+def as_spelt(names: str, keeps: _Keeps = "", **facts: Any) -> None:
+    _register(names, None, keeps, **facts)
 
 
-def derives(names: str, keeps: _Keeps = "", result: int = 0) -> Callable[[_G], _G]:
+def derives(names: str, keeps: _Keeps = "", **facts: Any) -> Callable[[_G], _G]:
+    """`facts` are the other fields of `Derivative`."""
+
     def register(formula: _G) -> _G:
-        _register(names, keeps, Rule(cast(Any, formula), in_place=False), result)
+        _register(names, Rule(cast(Any, formula), in_place=False), keeps, **facts)
         return formula
 
     return register
@@ -101,11 +107,11 @@ def pulled_back(result: Value, g: Value, x: Value) -> Value:
     return gradient
 
 
-def _register(names: str, keeps: _Keeps, formula: Rule | None, result: int) -> None:
+def _register(names: str, formula: Rule | None, keeps: _Keeps, **facts: Any) -> None:
     for name in names.split():
         if name in DERIVATIVES:
             raise ValueError(f"{name} has two derivatives")
-        DERIVATIVES[name] = Derivative((lambda _: keeps) if isinstance(keeps, str) else keeps, formula, result)
+        DERIVATIVES[name] = Derivative(formula, (lambda _: keeps) if isinstance(keeps, str) else keeps, **facts)
 
 
 @functools.cache
