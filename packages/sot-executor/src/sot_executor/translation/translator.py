@@ -91,6 +91,7 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
         t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
     else:
         resumer = Resumer(cache, request.table, request.options)
+        t.profile.observe_arguments(request.args)
         split = len(request.args) - len(request.keywords)
         names = [*_parameter_names(target, request.args[:split]), *request.keywords]
         args = [

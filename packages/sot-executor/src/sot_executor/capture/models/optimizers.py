@@ -18,6 +18,7 @@ from sot_executor.capture.trace.value import Statement, Value, const
 from sot_executor.capture.vm import libraries
 from sot_executor.capture.vm.calls import apply, enter
 from sot_executor.capture.vm.registry import Model, Result, methods, models
+from sot_guards import Source
 
 _CLASSES = [cls for cls in vars(paddle.optimizer).values() if isinstance(cls, type) and issubclass(cls, Optimizer)]
 _next_name = unique_name.UniqueNameGenerator.generate
@@ -102,6 +103,6 @@ def set_warmup(t: Trace, flag: Value, /) -> Value:
 def scheduled_rate(t: Trace, scheduler: Value, /) -> Result:
     """It is symbolic from the start, since it is there to vary."""
     rate = get_attribute(t, scheduler, const("last_lr"))
-    if isinstance(rate, Value):
-        t.symbols.expect_to_vary(rate)
+    if isinstance(rate, Value) and isinstance(rate.origin, Source):
+        t.profile.mark_dynamic(rate.origin)
     return rate

@@ -184,7 +184,7 @@ def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> N
         twin.keys[name] = key
     t.edit(container, setter, container, key, *value)
     if value and not container.is_fresh and is_literal(key.obj):
-        t.symbols.note_first(Item(container.source, key.obj), value[0].obj)
+        t.profile.note_first(Item(container.source, key.obj), value[0].obj)
     twin.values[name] = value[0] if value else PRESENT
 
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sot_executor.capture.trace.atoms import NUMPY_SCALARS
+from sot_executor.capture.trace.profile import VARIES as VARIES  # noqa: PLC0414
+from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.graph import Poly, Size, Symbol
 from sot_executor.graph.sizes import exact_quotient, hint, split_multiples, terms_of
@@ -22,7 +24,6 @@ from sot_guards import Call, Constant, Dimension, Equals, Guard, Is, Source, Typ
 MAX_DEPTH = 50  # of one expression; a value that was computed in more steps is specialised
 _MAX_TERMS = 8
 _MAX_DEGREE = 6
-VARIES = object()  # in a history, for what has been seen with two values
 _UNBOUNDED = (-math.inf, math.inf)
 _MAY_VARY = NUMPY_SCALARS | (int, float, str)
 
@@ -35,41 +36,24 @@ class Varying:
 
 
 class Symbols:
-    def __init__(self, assume: Callable[[Guard], None], history: dict[Any, Any], dynamic: bool | None) -> None:
+    def __init__(self, assume: Callable[[Guard], None], profile: Profile, dynamic: bool | None) -> None:
         self._assume = assume
-        self._history = history
+        self._profile = profile
         self._dynamic = dynamic
         self.sources: dict[Symbol, Source] = {}
         self._by_source: dict[Source, Symbol] = {}
         self._depths: dict[Symbol, int] = {}
         self._bounds: dict[Symbol, tuple[float, float]] = {}
         self._solved: dict[Symbol, Size] = {}
+        self._operands: dict[Symbol, tuple[Size, ...]] = {}  # of the symbols that `apply` made
 
     # What varies
 
     def has_varied(self, key: object, now: object) -> bool:
-        """Note what this call has at `key`, and say whether to treat it as symbolic."""
-        if self._dynamic is not None:
-            return self._dynamic
-        before = self._history.setdefault(key, now)
-        if before is VARIES or (type(before) is type(now) and before != now and now == now):
-            self._history[key] = VARIES
-            return True
-        self._history[key] = now
-        return False
+        return self._profile.is_dynamic(key, now)
 
-    def is_foretold(self, key: object) -> bool:
-        """Whether an earlier translation has said that what is at `key` will vary."""
-        return self._dynamic is None and self._history.get(key) is VARIES
-
-    def note_first(self, source: Source, obj: object) -> None:
-        """A number that this call has put where there was none. If the next finds another, it is a counter."""
-        if type(obj) in (int, float):
-            self._history.setdefault(source, obj)
-
-    def expect_to_vary(self, value: Value) -> None:
-        if isinstance(value.origin, Source):
-            self._history[value.origin] = VARIES
+    def is_foretold(self, key: Any) -> bool:
+        return key[1] in self._profile.marked_axes(key[0]) and self._dynamic is None
 
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
@@ -77,7 +61,7 @@ class Symbols:
         if value.known or value.is_fresh or cls not in _MAY_VARY:
             return False
         if value.parts is None:
-            if not self.has_varied(value.source, value.obj) or (cls is str and self._dynamic):
+            if not (self._profile.has_varied if cls is str else self._profile.is_dynamic)(value.source, value.obj):
                 return False
             self._assume(TypeIs(value.source, cls))
             self.let_vary(value)
@@ -155,7 +139,9 @@ class Symbols:
         if depth > MAX_DEPTH or all(isinstance(size, int) for size in sizes):
             return function(*map(self.static, sizes))
         source = Call(function, tuple(map(self.source_of_size, sizes)))
-        return self.simplify(self.derived(source, now, depth, least).parts)
+        result = self.derived(source, now, depth, least)
+        self._operands[self._by_source[source]] = sizes
+        return self.simplify(result.parts)
 
     def floordiv(self, dividend: Size, divisor: Size) -> Size:
         dividend, divisor = self.simplify(dividend), self.simplify(divisor)
@@ -256,7 +242,7 @@ class Symbols:
             coefficient = terms[0][1]
             solution = exact_quotient(Poly.of(symbol) * coefficient - zero, coefficient)
             if solution is not None:
-                self._solved[symbol] = solution
+                self._substitute(symbol, solution)
 
     def _narrow(self, natural: Size) -> None:
         """Learn from `natural >= 0`, if it is linear in one symbol."""
@@ -267,7 +253,14 @@ class Symbols:
         low, high = (max(low, -(offset // scale)), high) if scale > 0 else (low, min(high, offset // -scale))
         self._bounds[monomial[0]] = (low, high)
         if low == high:
-            self._solved[monomial[0]] = int(low)
+            self._substitute(monomial[0], int(low))
+
+    def _substitute(self, symbol: Symbol, solution: Size) -> None:
+        """Eliminate `symbol`. Whatever was computed from sizes that are now static, as `width // 2`, is static too."""
+        self._solved[symbol] = solution
+        for result, operands in self._operands.items():
+            if result not in self._solved and all(isinstance(self.simplify(size), int) for size in operands):
+                self._solved[result] = int(result.hint)
 
 
 # Python ints may be too large for a float, so infinities are kept out of the arithmetic.

@@ -16,6 +16,7 @@ from sot_executor.base.options import Options
 from sot_executor.capture.resume.frame import NULL, Frame
 from sot_executor.capture.resume.resumer import INTERRUPT, Continuation
 from sot_executor.capture.trace.atoms import SINGLETONS, is_atom_type
+from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.tape import Tape
@@ -41,7 +42,8 @@ class Trace:
         self.effects: list[Statement] = []  # changes to what existed before the call
         self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
-        self.symbols = Symbols(self.assume, history, self.dynamic)
+        self.profile = Profile(history, self.dynamic)
+        self.symbols = Symbols(self.assume, self.profile, self.dynamic)
         self.tape = Tape()
         self.outcome: Any = NULL  # the result of what this instruction has done for real, if anything
         self.class_attributes: dict[tuple[int, str], Value | None] = {}

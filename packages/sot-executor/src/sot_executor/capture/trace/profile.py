@@ -1,0 +1,92 @@
+"""Automatic dynamic shapes: what earlier translations have seen decides what is symbolic in the next one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle.base.framework import EagerParamBase
+
+from sot_executor.base import cpython
+from sot_guards import Argument, Item, Source
+
+VARIES = object()  # stored in place of a value once a second one has been seen
+_MAX_NESTING, _MAX_ITEMS = 3, 256  # of the containers among the arguments that are searched for tensors
+_shape_of, _stops_gradient, _is_leaf = (
+    vars(paddle.Tensor)[name].__get__ for name in ("shape", "stop_gradient", "is_leaf")
+)
+
+
+class Profile:
+    """The numbers, strings and shapes at each source. `seen` outlives a translation, and holds only plain values."""
+
+    def __init__(self, seen: dict[Any, Any], dynamic: bool | None) -> None:
+        self._seen = seen
+        self._dynamic = dynamic
+        self._likely_to_vary: set[Source] = set()
+
+    def is_dynamic(self, key: object, now: object) -> bool:
+        """Note what this call has at `key`, and say whether to treat it as symbolic."""
+        return self.has_varied(key, now) if self._dynamic is None else self._dynamic
+
+    def has_varied(self, key: object, now: object) -> bool:
+        """As `is_dynamic`, for what even `dynamic=True` leaves static until it changes."""
+        before = self._seen.setdefault(key, now)
+        varied = before is VARIES or (type(before) is type(now) and before != now and now == now)
+        self._seen[key] = VARIES if varied else now
+        return varied and self._dynamic is not False
+
+    def note_first(self, source: Source, obj: object) -> None:
+        """Note a number that this call stored where there was none. If the next finds another, it is a counter."""
+        if type(obj) in (int, float):
+            self._seen.setdefault(source, obj)
+
+    def mark_dynamic(self, source: Source) -> None:
+        self._seen[source] = VARIES
+
+    def is_marked(self, source: object) -> bool:
+        return self._dynamic is None and self._seen.get(source) is VARIES
+
+    def mark_axes(self, source: Source, axes: Iterable[int]) -> None:
+        """Make these axes of a tensor symbolic. Its other axes become so only if they are seen to vary."""
+        self._seen[source, "axes"] = {*self.marked_axes(source), *axes}
+
+    def marked_axes(self, source: Source) -> set[int]:
+        axes: set[int] = self._seen.get((source, "axes"), set())
+        return axes
+
+    def observe_arguments(self, args: Sequence[object]) -> None:
+        """If one tensor among a call's arguments changes its shape, the others are likely to follow."""
+        tensors = {source: x for at, arg in enumerate(args) for source, x in _tensors_in(Argument(at), arg)}
+        varied = [any(self._varied_axes(source, _shape_of(x))) for source, x in tensors.items()]
+        if any(varied):
+            self._likely_to_vary = {source for source, x in tensors.items() if _stops_gradient(x) or not _is_leaf(x)}
+
+    def dynamic_axes(self, source: Source, tensor: paddle.Tensor) -> list[bool]:
+        """For each axis of a graph's input, whether its size is to be symbolic.
+
+        Sizes tend to vary in turn (width, then batch, then height), so the first to vary takes the others with it.
+        That costs nothing for channels and features, which become static again where they meet a weight. A size of 1
+        is left static, since it broadcasts, and kernels for a single row are different ones.
+        """
+        shape, is_weight = _shape_of(tensor), type(tensor) is EagerParamBase
+        if self._dynamic is not None:
+            return [self._dynamic and not is_weight] * len(shape)
+        varied, marked = self._varied_axes(source, shape), self.marked_axes(source)
+        generalise = (any(varied) or source in self._likely_to_vary) and not (marked or is_weight)
+        return [varied[axis] or axis in marked or (generalise and size > 1) for axis, size in enumerate(shape)]
+
+    def _varied_axes(self, source: Source, shape: Sequence[int]) -> list[bool]:
+        return [self.has_varied((source, len(shape), axis), size) for axis, size in enumerate(shape)]
+
+
+def _tensors_in(source: Source, obj: Any, depth: int = 0) -> Iterator[tuple[Source, paddle.Tensor]]:
+    cls = type(obj)
+    if cpython.is_subtype(cls, paddle.Tensor):
+        yield source, obj
+    elif depth < _MAX_NESTING and (cls is dict or cls is list or cls is tuple):
+        for key, item in list(itertools.islice(obj.items() if cls is dict else enumerate(obj), _MAX_ITEMS)):
+            if type(key) is int or type(key) is str:
+                yield from _tensors_in(Item(source, key), item, depth + 1)
