@@ -7,7 +7,7 @@ that it does for any op: it orders, prunes, accumulates, calls users' hooks, and
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import paddle
@@ -18,7 +18,7 @@ from sot_executor.paddle_abi import engine
 
 Tensor: TypeAlias = Any  # with its private methods
 # From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
-Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor]]
+Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor] | None]
 
 _assign, _view = (getattr(paddle._C_ops, op) for op in ("assign", "view_shape"))
 version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
@@ -40,8 +40,13 @@ def frozen(x: Tensor) -> Tensor:
     return x if x.is_leaf else _view(x, x.shape)
 
 
-def attach(result: Tensor, inputs: Sequence[Tensor], watched: Sequence[Tensor], backward: Backward) -> Tensor:
+def versions_of(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    return tuple(map(version_of, tensors))
+
+
+def attach(result: Tensor, inputs: Sequence[Tensor], *rest: Any) -> Tensor:
     """`result`, as a function of `inputs`. The backward pass fails if one of `watched` is overwritten before it."""
+    watched, backward = rest if len(rest) == 2 else ((), *rest)
     link = _Link(result, watched, backward)
     attached = _Context.apply(inputs, link)  # the inputs are in one slot, which `paddle.grad` does not prune
     engine.set_class(attached, _node_class())
@@ -70,6 +75,13 @@ def spender(dtype: str) -> Callable[[Tensor], Tensor]:
     return spend
 
 
+def with_spent_history(result: Tensor) -> Tensor:
+    return spender(str(result.dtype).removeprefix("paddle."))(result)
+
+
+with_current_history = frozen
+
+
 class _Link:
     """What a node knows. It owns no tensor that has the node in its history."""
 
@@ -93,7 +105,8 @@ class _Context(core.eager.PyLayer):  # type: ignore[misc]
             return None
         if gradient.shape != link.shape:  # a user may give `[1]` for a scalar
             gradient = gradient.reshape(link.shape)
-        return [*link.backward(gradient, create_graph and paddle.is_grad_enabled())]
+        gradients = link.backward(gradient, create_graph and paddle.is_grad_enabled())
+        return None if gradients is None else [*gradients]
 
 
 _Context._backward_function = _Context

@@ -70,6 +70,10 @@ def state_of(leaf: Any) -> int:
     return cast(tuple[int], states_of(leaf))[0]
 
 
+def count_gradient_hooks(tensors: Any) -> int:
+    return sum(bool(_reader({800: "Q"})(_memory(), node)[0]) for node in map(node_address, tensors) if node)
+
+
 def has_global_hooks() -> bool:
     """Whether a backward pass would call a hook that belongs to no tensor."""
     controller: Any = _exported(_CONTROLLER)
