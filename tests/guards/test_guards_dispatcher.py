@@ -173,19 +173,6 @@ def test_runaway_recursion_raises(run_script):
     assert printed == ["raised"] * 6
 
 
-def test_threads_that_miss_together_leave_one_entry():
-    barrier = threading.Barrier(8, timeout=60)
-
-    def translate(request):
-        barrier.wait()
-        return Translation([Equals(X, 1)], CustomCode(str, (X,)))
-
-    fast = OpcodeExecutorCache(translate).dispatcher(unreachable)
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(fast, [1] * 8)) == ["1"] * 8
-    assert len(fast.table) == 1
-
-
 def test_threads_may_edit_the_table_in_the_middle_of_a_check():
     def translate(request):
         (x,) = request.args

@@ -33,29 +33,55 @@ follow_plan(PyObject *plan, const Call *call)
     return run_entry((Entry *)plan, &inputs);
 }
 
+/* additions is the table's count from before the search that missed. The
+   result is a plan, or True to search again. */
 static PyObject *
-serve_miss(Dispatcher *dispatcher, PyObject *context, const Call *call)
+plan_miss(Dispatcher *dispatcher, PyObject *context, const Call *call,
+          Py_ssize_t additions)
 {
-    if (dispatcher->table->full_in == context) {
-        return Py_NewRef(declined);
-    }
-    PyObject *args = call_arguments(call);
-    if (args == NULL) {
-        return NULL;
+    Table *table = dispatcher->table;
+    if (table->additions == additions) {
+        if (table->full_in == context) {
+            Py_RETURN_NONE;
+        }
+        if (table->misses_to_skip > 0) {
+            table->misses_to_skip--;
+            Py_RETURN_NONE;
+        }
     }
     PyObject *keywords = call->keywords ? Py_NewRef(call->keywords)
                                         : PyTuple_New(0);
-    PyObject *plan = PyObject_CallMethodObjArgs(
-        (PyObject *)dispatcher->cache, plan_miss_name,
-        dispatcher, context, args, keywords, NULL);
-    Py_DECREF(args);
-    Py_DECREF(keywords);
-    if (plan == NULL) {
-        return NULL;
+    return PyObject_CallMethod((PyObject *)dispatcher->cache, "_plan_miss",
+                               "OONNn", dispatcher, context,
+                               call_arguments(call), keywords, additions);
+}
+
+static PyObject *
+serve(Dispatcher *dispatcher, const Scope *scope, const Call *call)
+{
+    for (;;) {
+        Entry *entry;
+        Values inputs;
+        Py_ssize_t additions = dispatcher->table->additions;
+        int verdict = table_find(dispatcher->table, scope, call, &entry,
+                                 &inputs);
+        if (verdict < 0) {
+            return NULL;
+        }
+        if (verdict > 0) {
+            dispatcher->cache->hit_count++;
+            PyObject *result = run_entry(entry, &inputs);
+            Py_DECREF(entry);
+            return result;
+        }
+        PyObject *plan = plan_miss(dispatcher, scope->context, call, additions);
+        if (plan != Py_True) {
+            PyObject *result = plan == NULL ? NULL : follow_plan(plan, call);
+            Py_XDECREF(plan);
+            return result;
+        }
+        Py_DECREF(plan);
     }
-    PyObject *result = follow_plan(plan, call);
-    Py_DECREF(plan);
-    return result;
 }
 
 PyObject *
@@ -71,19 +97,7 @@ cache_serve(Dispatcher *dispatcher, const Call *call)
     if (scope.context == NULL) {
         scope.context = Py_NewRef(missing);
     }
-
-    Entry *entry;
-    Values inputs;
-    PyObject *result = NULL;
-    int verdict = table_find(dispatcher->table, &scope, call, &entry, &inputs);
-    if (verdict > 0) {
-        cache->hit_count++;
-        result = run_entry(entry, &inputs);
-        Py_DECREF(entry);
-    }
-    else if (verdict == 0) {
-        result = serve_miss(dispatcher, scope.context, call);
-    }
+    PyObject *result = serve(dispatcher, &scope, call);
     Py_DECREF(scope.context);
     return result;
 }

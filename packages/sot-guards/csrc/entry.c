@@ -48,6 +48,13 @@ run_guards(Entry *entry, const Call *call, Values *inputs)
     if (entry->audit != Py_None) {
         return run_audited(entry, call, inputs);
     }
+    if (entry->precheck != NULL) {
+        int verdict = program_run(entry->precheck, call, inputs);
+        if (verdict <= 0) {
+            return verdict;
+        }
+        values_release(inputs);
+    }
     int trusted = entry->streak >= entry->shortcut_after;
     return program_run(trusted ? entry->shortcut : entry->program, call,
                        inputs);
@@ -118,6 +125,7 @@ entry_traverse(Entry *self, visitproc visit, void *arg)
     Py_VISIT(self->program);
     Py_VISIT(self->shortcut);
     Py_VISIT(self->audit);
+    Py_VISIT(self->precheck);
     return 0;
 }
 
@@ -132,14 +140,36 @@ entry_dealloc(Entry *self)
     Py_DECREF(self->program);
     Py_DECREF(self->shortcut);
     Py_DECREF(self->audit);
+    Py_XDECREF(self->precheck);
     Py_TYPE(self)->tp_free(self);
 }
+
+static PyObject *
+entry_set_precheck(Entry *self, PyObject *args)
+{
+    PyObject *program;
+    if (!PyArg_ParseTuple(args, "O!", &Program_Type, &program)) {
+        return NULL;
+    }
+    /* Never replaced, since another thread may be running it. */
+    if (self->precheck == NULL) {
+        self->precheck = (Program *)Py_NewRef(program);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef entry_methods[] = {
+    {"set_precheck", AS_METHOD(entry_set_precheck), METH_VARARGS,
+     "Reject the calls that this program rejects, before trying the guards."},
+    {0},
+};
 
 static PyMemberDef entry_members[] = {
     {"context", T_OBJECT, offsetof(Entry, scope.context), READONLY, NULL},
     {"options", T_OBJECT, offsetof(Entry, scope.options), READONLY, NULL},
     {"count", T_PYSSIZET, offsetof(Entry, count), READONLY, NULL},
     {"keywords", T_OBJECT, offsetof(Entry, keywords), READONLY, NULL},
+    {"precheck", T_OBJECT, offsetof(Entry, precheck), READONLY, NULL},
     {0},
 };
 
@@ -152,5 +182,6 @@ PyTypeObject Entry_Type = {
     .tp_new = entry_new,
     .tp_traverse = (traverseproc)entry_traverse,
     .tp_dealloc = (destructor)entry_dealloc,
+    .tp_methods = entry_methods,
     .tp_members = entry_members,
 };

@@ -5,7 +5,6 @@
 PyObject *missing;
 PyObject *declined;
 PyTypeObject *deque_type;
-PyObject *plan_miss_name;
 PyObject *bound_names[3];
 
 typedef struct {
@@ -72,7 +71,6 @@ populate(PyObject *module)
     }
     if (add_sentinel(module, "MISSING", &missing) < 0
         || add_sentinel(module, "DECLINED", &declined) < 0
-        || intern("_plan_miss", &plan_miss_name) < 0
         || intern("start", &bound_names[0]) < 0
         || intern("stop", &bound_names[1]) < 0
         || intern("step", &bound_names[2]) < 0)

@@ -26,7 +26,6 @@ extern PyObject *declined;
 extern PyTypeObject *deque_type;
 
 /* Interned, so that CPython's cache of type attributes knows them again. */
-extern PyObject *plan_miss_name;
 extern PyObject *bound_names[3];        /* start, stop and step */
 
 /* One call, as vectorcall passes it. All references are borrowed. */
@@ -242,12 +241,17 @@ typedef struct {
     Py_ssize_t shortcut_after;
     Py_ssize_t streak;
     PyObject *audit;            /* None, or told each verdict of program */
+    Program *precheck;          /* NULL, or a few of the guards, tried first */
+    bool was_hit;
 } Entry;
 
 typedef struct {
     PyObject_HEAD
     PyObject *entries;          /* a list, most recently hit first */
     PyObject *full_in;          /* the context that found it full, or NULL */
+    Py_ssize_t additions;       /* of entries, ever */
+    Py_ssize_t unused;          /* additions since an entry's first hit */
+    Py_ssize_t misses_to_skip;  /* an entry's first hit zeroes this too */
 } Table;
 
 extern PyTypeObject Entry_Type;

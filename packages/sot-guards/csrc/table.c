@@ -26,6 +26,10 @@ table_find(Table *table, const Scope *scope, const Call *call, Entry **found,
         verdict = entry_accepts(entry, scope, call, inputs);
         if (verdict > 0) {
             *found = (Entry *)Py_NewRef(entry);
+            if (!entry->was_hit) {
+                entry->was_hit = true;
+                table->unused = table->misses_to_skip = 0;
+            }
             /* Two owners are the table and this search: nobody else looks. */
             int unshared = entries == table->entries
                            && Py_REFCNT(entries) == 2;
@@ -75,6 +79,8 @@ table_add(Table *self, PyObject *args)
         return NULL;
     }
     if (PyList_GET_SIZE(entries) <= limit) {
+        self->additions++;
+        self->unused++;
         replace_entries(self, entries);
     }
     else {
@@ -187,6 +193,13 @@ static PyMethodDef table_methods[] = {
     {0},
 };
 
+static PyMemberDef table_members[] = {
+    {"_additions", T_PYSSIZET, offsetof(Table, additions), READONLY, NULL},
+    {"_unused", T_PYSSIZET, offsetof(Table, unused), 0, NULL},
+    {"_misses_to_skip", T_PYSSIZET, offsetof(Table, misses_to_skip), 0, NULL},
+    {0},
+};
+
 static PySequenceMethods table_as_sequence = {
     .sq_length = (lenfunc)table_length,
 };
@@ -202,5 +215,6 @@ PyTypeObject Table_Type = {
     .tp_clear = (inquiry)table_clear,
     .tp_dealloc = (destructor)table_dealloc,
     .tp_methods = table_methods,
+    .tp_members = table_members,
     .tp_as_sequence = &table_as_sequence,
 };

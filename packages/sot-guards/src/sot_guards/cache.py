@@ -1,8 +1,4 @@
-"""The cache's Python side, which runs only on a miss.
-
-It takes no lock: a translator may run user code that waits for another thread, and a fork must not inherit a held
-lock. Each change to shared state is one operation under the GIL.
-"""
+"""The cache's Python side, which runs only on a miss. Each change to shared state is one operation under the GIL."""
 
 from __future__ import annotations
 
@@ -11,11 +7,12 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any
+from typing import Any, Literal
 
 from sot_guards._native import CacheBase, Dispatcher, EntryBase
+from sot_guards.claim import Claim
 from sot_guards.display import show
-from sot_guards.entry import run_once, store
+from sot_guards.entry import add_prechecks, run_once, store
 from sot_guards.request import Request
 from sot_guards.table import Table, TableRegistry
 from sot_guards.translation import CachePolicy, Translation
@@ -27,7 +24,8 @@ class OpcodeExecutorCache(CacheBase):
     Args:
         context: An entry serves only calls made while this variable holds the very object that it held then.
         policy: Called on a miss. Once a table is full, it is called again only for another value of `context`.
-        on_full: Called once for each table, at the first miss that finds it full. The default warns.
+        on_full: Called once for each table, at the first miss that finds it full, or once the policy's `patience`
+            has left as many misses to the target as would have filled it. The default warns.
     """
 
     def __init__(
@@ -76,36 +74,61 @@ class OpcodeExecutorCache(CacheBase):
         self.translate_count = self.hit_count = 0
 
     def _plan_miss(
-        self, dispatcher: Dispatcher, context: object, args: tuple[object, ...], keywords: tuple[str, ...]
-    ) -> Callable[[], object] | EntryBase | None:
-        """Called from C, which then calls the function, runs the entry or, given None, calls the target."""
-        table, policy = dispatcher.table, self._policy()
-        request = Request(dispatcher.target, args, keywords, dispatcher.options, table, context)
-        if table._mark_full(context, policy.size_limit):
-            if next(table._full_reports) == 0:
-                self._on_full(request)
-            return None
+        self,
+        dispatcher: Dispatcher,
+        context: object,
+        args: tuple[object, ...],
+        keywords: tuple[str, ...],
+        additions: int,
+    ) -> Callable[[], object] | EntryBase | Literal[True] | None:
+        """Called from C, which then calls the function, runs the entry, searches again (True) or calls the target.
 
-        self.translate_count += 1
-        translation = self._translator(request)
+        `additions` is the table's count from before the search that missed.
+        """
+        table, policy, claim, translation = dispatcher.table, self._policy(), Claim(), None
+        request = Request(dispatcher.target, args, keywords, dispatcher.options, table, context)
         try:
-            if translation.cacheable:
-                store(request, translation, policy)
+            with claim.active:
+                if holder := table._take_turn(claim):
+                    return holder.wait() or None
+                if table._additions != additions:
+                    return True
+                if not self._admits(request, policy):
+                    return None
+                self.translate_count += 1
+                translation = self._translator(request)
+                if translation.cacheable:
+                    store(request, translation, policy)
+                    table._misses_to_skip = _back_off(table._unused, policy)
         except BaseException as error:
-            if translation.interrupt is None:
+            if translation is None or translation.interrupt is None:
                 raise
             return translation.interrupt(error)
         if translation.finish is not None:
             return translation.finish
         return None if translation.code is None else run_once(translation.code)
 
+    def _admits(self, request: Request, policy: CachePolicy) -> bool:
+        """Whether there is room for a translation. Where misses are the rule, this also makes them cheap."""
+        table = request.table
+        is_full = table._mark_full(request.context, policy.size_limit)
+        if is_full or _back_off(table._unused + 1, policy):
+            add_prechecks(request)
+        is_hopeless = 2 * _back_off(table._unused, policy) >= policy.size_limit
+        if (is_full or is_hopeless) and next(table._full_reports) == 0:
+            self._on_full(request)
+        return not is_full
+
+
+def _back_off(unused: int, policy: CachePolicy) -> int:
+    """How many misses to leave to the target after `unused` translations in a row that no call has hit."""
+    return 0 if policy.patience is None or unused < policy.patience else policy.patience << (unused - policy.patience)
+
 
 def _warn_full(request: Request) -> None:
-    failure = request.failure()
-    cause = f"This guard keeps failing: {failure}" if failure else "The arguments' layout or the settings keep changing"
     warnings.warn(
-        f"{request.table.name} has reached its limit of {len(request.table)} translations, "
-        f"so calls that match none of them run untranslated. {cause}.",
+        f"{request.table.name} has {len(request.table)} translations, "
+        f"and calls that match none of them now run untranslated. This one missed because {request.cause()}.",
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=4,
     )

@@ -53,3 +53,13 @@ def safety_guards(guards: Sequence[Guard], inputs: Sequence[Source]) -> list[Gua
             derived = isinstance(source, Call) and any(critical[operand] for operand in source.operands)
             critical[source] = derived or source in roots or isinstance(source, Dimension)
     return [guard for guard in guards if any(critical[source] for source in guard.operands)]
+
+
+def precheck_guards(guards: Sequence[Guard], wanted: Guard) -> list[Guard]:
+    """`wanted`, after the guards on the way to its operands. Empty if it has a `Call`, which may rely on any guard."""
+    path: set[Source] = set()
+    for source in wanted.walk(path):
+        path.add(source)
+    if any(isinstance(source, Call) for source in path):
+        return []
+    return [guard for guard in guards[: guards.index(wanted) + 1] if path.issuperset(guard.operands)]

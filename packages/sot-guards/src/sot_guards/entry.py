@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from sot_guards._native import EntryBase
-from sot_guards.compiler import Assembly, safety_guards
-from sot_guards.guards import Guard
-from sot_guards.reference import cross_check
+from sot_guards.compiler import Assembly, precheck_guards, safety_guards
+from sot_guards.guards import Guard, IdentityGuard
+from sot_guards.reference import Evaluator, cross_check
 from sot_guards.translation import CachePolicy, CustomCode, Translation
 
 if TYPE_CHECKING:
@@ -57,10 +57,19 @@ def store(request: Request, translation: Translation, policy: CachePolicy) -> No
     entry.watchers = [weakref.ref(obj, drop) for obj in watched.values()]
     entry.guards = guards
     entry.made_at = next(clock)
+    request.table._outlived = None
 
-    # No lock is held while translating, so threads that miss together all arrive with the same answer.
+    # A translator that calls its own dispatcher may have stored the same answer already.
     if not any(rival.made_at > request.made_at and rival.guards == guards for rival in request.comparable_entries()):
         request.table._add(entry, policy.size_limit)
+
+
+def add_prechecks(request: Request) -> None:
+    """Have each entry test first the guard that this call fails, which may otherwise come after thousands."""
+    evaluator = Evaluator(request.target, request.args)
+    for entry in request.comparable_entries():
+        if entry.precheck is None and (failure := evaluator.first_failure(entry.guards)):
+            entry.set_precheck(Assembly(precheck_guards(entry.guards, failure.guard), ()).program)
 
 
 def run_once(code: CustomCode) -> EntryBase:
@@ -71,4 +80,6 @@ def run_once(code: CustomCode) -> EntryBase:
 def _drop(table_ref: weakref.ref[Table], entry_ref: weakref.ref[Entry], _dead: object) -> None:
     table, entry = table_ref(), entry_ref()
     if table is not None and entry is not None:
+        identities = (guard for guard in entry.guards if isinstance(guard, IdentityGuard))
+        table._outlived = next((guard.source for guard in identities if not guard.held.alive), None)
         table._discard(entry)

@@ -8,7 +8,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from sot_guards._native import TableBase
+from sot_guards.claim import Claim
 from sot_guards.display import show_value
+from sot_guards.sources import Source
 
 
 class Table(TableBase):
@@ -25,6 +27,8 @@ class Table(TableBase):
         self._registry = registry
         self._children: dict[Hashable, Table] = {}
         self._full_reports = itertools.count()
+        self._claim = Claim()
+        self._outlived: Source | None = None  # of an object that has died and taken an entry with it, until the next
         registry.add(self)
 
     def child(self, key: Hashable) -> Table:
@@ -34,8 +38,18 @@ class Table(TableBase):
             table = self._children.setdefault(key, Table(f"{self.name}/{show_value(key)}", self._registry))
         return table
 
+    def _take_turn(self, claim: Claim) -> Claim | None:
+        """Let `claim` translate, or return the claim of another thread that is translating. Recursion is allowed."""
+        while not (holder := self._claim).is_held:
+            if self._claim is holder:  # threads cannot switch between this test and the assignment
+                self._claim = claim
+                return None
+        return None if holder.is_ours else holder
+
     def _reset(self) -> None:
         self._discard_all()
+        self._unused = self._misses_to_skip = 0
+        self._outlived = None
         self.history.clear()
         self._children.clear()
         self._full_reports = itertools.count()

@@ -47,8 +47,11 @@ class CachePolicy:
         size_limit: The most entries in one table.
         skip_guards_after: Unsafe. After this many hits in a row, an entry tests only what memory safety needs.
         cross_check: Compare every verdict with the reference evaluator's. No guard is skipped then.
+        patience: After this many translations in a row that no call has hit, more and more misses are left to the
+            target between one translation and the next. None: every miss is translated.
     """
 
     size_limit: int = 20
     skip_guards_after: int | None = None
     cross_check: bool = False
+    patience: int | None = None

@@ -45,6 +45,7 @@ from sot_guards import (
 SECONDS_FOR_ONE_CODE = 40.0
 SECONDS_IN_ALL = 15 * 60.0
 _FAST_PATH_HITS = 32
+_PATIENCE = 5  # translations in a row that no call hits, before the cache backs off
 _STACK_NEEDED = 150
 # An entry whose objects die frees its place, so the size limit alone would not end the translating.
 _TRANSLATIONS_PER_ENTRY = 10
@@ -67,10 +68,7 @@ def translate(request: Request) -> Translation:
         reporter.stop(refusal, _definition(request.target))
         return _LEAVE_ALONE if refusal.reason is reasons.LIMIT else Translation(_same_code(request), None)
     if reporter.wants_details:
-        failure = request.failure()
-        reporter.tell(events.Started(_name_of(request), failure))
-        if failure:
-            reporter.log(EVENTS, "translating %s again: %s", _name_of(request), failure)
+        _announce(request, reporter)
     start = time.thread_time()
     seconds = min(SECONDS_FOR_ONE_CODE - history.get("seconds", 0), SECONDS_IN_ALL - counts["milliseconds"] / 1000)
     t = Trace(settings, request.options, history)
@@ -81,6 +79,17 @@ def translate(request: Request) -> Translation:
         t.close()
         history["seconds"] = history.get("seconds", 0) + time.thread_time() - start
         counts["milliseconds"] += round((time.thread_time() - start) * 1000)
+
+
+def _announce(request: Request, reporter: Reporter) -> None:
+    name = _name_of(request)
+    reporter.tell(events.Started(name, request.failure()))
+    if len(request.table) or request.table.history["translations"] > 1:
+        reporter.log(EVENTS, "translating %s again: %s", name, request.cause())
+    elif isinstance(request.target, Continuation):
+        reporter.log(EVENTS, "translating %s: resuming there for the first time", name)
+    else:
+        reporter.log(EVENTS, "translating %s: first call", name)
 
 
 def _trace(t: Trace, request: Request, deadline: float) -> Translation:
@@ -175,17 +184,18 @@ def _definition(target: object) -> Location | None:
 def _policy() -> CachePolicy:
     settings = sot_env.settings()
     fast_path = _FAST_PATH_HITS if settings.unsafe_cache_fastpath else None
-    return CachePolicy(settings.max_cache_size, fast_path, settings.enable_strict_guard_check)
+    return CachePolicy(settings.max_cache_size, fast_path, settings.enable_strict_guard_check, _PATIENCE)
 
 
 def _report_full(request: Request) -> None:
+    count = len(request.table)
+    if count >= sot_env.settings().max_cache_size:
+        what = f"has been translated {count} times, which is SOT_MAX_CACHE_SIZE, so calls that match none of those"
+    else:
+        what = "keeps missing the cache, and is not called again in the same way, so most calls that match none of its"
     failure = request.failure()
-    cause = f"This guard keeps failing: {failure}" if failure else "Its arguments' layout or the settings keep changing"
-    warn(
-        f"{_name_of(request)} has been translated {len(request.table)} times, which is SOT_MAX_CACHE_SIZE, "
-        f"so calls that match none of those translations now run eagerly. {cause}.",
-        _definition(request.target),
-    )
+    cause = f"This guard keeps failing: {failure}" if failure else f"This call missed because {request.cause()}"
+    warn(f"{_name_of(request)} {what} translations now run eagerly. {cause}.", _definition(request.target))
 
 
 cache = OpcodeExecutorCache(translate, context=sot_env.ACTIVE, policy=_policy, on_full=_report_full)
