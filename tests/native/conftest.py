@@ -56,9 +56,3 @@ def observe(function, arguments):
 @pytest.fixture
 def compiled():
     return Compiled
-
-
-@pytest.fixture(autouse=True)
-def compile_small_regions(monkeypatch):
-    """Without the exchange API they would not pay, but the tests should reach the same code."""
-    monkeypatch.setattr("sot_executor.backends.native.assembly._FEWEST_PORTABLE_NODES", 0)

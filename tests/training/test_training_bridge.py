@@ -1,5 +1,6 @@
 """The bridge's own node, apart from any compiled code."""
 
+import signal
 import subprocess
 import sys
 import weakref
@@ -17,27 +18,55 @@ def leaf():
 
 
 def doubled(x, watched=(), backward=lambda gradient, _: [gradient.detach() * 2]):
-    return bridge.attach(x.detach() * 2, [x], watched, backward)
+    versions = bridge.versions_of(watched)
+    return bridge.attach(
+        x.detach() * 2, [x], lambda *args: backward(*args) if bridge.versions_of(watched) == versions else None
+    )
 
 
 def test_it_is_available():
     assert bridge.is_available()
 
 
-@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
-def test_an_exception_is_reported_once_and_the_node_survives(kind):
+@pytest.mark.parametrize(
+    ("kind", "reported"), [(ZeroDivisionError, OSError), (RuntimeError, RuntimeError), (MemoryError, MemoryError)]
+)
+def test_an_exception_is_reported_once_and_the_node_survives(kind, reported):
     x, errors = leaf(), [kind("the cause")]
 
     def backward(gradient, _):
         if errors:
-            raise errors.pop()
+            raise errors[0]
         return [gradient * 2]
 
     y = doubled(x, backward=backward)
-    with pytest.raises(OSError, match=f"{kind.__name__}: the cause"):
+    with pytest.raises(reported, match=f"{kind.__name__}: the cause"):
         y.backward()
+    errors.clear()
     y.backward()
     assert x.grad.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), TimeoutError("too slow"), SystemExit(3)])
+def test_what_a_signal_raises_arrives_after_the_whole_pass_as_in_eager_code(error):
+    def handler(*_):
+        raise error
+
+    def backward(gradient, _):
+        while signals:
+            signal.raise_signal(signals.pop())
+        return [gradient * 2]
+
+    x, signals = leaf(), [signal.SIGUSR1]
+    y = doubled(doubled(x), backward=backward)
+    usual = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(type(error)) as caught:
+            y.backward()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert caught.value is error
+    assert x.grad.tolist() == [4, 4]
 
 
 def test_an_overwritten_tensor_is_paddles_error():
@@ -63,7 +92,7 @@ def test_passes_leak_no_references():
         seen.append(weakref.ref(gradient))
         return [given]
 
-    y = doubled(x, backward=backward)
+    y = bridge.attach(x.detach() * 2, [x], backward)
     before = sys.getrefcount(given), sys.getrefcount(backward)
     for _ in range(5):
         y.backward(retain_graph=True)
@@ -81,10 +110,9 @@ from sot_executor.paddle_abi import bridge
 packed = []
 with paddle.autograd.saved_tensors_hooks(packed.append, packed.pop):
     assert bridge.is_available()
-x, saved = paddle.to_tensor([1.0], stop_gradient=False), paddle.ones([1])
-y = bridge.attach(paddle.ones([1]), [x], [saved], lambda g, _: [g])
-kept_until_exit = bridge.attach(paddle.ones([1]), [x], [], lambda g, _: [g])
-saved.scale_(2.0)
+x = paddle.to_tensor([1.0], stop_gradient=False)
+y = bridge.attach(paddle.ones([1]), [x], lambda g, _: None)
+kept_until_exit = bridge.attach(paddle.ones([1]), [x], lambda g, _: [g])
 try:
     y.backward()
 except RuntimeError:

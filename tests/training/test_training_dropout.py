@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sot_executor.backends.native import twister
-from sot_executor.paddle_abi import engine
+from sot_executor.paddle_abi import generator as masks
 
-needs_twister = pytest.mark.skipif(engine.pack_hook() is None, reason="only Paddle 3.3 has its masks drawn for it")
+needs_twister = pytest.mark.skipif(not masks.is_available(), reason="only Paddle 3.3 has its masks drawn for it")
 
 
 def leaf(*shape, dtype="float32"):
@@ -29,11 +28,10 @@ def leaf(*shape, dtype="float32"):
     p=st.floats(1e-6, 0.999),
 )
 def test_masks_are_paddles(seed, counts, p):
-    assert twister.is_available()
     paddle.seed(seed)
     expected = [F.dropout(paddle.ones([n]), p).numpy() != 0 for n in counts], paddle.rand([3]).numpy()
     paddle.seed(seed)
-    actual = [twister.draw([n], twister.threshold_of(p)).numpy() for n in counts], paddle.rand([3]).numpy()
+    actual = [masks.draw_mask([n], masks.threshold_of(p)).numpy() for n in counts], paddle.rand([3]).numpy()
     np.testing.assert_equal(actual, expected)
 
 
@@ -49,7 +47,7 @@ def test_the_threshold_is_paddles_to_the_last_bit_of_a_float(p):
 
     generator = paddle.base.core.default_cpu_generator()
     state = generator.get_state()
-    words = [untempered(twister.threshold_of(p) + step) for step in (-1, 1)] * 156
+    words = [untempered(masks.threshold_of(p) + step) for step in (-1, 1)] * 156
     crafted = type(state).__new__(type(state))
     crafted.__setstate__((*state.__getstate__()[:3], list(" ".join(map(str, [*words, 0])).encode())))
     generator.set_state(crafted)

@@ -1,6 +1,6 @@
 """Giving a tensor a backward function of our own.
 
-The tensor's node is made as a `PyLayer`'s, and then given the methods in `node_class`. Paddle's engine does for it all
+The tensor's node is made as a `PyLayer`'s, and then given the class in csrc/nodes.c. Paddle's engine does for it all
 that it does for any op: it orders, prunes, accumulates, calls users' hooks, and refuses a pass that comes too late.
 """
 
@@ -13,44 +13,59 @@ from typing import Any, TypeAlias
 import paddle
 from paddle.base import core
 
-from sot_executor.backends.choices import native_backend
-from sot_executor.paddle_abi import engine
+from sot_executor.paddle_abi import _native, engine
 
 Tensor: TypeAlias = Any  # with its private methods
-# From the result's gradient, and whether `create_graph` is on, to the gradient of each input.
+# From the result's gradient, and whether `create_graph` is on, to the gradient of each input; or to None if a tensor
+# that it needs has been overwritten. If it raises, as on Ctrl-C, it may be called again.
 Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor] | None]
 
+_OVERWRITTEN = "a tensor that is needed for gradient computation has been modified by an inplace operation"
 _assign, _view = (getattr(paddle._C_ops, op) for op in ("assign", "view_shape"))
+_any_leaf = functools.cache(engine.new_leaf)
 version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
 
 
 def is_available() -> bool:
     """Whether `attach` may be called."""
-    if engine.pack_hook() is None or native_backend() is None:
-        return False
-    from sot_executor.paddle_abi import node_class  # it needs `sot-kernels`
-
-    return node_class.can_derive()
-
-
-def frozen(x: Tensor) -> Tensor:
-    """`x` with the history that it has now. Holding `x` itself would close a cycle if it were updated in place."""
-    if x.stop_gradient:
-        return x.detach()
-    return x if x.is_leaf else _view(x, x.shape)
+    return engine.pack_hook() is not None
 
 
 def versions_of(tensors: Iterable[Tensor]) -> tuple[int, ...]:
     return tuple(map(version_of, tensors))
 
 
-def attach(result: Tensor, inputs: Sequence[Tensor], *rest: Any) -> Tensor:
-    """`result`, as a function of `inputs`. The backward pass fails if one of `watched` is overwritten before it."""
-    watched, backward = rest if len(rest) == 2 else ((), *rest)
-    link = _Link(result, watched, backward)
-    attached = _Context.apply(inputs, link)  # the inputs are in one slot, which `paddle.grad` does not prune
-    engine.set_class(attached, _node_class())
+def with_current_history(x: Tensor) -> Tensor:
+    """`x` with the history that it has now. Holding `x` itself would close a cycle if it were updated in place."""
+    if x.stop_gradient:
+        return x.detach()
+    return x if x.is_leaf else _view(x, x.shape)
+
+
+def with_spent_history(result: Tensor) -> Tensor:
+    """`result`, as if `backward` had been through it, so that a second pass raises."""
+    attached = _assign(_any_leaf())
+    _native.clear_node(attached)
+    attached._set_impl(result)
     return attached
+
+
+def attach(result: Tensor, inputs: Sequence[Tensor], *rest: Any) -> Tensor:
+    """`result`, as a function of `inputs`. `backward` must own no tensor that has the new node in its history."""
+    backward = rest[-1]
+    if len(rest) == 2:
+        watched, versions = rest[0], versions_of(rest[0])
+        backward = lambda *args: rest[1](*args) if versions_of(watched) == versions else None  # noqa: E731
+    attached = _Context.apply(inputs, lambda: result, backward)  # `paddle.grad` prunes no input of a list
+    _native.adopt_node(attached)
+    return attached
+
+
+frozen = with_current_history
+
+
+def spender(dtype: str) -> Callable[[Tensor], Tensor]:
+    return with_spent_history
 
 
 def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:
@@ -60,63 +75,21 @@ def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:
     leaf._unset_fake_empty()
 
 
-@functools.cache
-def spender(dtype: str) -> Callable[[Tensor], Tensor]:
-    """Gives a result the history of one that `backward` has been through, so that a second pass raises."""
-    with paddle.enable_grad():
-        spent = _assign(engine.new_leaf(dtype))
-    spent.backward()
-
-    def spend(result: Tensor) -> Tensor:
-        attached = _assign(spent)
-        attached._set_impl(result)
-        return attached
-
-    return spend
-
-
-def with_spent_history(result: Tensor) -> Tensor:
-    return spender(str(result.dtype).removeprefix("paddle."))(result)
-
-
-with_current_history = frozen
-
-
-class _Link:
-    """What a node knows. It owns no tensor that has the node in its history."""
-
-    __slots__ = ("backward", "result", "shape", "versions", "watched")
-
-    def __init__(self, result: Tensor, watched: Sequence[Tensor], backward: Backward) -> None:
-        self.result, self.shape, self.backward = result, result.shape, backward
-        self.watched, self.versions = watched, [*map(version_of, watched)]
-
-
 class _Context(core.eager.PyLayer):  # type: ignore[misc]
     """A `PyLayer` that is its own context."""
 
-    def forward(self, _inputs: Sequence[Tensor], link: _Link) -> Tensor:
-        self.link, result, link.result = link, link.result, None
+    def forward(self, _inputs: Sequence[Tensor], give_result: Callable[[], Tensor], backward: Backward) -> Tensor:
+        result = give_result()  # as an argument, it would count among the inputs
+        self.shape, self.backward = result.shape, backward
         return result.detach()
 
-    def pull(self, gradient: Tensor, create_graph: bool) -> list[Tensor] | None:
-        link = self.link
-        if [*map(version_of, link.watched)] != link.versions:
-            return None
-        if gradient.shape != link.shape:  # a user may give `[1]` for a scalar
-            gradient = gradient.reshape(link.shape)
-        gradients = link.backward(gradient, create_graph and paddle.is_grad_enabled())
-        return None if gradients is None else [*gradients]
+    def pull(self, gradient: Tensor, create_graph: bool) -> list[Tensor]:
+        if gradient.shape != self.shape:  # a user may give `[1]` for a scalar
+            gradient = gradient.reshape(self.shape)
+        gradients = self.backward(gradient, create_graph and paddle.is_grad_enabled())
+        if gradients is None:
+            raise RuntimeError(_OVERWRITTEN)
+        return [*gradients]
 
 
 _Context._backward_function = _Context
-
-
-@functools.cache
-def _node_class() -> int:
-    from sot_executor.paddle_abi import node_class
-
-    leaf = engine.new_leaf()
-    with paddle.enable_grad():
-        example = _Context.apply([leaf], _Link(_assign(leaf), (), lambda *_: ()))
-    return node_class.derive(example, _Context.pull)

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import functools
+from typing import Any
 
 import paddle
 
-from sot_executor.backends.native import exchange, portable
-from sot_executor.backends.native.caching import disk_cache
+import sot_env
 from sot_executor.backends.native.threads import paddle_team
-from sot_executor.paddle_abi import dlpack
-from sot_kernels import Program, compile_program
+from sot_executor.paddle_abi import tensors
+from sot_executor.paddle_abi.tensors import Bound, Operand
+from sot_kernels import DiskCache, Program, compile_program
+from sot_kernels.host import pool_functions
 
-# From the sizes, the floats and the tensors to the outputs; or to None, having changed nothing.
-Bound: TypeAlias = Callable[..., tuple[Any, ...] | None]
+__all__ = ["Bound", "bind_program", "on_dense_copies"]
+
+_disk_cache = functools.cache(DiskCache)  # each remembers when its folder was last trimmed
 
 
-def bind_program(program: Program, numbers: int, private: int = 0) -> Bound:
-    """The first `numbers` parameters are given as Python floats. Only programs can read the last `private` outputs."""
-    with disk_cache():
-        executable = compile_program(program, team=paddle_team())
-        if dlpack.is_available():
-            return exchange.bind(executable, numbers, private)
-        return portable.bind(executable, numbers)
+def bind_program(program: Program, numbers: int, private: int = 0, *, must_run: bool = False) -> Bound:
+    """The first `numbers` parameters are given as Python floats. If it `must_run`, a lack of memory raises."""
+    with _disk_cache(sot_env.settings().cache_dir).in_use():
+        executable, pool = compile_program(program, team=paddle_team()), pool_functions()
+        code = (executable.run, executable.measure if program.size_names else None, pool["acquire"], pool["release"])
+    return tensors.bind(
+        functions=[function.address if function else 0 for function in code],
+        owner=code,
+        scalars=(len(program.size_names), numbers),
+        tensors=[Operand(x.dtype, len(x.shape), x in program.updates) for x in program.params[numbers:]],
+        outputs=[Operand(x.dtype, len(x.shape), False) for x in program.outputs],
+        measured=executable.measured,
+        must_run=must_run,
+    )
 
 
 def on_dense_copies(call: Bound, *args: Any) -> tuple[Any, ...] | None:

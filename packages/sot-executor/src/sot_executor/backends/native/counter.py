@@ -1,13 +1,5 @@
-"""How many times native regions have run."""
+"""Until its last user has gone."""
 
-import ctypes
+from sot_executor.paddle_abi.tensors import native_runs, reset_native_runs
 
-RUNS = ctypes.c_int64()  # machine code adds to it, holding the GIL
-
-
-def native_runs() -> int:
-    return RUNS.value
-
-
-def reset_native_runs() -> None:
-    RUNS.value = 0
+__all__ = ["native_runs", "reset_native_runs"]

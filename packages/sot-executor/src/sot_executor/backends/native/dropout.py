@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
-from sot_executor.backends.native import twister
-from sot_executor.backends.native.rules.layers import DROPOUT_BY_MASK
+from sot_executor.backends.native.rules.random import DROPOUT_BY_MASK
 from sot_executor.graph import FunctionGraph, Node, Var
+from sot_executor.paddle_abi import bridge, generator
+from sot_executor.paddle_abi.bridge import Tensor
 
 DRAW = "dropout_mask"
+_OPS: Any = paddle._C_ops
 
 
 def with_masks(graph: FunctionGraph) -> FunctionGraph:
-    if not any(map(_can_split, graph.nodes)) or not twister.is_available():
+    if not any(map(_can_split, graph.nodes)) or not generator.is_available():
         return graph
     nodes = [new for node in graph.nodes for new in (_split(node) if _can_split(node) else [node])]
     return dataclasses.replace(graph, nodes=nodes)
@@ -34,16 +35,20 @@ def _can_split(node: Node) -> bool:
 def _split(node: Node) -> Iterator[Node]:
     x, _, p, _, mode, *_ = node.args
     mask = Var(f"{node.result}_mask", "bool", x.shape)
-    yield Node(DRAW, twister.draw, (list(x.shape), twister.threshold_of(p)), result=mask, random=True)
+    yield Node(DRAW, generator.draw_mask, (list(x.shape), generator.threshold_of(p)), result=mask, random=True)
     yield dataclasses.replace(node, op=DROPOUT_BY_MASK, target=_replayed, args=(x, mask, p, mode), random=False)
 
 
-def _replayed(x: paddle.Tensor, mask: Any, p: float, mode: str) -> Any:
-    """Paddle's own op, with its own node for the gradient, draws the same mask again."""
-    generator = core.default_cpu_generator()
-    now = generator.get_state()
-    generator.set_state(getattr(mask, "drawn_from", now))  # in a trial of the region, the mask is a stand-in
-    try:
-        return twister.paddles_dropout(x, p, mode)
-    finally:
-        generator.set_state(now)
+def _replayed(x: Tensor, mask: Tensor, p: float, mode: str) -> Tensor:
+    """Paddle's own op would draw again, and the generator cannot be set back unseen by other threads."""
+
+    def upscaled(y: Tensor) -> Tensor:
+        kept = float(np.float32(1) - np.float32(p))
+        return _OPS.divide(y, _OPS.full([], kept, y.dtype, y.place)) if mode == "upscale_in_train" else y
+
+    def backward(gradient: Tensor, create_graph: bool) -> list[Tensor]:
+        gradient = gradient if create_graph else gradient.detach()
+        return [upscaled(_OPS.multiply(gradient, _OPS.cast(mask, gradient.dtype)))]
+
+    scaled = upscaled(x.detach())
+    return bridge.attach(_OPS.where(mask, scaled, paddle.zeros_like(scaled)), [x], backward)

@@ -1,0 +1,62 @@
+/* The module, and what all its parts need of C++. */
+
+#include "native.h"
+
+#include <dlfcn.h>
+
+static void *library;       /* Paddle's extension, which is never closed */
+
+int
+find_symbols(const Symbol *table)
+{
+    for (; library != NULL && table->name != NULL; table++) {
+        void *address = dlsym(library, table->name);
+        if (address == NULL) {
+            return 0;
+        }
+        memcpy(table->pointer, &address, sizeof(address));
+    }
+    return library != NULL;
+}
+
+void
+drop_use(Counter *counter)
+{
+    if (atomic_fetch_sub(&counter->uses, 1) == 1) {
+        counter->class->dispose(counter);
+        if (atomic_fetch_sub(&counter->weak_uses, 1) == 1) {
+            counter->class->destroy(counter);
+        }
+    }
+}
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "sot_executor.paddle_abi._native",
+    .m_doc = "The executor's runtime.",
+    .m_size = -1,
+    .m_methods = tensor_functions,
+};
+
+PyMODINIT_FUNC
+PyInit__native(void)
+{
+    PyObject *paddle = PyImport_ImportModule("paddle.base.libpaddle");
+    PyObject *name = paddle ? PyModule_GetFilenameObject(paddle) : NULL;
+    PyObject *path = name ? PyUnicode_EncodeFSDefault(name) : NULL;
+    PyObject *module = path ? PyModule_Create(&definition) : NULL;
+    if (path != NULL) {
+        library = dlopen(PyBytes_AS_STRING(path), RTLD_LAZY | RTLD_NOLOAD);
+    }
+    Py_XDECREF(path);
+    Py_XDECREF(name);
+    Py_XDECREF(paddle);
+    if (module != NULL
+        && (PyModule_AddFunctions(module, region_functions) < 0
+            || PyModule_AddFunctions(module, node_functions) < 0
+            || PyModule_AddFunctions(module, generator_functions) < 0))
+    {
+        Py_CLEAR(module);
+    }
+    return module;
+}

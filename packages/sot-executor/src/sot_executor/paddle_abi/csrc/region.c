@@ -1,0 +1,221 @@
+/* Calling a compiled program on Paddle's tensors. */
+
+#include "native.h"
+
+#define LARGEST_SIZE (1LL << 31)        /* keeps products within an int64 */
+#define WORK_WORTH_THE_GIL (1 << 20)    /* some tens of microseconds */
+#define OUT_OF_MEMORY 2                 /* a status that run() may give */
+
+/* tensors.py packs these, a word for each field. */
+typedef struct {
+    int64_t dtype, itemsize, rank, is_updated;
+} Operand;
+
+typedef struct {
+    int (*run)(char **buffers, const int64_t *sizes);
+    int (*measure)(const int64_t *sizes, int64_t *measured);    /* or NULL */
+    Pool pool;
+    int64_t must_run;       /* nothing can be replayed in its place */
+    int64_t sizes, floats, tensors, outputs, measured;  /* how many of each */
+    Operand operands[];     /* for the tensors and the outputs; and then, if
+                               there is no measure(), what it would give */
+} Program;
+
+static long long runs;      /* guarded by the GIL */
+
+/* Return 1, or 0 if a scalar is unfit, perhaps with an exception set. */
+static int
+read_scalars(const Program *program, PyObject *const *args, int64_t *sizes,
+             double *floats, char **buffers)
+{
+    for (int64_t i = 0; i < program->sizes; i++) {
+        sizes[i] = PyLong_AsLongLong(*args++);
+        if (sizes[i] > LARGEST_SIZE || sizes[i] < -LARGEST_SIZE
+            || PyErr_Occurred())
+        {
+            return 0;
+        }
+    }
+    for (int64_t i = 0; i < program->floats; i++) {
+        floats[i] = PyFloat_AsDouble(*args++);
+        buffers[i] = (char *)&floats[i];
+        if (PyErr_Occurred()) {
+            return 0;
+        }
+    }
+    return 1;
+}
+
+/* Return a new use of the memory of a tensor, which lies from *start to *end;
+   or NULL, and no exception, unless it is dense and as described. Holding the
+   tensor would not do: another thread can give it new memory at any time. */
+static Counter *
+hold_memory(PyObject *object, const Operand *operand, const int64_t *shape,
+            char **start, char **end)
+{
+    DenseTensor *x = as_dense_tensor(object);
+    if (x == NULL || x->dtype != operand->dtype
+        || x->shape.rank != operand->rank)
+    {
+        return NULL;
+    }
+    int64_t stride = 1;
+    for (int axis = x->shape.rank; axis--; stride *= shape[axis]) {
+        if (x->shape.at[axis] != shape[axis]
+            || (shape[axis] != 1 && x->strides.at[axis] != stride))
+        {
+            return NULL;
+        }
+    }
+    Allocation *memory = x->holder.object;
+    Counter *counter = x->holder.counter;
+    size_t offset = x->offset, bytes = stride * operand->itemsize;
+    if (memory == NULL || counter == NULL || memory->data == NULL
+        || !is_on_cpu(memory) || offset + bytes > memory->size)
+    {
+        return NULL;
+    }
+    atomic_fetch_add(&counter->uses, 1);
+    *start = memory->data + offset;
+    *end = *start + bytes;
+    return counter;
+}
+
+/* An optimizer updates hundreds of tensors, and each is compared with all. */
+VECTORISED static int
+overlaps_another(char **starts, char **ends, int64_t count, int64_t which)
+{
+    intptr_t start = (intptr_t)starts[which], end = (intptr_t)ends[which];
+    int64_t overlaps = 0;
+    for (int64_t i = 0; i < count; i++) {
+        overlaps += ((intptr_t)starts[i] < end) & (start < (intptr_t)ends[i]);
+    }
+    return overlaps > 1;
+}
+
+/* Return a new tuple of new tensors, which own the buffers. */
+static PyObject *
+new_outputs(const Program *program, const int64_t *shape, char **buffers)
+{
+    const Operand *output = program->operands + program->tensors;
+    PyObject *outputs = PyTuple_New(program->outputs);
+    for (int64_t i = 0; outputs && i < program->outputs; i++, output++) {
+        PyObject *tensor = new_tensor(&program->pool, output->dtype,
+                                      output->itemsize, output->rank, shape,
+                                      &buffers[i]);
+        PyTuple_SET_ITEM(outputs, i, tensor);
+        if (tensor == NULL) {
+            Py_CLEAR(outputs);
+        }
+        shape += output->rank;
+    }
+    return outputs;
+}
+
+/* Return a new tuple, or NULL: with no exception if the arguments are unfit.
+   All memory is found and all checks are made before the first write. */
+static PyObject *
+run(const Program *program, PyObject *const *args, Counter **uses)
+{
+    int64_t count = program->tensors;
+    int64_t sizes[program->sizes + 1], measured[program->measured];
+    double floats[program->floats + 1];
+    char *buffers[program->floats + count + program->outputs + 1];
+    char **starts = buffers + program->floats, *ends[count + 1];
+    if (!read_scalars(program, args, sizes, floats, buffers)
+        || (program->measure && program->measure(sizes, measured) != 0))
+    {
+        return NULL;
+    }
+    const Operand *operands = program->operands;
+    const int64_t *shape = program->measure
+        ? measured : (const int64_t *)(operands + count + program->outputs);
+    int is_long = shape[program->measured - 1] > WORK_WORTH_THE_GIL;
+
+    args += program->sizes + program->floats;
+    for (int64_t i = 0; i < count; shape += operands[i++].rank) {
+        uses[i] = hold_memory(args[i], &operands[i], shape, &starts[i],
+                              &ends[i]);
+        if (uses[i] == NULL) {
+            return NULL;
+        }
+    }
+    for (int64_t i = 0; i < count; i++) {
+        if (operands[i].is_updated && overlaps_another(starts, ends, count, i))
+        {
+            return NULL;
+        }
+    }
+    PyObject *outputs = new_outputs(program, shape, starts + count);
+    if (outputs == NULL) {
+        return NULL;
+    }
+    PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
+    int status = program->run(buffers, sizes);
+    if (thread != NULL) {
+        PyEval_RestoreThread(thread);
+    }
+    if (status == 0) {
+        runs++;
+        return outputs;
+    }
+    Py_DECREF(outputs);
+    return status == OUT_OF_MEMORY ? PyErr_NoMemory() : NULL;
+}
+
+/* The caller's reference to the function keeps self, and so the machine code,
+   until the call is over. */
+static PyObject *
+call(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
+{
+    const Program *program =
+        (const Program *)PyBytes_AS_STRING(PyTuple_GET_ITEM(self, 0));
+    if (nargs != program->sizes + program->floats + program->tensors) {
+        Py_RETURN_NONE;
+    }
+    Counter *uses[program->tensors + 1];    /* owned, up to the first NULL */
+    memset(uses, 0, sizeof(uses));
+    PyObject *outputs = run(program, args, uses);
+    if (outputs == NULL
+        && !(program->must_run && PyErr_ExceptionMatches(PyExc_MemoryError)))
+    {
+        PyErr_Clear();
+        outputs = Py_NewRef(Py_None);
+    }
+    for (Counter **use = uses; *use != NULL; use++) {
+        drop_use(*use);
+    }
+    return outputs;
+}
+
+static PyObject *
+bind(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    static PyMethodDef method = {"region", (PyCFunction)(void (*)(void))call,
+                                 METH_FASTCALL, NULL};
+    PyObject *program, *owner;
+    if (!PyArg_ParseTuple(args, "SO", &program, &owner)) {
+        return NULL;
+    }
+    return PyCFunction_New(&method, args);
+}
+
+static PyObject *
+count_runs(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLongLong(runs);
+}
+
+static PyObject *
+reset_runs(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    runs = 0;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef region_functions[] = {
+    {"bind", bind, METH_VARARGS, NULL},
+    {"native_runs", count_runs, METH_NOARGS, NULL},
+    {"reset_native_runs", reset_runs, METH_NOARGS, NULL},
+    {0},
+};

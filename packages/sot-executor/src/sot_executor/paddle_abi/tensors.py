@@ -1,0 +1,56 @@
+"""Paddle's dense tensors, as guards and machine code see them."""
+
+from __future__ import annotations
+
+import array
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from paddle.base import core
+
+from sot_executor.paddle_abi import _native
+from sot_executor.paddle_abi.version import PADDLE_3_2
+
+# From the sizes, the floats and the tensors to new tensors. It gives None, having changed nothing, if an argument is
+# not what the program expects, one of the program's checks fails, or there is no memory.
+Bound: TypeAlias = Callable[..., tuple[Any, ...] | None]
+
+native_runs, reset_native_runs = _native.native_runs, _native.reset_native_runs
+
+
+def _dtype_number(name: str) -> int:
+    return int(getattr(core.DataType, name.upper()))
+
+
+def _load() -> object | None:
+    x = core.eager.Tensor(value=np.zeros((2, 3)), place=core.CPUPlace(), name="trial")  # no op: any mode may be on
+    return _native.load_tensors(x, _dtype_number("float64"), x.data_ptr(), not PADDLE_3_2)
+
+
+EXCHANGE_API = _load() if sys.platform == "linux" else None  # for a `TensorProbe`
+IS_AVAILABLE = EXCHANGE_API is not None
+
+
+class Operand(NamedTuple):
+    dtype: str
+    rank: int
+    is_updated: bool
+
+
+def bind(
+    functions: Sequence[int],
+    owner: object,
+    scalars: tuple[int, int],
+    tensors: Sequence[Operand],
+    outputs: Sequence[Operand],
+    measured: Sequence[object],
+    must_run: bool,
+) -> Bound:
+    """A function for `Program` in region.c. `owner` keeps its `functions`: run, measure, acquire and release."""
+    words = [*functions, must_run, *scalars, len(tensors), len(outputs), len(measured)]
+    for dtype, rank, is_updated in (*tensors, *outputs):
+        words += [_dtype_number(dtype), np.dtype(dtype).itemsize, rank, is_updated]
+    words += [size if isinstance(size, int) else 0 for size in measured]
+    return _native.bind(array.array("q", words).tobytes(), owner)
