@@ -7,10 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from sot_executor.graph import FunctionGraph
-
 Compiled: TypeAlias = Callable[..., Sequence[Any]]
-Backend: TypeAlias = Callable[[FunctionGraph, Sequence[Any]], Compiled]
+Backend: TypeAlias = Callable[[Any, Sequence[Any]], Compiled]  # takes a `FunctionGraph` and example inputs
 
 BACKEND_NAMES = ("native", "replay", "pir")
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from types import CodeType
 
 from sot_env import Settings
-from sot_executor import psdb
 from sot_executor.base import reasons
 from sot_executor.base.errors import GraphBreakError, InternalError, TranslationWarning
 from sot_executor.base.locations import Location
@@ -47,7 +44,7 @@ class Reporter:
             collection.collect(event, self.settings)
 
     def stop(
-        self, stop: Stop, where: Location | None, within: Iterable[CodeType] = (), cause: BaseException | None = None
+        self, stop: Stop, where: Location | None, cause: BaseException | None = None, forbidden: bool = False
     ) -> None:
         """Raises if the user has forbidden such a stop."""
         reason = stop.reason
@@ -65,9 +62,7 @@ class Reporter:
         else:
             is_break = reason.scope is Scope.STEP
             counts["graph_breaks" if is_break else "fallbacks"] += 1
-            checked = psdb.must_not_break if is_break else psdb.must_not_fall_back
-            forbidden = self.options.fullgraph or (self.settings.strict_mode and not is_break)
-            if forbidden or any(id(code) in checked for code in within):
+            if forbidden or self.options.fullgraph or (self.settings.strict_mode and not is_break):
                 raise GraphBreakError(advice)
         if reason.warns:
             warn(advice, where)

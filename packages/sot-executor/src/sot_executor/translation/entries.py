@@ -12,10 +12,11 @@ from sot_executor.base import reasons
 from sot_executor.base.cpython import rechain, reraise, set_handled_exception
 from sot_executor.base.errors import GraphBreakError, InternalError, is_interrupt, let_interrupt_pass
 from sot_executor.base.reasons import Scope
+from sot_executor.capture import probes
 from sot_executor.capture.models.recomputation import with_function_translated
 from sot_executor.capture.resume.frame import NULL, Frame, flatten, unflatten
 from sot_executor.capture.resume.resumer import Exit, Resumer
-from sot_executor.capture.trace import foresight
+from sot_executor.capture.trace import propagation
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm import generators, look_alikes, raising
@@ -104,9 +105,8 @@ class EntryBuilder:
             self.history[where] = True
             if first or self.t.options.fullgraph or not self.layouts:
                 return Translation((), None, self._throwing(error), cacheable=False)
-        self.reporter.stop(
-            stop if self.layouts else _at_the_root(stop), where, [layout.program.code for layout in self.layouts], error
-        )
+        forbidden = probes.forbid(stop.reason.scope, [layout.program.code for layout in self.layouts])
+        self.reporter.stop(stop if self.layouts else _at_the_root(stop), where, error, forbidden)
         if not self.layouts:
             return Translation(self.t.guards(), None)
         way_out = Exit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
@@ -126,7 +126,7 @@ class EntryBuilder:
         blind = ending.stop.reason.blind and way_out.keep == len(self.layouts)
         take_step = way_out.blind_step if blind else way_out.step
         if way_out.keep == len(self.layouts):
-            foresight.after_step(self.t, self.values, ending.stop, way_out.after_step.table.history)
+            propagation.after_step(self.t, self.values, ending.stop, way_out.after_step.table.history)
         if ending.error is not None:
             finish = self._throwing(ending.error)
         elif ending.outcome is not NULL:

@@ -10,9 +10,9 @@ import warnings
 from importlib.util import resolve_name
 from typing import Any
 
-from sot_executor import psdb
 from sot_executor.base import cpython, reasons
 from sot_executor.base.options import Options
+from sot_executor.capture import probes
 from sot_executor.capture.models.attributes import get_attribute
 from sot_executor.capture.models.snapshots import snapshot
 from sot_executor.capture.polyfills import functions, opcodes
@@ -95,7 +95,7 @@ def _inspects_frame(function: Any) -> Model:
 
 
 models.add_missing([eval, exec, dir, sys._getframe, inspect.currentframe], _inspects_frame)
-models.add_missing([breakpoint, psdb.breakpoint, sys.settrace, sys.setprofile], _inspects_frame)
+models.add_missing([breakpoint, probes.breakpoint, sys.settrace, sys.setprofile], _inspects_frame)
 
 
 @models(warnings.warn)
@@ -136,25 +136,25 @@ def _may_inline(dispatcher: Dispatcher, outer: Options) -> bool:
 
 _target_of = vars(Dispatcher)["target"].__get__
 
-models.add([psdb.in_sot], lambda t, /: const(True))
+models.add([probes.in_sot], lambda t, /: const(True))
 
 
-@models(psdb.breakgraph)
+@models(probes.breakgraph)
 def request_break(t: Trace, /) -> Value:
     raise reasons.REQUESTED_BREAK()
 
 
-@models(psdb.fallback)
+@models(probes.fallback)
 def request_fallback(t: Trace, /, recursive: Value | None = None) -> Value:
     raise reasons.REQUESTED_FALLBACK()
 
 
-@models(psdb.print)
+@models(probes.print)
 def deferred_print(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
     t.effect(functools.partial(print, **{name: freeze(t, value) for name, value in kwargs.items()}), *args)
     return const(None)
 
 
-@models(psdb.assert_true)
+@models(probes.assert_true)
 def assert_true(t: Trace, condition: Value) -> Result:
     return apply(t, functions.assert_true, condition)

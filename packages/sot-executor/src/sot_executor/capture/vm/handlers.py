@@ -193,7 +193,7 @@ def call_spread(t: Trace, frame: VirtualFrame, has_keywords: int) -> Invoke:
     pairs = list(mappings.pairs(t, keywords)) if keywords else []
     if any(type(key.obj) is not str for key, _ in pairs):
         raise reasons.UNSUPPORTED_CODE(what="keywords that are not plain strings")
-    return Invoke(callee, list(items(t, args)), {key.obj: value for key, value in pairs})
+    return Invoke(callee, list(items(t, args)), {t.pin(key): value for key, value in pairs})
 
 
 @handles(Op.JUMP)
