@@ -1,6 +1,7 @@
 """What the executor knows about callables that are written in C. Importing this registers it all."""
 
 from sot_executor.capture.models import (  # noqa: F401
+    aggregates,
     arrays,
     attributes,
     caches,

@@ -14,7 +14,6 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import apply, enter
 from sot_executor.capture.vm.registry import Model, Result, consumers, methods, models
-from sot_guards import Length
 
 KEYS, VALUES, ITEMS = (type(getattr({}, kind)()) for kind in ("keys", "values", "items"))
 
@@ -87,13 +86,7 @@ def contains(t: Trace, container: Value, key: Value, /) -> Value:
     return const(mappings.get(t, container, key) is not None)
 
 
-@models(*methods("__len__", dict, set, frozenset))
-def length(t: Trace, container: Value, /) -> Value:
-    count = mappings.storage_of(type(container.obj)).__len__(container.obj)
-    if not (mappings.entries(container).complete or t.is_edited(container)):
-        return t.track(Length(container.source), count)
-    mappings.read_all(t, container)
-    return const(count)
+models.add(methods("__len__", dict, set, frozenset), mappings.length)
 
 
 def _set_item(method: Any) -> Model:
@@ -130,7 +123,7 @@ models.add_missing(methods("__setitem__", dict, OrderedDict), _set_item)
 models.add_missing(methods("__delitem__", dict, OrderedDict), remover)
 models.add_missing(methods("clear", dict, OrderedDict, set), _clear)
 models.add_missing(methods("keys values items", dict, OrderedDict), _view)
-models.add(methods("__len__", KEYS, VALUES, ITEMS), lambda t, view, /: length(t, view_of(view).mapping))
+models.add(methods("__len__", KEYS, VALUES, ITEMS), lambda t, view, /: mappings.length(t, view_of(view).mapping))
 models.add(methods("__contains__", KEYS), lambda t, view, key, /: contains(t, view_of(view).mapping, key))
 
 
@@ -168,7 +161,7 @@ def by_key(polyfill: Any) -> Model:
 
     def model(t: Trace, container: Value, key: Value, /, *more: Value) -> Result:
         _refuse_set(key)
-        if t.type_of(key) is not int:
+        if t.type_of(key) not in cpython.Types(int, str):
             mappings.token(t, key)
         return apply(t, polyfill, container, key, *more)
 

@@ -87,8 +87,8 @@ def get_reversed(t: Trace, sequence: Value, /) -> Result:
     return apply(t, iterators.Backwards, sequence)
 
 
-def _in_step(twin: Iterator[Value]) -> Cursor:
-    return lambda _: next(twin)
+def _in_step(tracked: Iterator[Value]) -> Cursor:
+    return lambda _: next(tracked)
 
 
 def _over_sequence(method: Any) -> Model:
@@ -332,10 +332,7 @@ def chain_from_iterable(t: Trace, cls: Value, iterables: Value, /) -> Result:
 for _builtin, _polyfill in {
     all: functions.all_,
     any: functions.any_,
-    max: functions.max_,
-    min: functions.min_,
     sorted: functions.sorted_,
-    sum: functions.sum_,
     functools.reduce: functions.reduce,
 }.items():
     substitutes.add([_builtin], _polyfill)

@@ -171,7 +171,7 @@ def new_partial(t: Trace, function: Value, /, *args: Value, **kwargs: Value) -> 
         keywords = [*mappings.pairs(t, fields.get(t, function, "keywords")), *keywords]
         function = fields.get(t, function, "func")
     t.type_of(function)
-    named = {key.obj: value for key, value in keywords}
+    named = {t.pin(key): value for key, value in keywords}
     partial = Value(
         t.run(functools.partial, (function, *args), named), t.statement(functools.partial, (function, *args), named)
     )

@@ -1,4 +1,4 @@
-"""Lists, tuples, deques and `paddle.Size`. A change is made to the real object and to its twin alike."""
+"""Lists, tuples, deques and `paddle.Size`. A change is made to the real object and to its values alike."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ from sot_executor.capture.trace.folding import freeze
 from sot_executor.capture.trace.paddle_size import SHAPES_ARE_LISTS, Size
 from sot_executor.capture.trace.sequences import (
     MAX_ITEMS,
-    Unread,
+    appendable,
+    has_grown,
     is_unread,
+    item_at,
     items,
     length,
     new_list,
     new_tuple,
     storage_of,
+    unread,
 )
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -133,6 +136,16 @@ def _stands_for_an_int(t: Trace, key: Value) -> bool:
     return method is not None and t.type_of(method) is FunctionType
 
 
+def _near_an_end(t: Trace, log: Value, key: Any) -> Value | None:
+    """`log[0]`, `log[-1]` or `log[-10:]`, whatever the length of `log`."""
+    if type(key) is int:
+        return item_at(t, log, key)
+    is_tail = type(key) is slice and type(key.start) is int and key.start < 0 and key.stop is key.step is None
+    if not (is_tail and cpython.is_instance(log.obj, list) and item_at(t, log, key.start)):
+        return None
+    return new_list(t, filter(None, (item_at(t, log, index) for index in range(key.start, 0))))
+
+
 def _get_item(method: Any) -> Model:
     def model(t: Trace, sequence: Value, key: Value, /) -> Result:
         if method.__objclass__ is not Size and _stands_for_an_int(t, key):
@@ -144,13 +157,15 @@ def _get_item(method: Any) -> Model:
             and type(key.obj) is int
             and abs(key.obj) < method.__objclass__.__len__(sequence.obj)
         ):
-            sequence.parts = Unread()
+            unread(t, sequence)
             return t.query(method, sequence, key)  # a table read at a varying index
-        twin, key = items(t, sequence), _position(t, key)
+        if has_grown(t, sequence) and (found := _near_an_end(t, sequence, _position(t, key).obj)):
+            return found
+        tracked, key = items(t, sequence), _position(t, key)
         result = t.run(method, (sequence, key))
         if type(key.obj) is not slice:
-            return twin[key.obj]  # type: ignore[no-any-return]
-        return sequence if result is sequence.obj else _BUILDERS[type(result)](t, twin[key.obj])
+            return tracked[key.obj]  # type: ignore[no-any-return]
+        return sequence if result is sequence.obj else _BUILDERS[type(result)](t, tracked[key.obj])
 
     return model
 
@@ -182,11 +197,11 @@ def _concatenation(method: Any) -> Model:
 
 def _repetition(method: Any) -> Model:
     def model(t: Trace, sequence: Value, times: Value, /) -> Value:
-        twin, times = items(t, sequence), _position(t, times)
-        if type(times.obj) is int and len(twin) * times.obj > MAX_ITEMS:
+        tracked, times = items(t, sequence), _position(t, times)
+        if type(times.obj) is int and len(tracked) * times.obj > MAX_ITEMS:
             raise opaque(method)
         result = t.run(method, (sequence, times))
-        return _built(t, result, twin * times.obj, sequence)
+        return _built(t, result, tracked * times.obj, sequence)
 
     return model
 
@@ -214,13 +229,17 @@ def _comparison(method: Any) -> Model:
 models.add_missing(methods("__eq__ __ne__ __lt__ __le__ __gt__ __ge__", *_SEQUENCES), _comparison)
 
 
-@models(list.append)
-def append(t: Trace, sequence: Value, item: Value, /) -> Value:
-    if sequence.parts is None:
-        sequence.parts = Unread()
-    t.edit(sequence, list.append, sequence, item)
-    (sequence.parts.appended if is_unread(sequence) else sequence.parts).append(item)
-    return const(None)
+def _append(method: Any) -> Model:
+    def model(t: Trace, sequence: Value, item: Value, /) -> Value:
+        tracked = appendable(t, sequence)
+        t.edit(sequence, method, sequence, item)
+        tracked.append(item)
+        return const(None)
+
+    return model
+
+
+models.add_missing(methods("append", list, deque), _append)
 
 
 @models(list.extend)
@@ -228,9 +247,9 @@ def extend(t: Trace, sequence: Value, iterable: Value, /) -> Result:
     members = known_items(t, iterable)
     if members is None:
         return apply(t, containers.list_extend, sequence, iterable)
-    twin = items(t, sequence)
+    tracked = appendable(t, sequence)
     t.edit(sequence, list.extend, sequence, new_tuple(t, members))
-    twin.extend(members)
+    tracked.extend(members)
     return const(None)
 
 
@@ -240,11 +259,11 @@ def _mirrored(method: Any, roles: str) -> Model:
     def model(t: Trace, sequence: Value, /, *args: Value) -> Value:
         if len(args) > len(roles):
             raise opaque(method)
-        twin, typed = items(t, sequence), list(zip(roles, args, strict=False))
+        tracked, typed = items(t, sequence), list(zip(roles, args, strict=False))
         args = tuple(_position(t, arg) if role == "p" else arg for role, arg in typed)
         t.edit(sequence, method, sequence, *args)
         return method(
-            twin, *(arg.obj if role == "p" else arg for role, arg in zip(roles, args, strict=False))
+            tracked, *(arg.obj if role == "p" else arg for role, arg in zip(roles, args, strict=False))
         ) or const(None)
 
     return model
@@ -253,7 +272,6 @@ def _mirrored(method: Any, roles: str) -> Model:
 _ROLES = {
     list: {"insert": "pi", "pop": "p", "clear": "", "reverse": "", "__delitem__": "p"},
     deque: {
-        "append": "i",
         "appendleft": "i",
         "insert": "pi",
         "pop": "",
@@ -277,9 +295,9 @@ def set_item(t: Trace, sequence: Value, key: Value, value: Value, /) -> Result:
         return _set_one(t, sequence, key, value)
     if t.type_of(value) not in cpython.Types(list, tuple):
         return apply(t, containers.list_assign_slice, sequence, key, value)
-    members, twin = list(items(t, value)), items(t, sequence)
+    members, tracked = list(items(t, value)), items(t, sequence)
     t.edit(sequence, list.__setitem__, sequence, _position(t, key), new_list(t, members))
-    twin[key.obj] = members
+    tracked[key.obj] = members
     return const(None)
 
 

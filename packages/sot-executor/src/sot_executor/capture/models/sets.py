@@ -33,12 +33,12 @@ def _is_constant(t: Trace, collection: Value) -> bool:
 
 @models(opcodes.build_set)
 def build_set(t: Trace, /, *members: Value) -> Value:
-    twin = mappings.Entries(complete=True)
+    tracked = mappings.Entries(complete=True)
     for member in members:
         name = mappings.token(t, member)
-        twin.keys.setdefault(name, member)
-        twin.values[name] = mappings.PRESENT
-    return t.make(opcodes.build_set, *members, parts=twin)
+        tracked.keys.setdefault(name, member)
+        tracked.values[name] = mappings.PRESENT
+    return t.make(opcodes.build_set, *members, parts=tracked)
 
 
 @models(set)
@@ -56,14 +56,14 @@ def add(t: Trace, members: Value, item: Value, /) -> Value:
 
 
 def _change_by_constants(t: Trace, method: Any, members: Value, others: tuple[Value, ...]) -> Value:
-    twin = mappings.read_all(t, members)
+    tracked = mappings.read_all(t, members)
     if not all(map(is_literal, set.__iter__(members.obj))):
         raise opaque(method)
     for other in others:
         freeze(t, other)
     mappings.note_layout(members)
     result = t.edit(members, method, members, *others)
-    twin.values = dict.fromkeys(set.__iter__(members.obj), mappings.PRESENT)
+    tracked.values = dict.fromkeys(set.__iter__(members.obj), mappings.PRESENT)
     return members if result is members.obj else const(result)
 
 

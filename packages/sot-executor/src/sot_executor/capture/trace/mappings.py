@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
@@ -21,7 +22,7 @@ from sot_executor.capture.trace.scratch import Scratch, holds_empty_container, i
 from sot_executor.capture.trace.sequences import MAX_ITEMS, items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
-from sot_guards import MISSING, Call, Equals, Is, IsNot, Item, KeysAre, Lookup
+from sot_guards import MISSING, Call, Equals, Is, IsNot, Item, KeysAre, Length, Lookup
 
 PRESENT = const(True)
 _STORAGES = (OrderedDict, dict, set, frozenset)
@@ -39,8 +40,9 @@ class WeakIdentity:
     address: int  # of the referent
 
 
-_NEVER_AN_INT = cpython.Types(str, tuple, NoneType, Identity, WeakIdentity)  # tokens
-_MOST_RIVALS = 16  # of a key that varies: each costs a guard
+_SYMBOLIC_KEYS = cpython.Types(int, str)
+_PLAIN_TOKENS = _SYMBOLIC_KEYS | (tuple, NoneType, Identity, WeakIdentity)  # none equals a token of another type
+_MAX_COMPARED = 16  # known keys of a container that takes a symbolic one: each costs a guard
 
 
 @dataclass(slots=True)
@@ -49,8 +51,9 @@ class Entries:
 
     values: dict[Hashable, Value | None] = field(default_factory=dict)
     keys: dict[Hashable, Value] = field(default_factory=dict)
-    counters: dict[int, Value] = field(default_factory=dict)  # the keys that are ints which vary
+    symbolic: dict[Hashable, Value] = field(default_factory=dict)  # the keys that vary, by this call's value
     complete: bool = False
+    growth: int | None = 0  # how many keys this call has added, less those removed; None if no guard says
     original: tuple[Any, ...] | None = None  # the keys before the first change
     layout: tuple[int, ...] | None = None  # of a set from outside, likewise; empty once it does not matter
 
@@ -67,13 +70,13 @@ def entries(container: Value) -> Entries:
 
 
 def new_dict(t: Trace, pairs: Iterable[tuple[Value, Value]]) -> Value:
-    twin, flat = Entries(complete=True), []
+    tracked, flat = Entries(complete=True), []
     for key, value in pairs:
         name = token(t, key)
-        twin.keys.setdefault(name, key)
-        twin.values[name] = value
+        tracked.keys.setdefault(name, key)
+        tracked.values[name] = value
         flat += [key, value]
-    return t.make(build_dict, *flat, parts=twin)
+    return t.make(build_dict, *flat, parts=tracked)
 
 
 def token(t: Trace, key: Value) -> Hashable:
@@ -105,27 +108,36 @@ def token(t: Trace, key: Value) -> Hashable:
 
 
 def _token_in(t: Trace, container: Value, key: Value) -> Hashable:
-    """As `token`. An int that varies and is new to a dict, as a hook's id is, need only differ from the other keys."""
-    twin = entries(container)
-    if not _is_counter(t, container, key):
+    """As `token`, but a key that varies, as a hook's id does, is only compared with the other keys in use."""
+    tracked = entries(container)
+    if not _stays_symbolic(t, container, key):
         name = token(t, key)
-        for counter in twin.counters.values() if type(name) not in _NEVER_AN_INT else ():
-            t.symbols.equal(counter.parts, name) if type(name) is int else t.pin(counter)
+        for other in tracked.symbolic.values():
+            _compare(t, other, const(name))
         return name
-    for name in (*twin.values, *twin.counters):
-        if type(name) is int:
-            t.symbols.equal(key.parts, twin.counters[name].parts if name in twin.counters else name)
-    twin.counters.setdefault(key.obj, key)
+    for name in {**tracked.values, **tracked.symbolic}:
+        _compare(t, key, tracked.symbolic.get(name) or const(name))
+    tracked.symbolic.setdefault(key.obj, key)
     return key.obj  # type: ignore[no-any-return]
 
 
-def _is_counter(t: Trace, container: Value, key: Value) -> bool:
-    if type(key.obj) is not int or not cpython.is_instance(container.obj, dict) or not t.symbols.varies(key):
+def _stays_symbolic(t: Trace, container: Value, key: Value) -> bool:
+    if type(key.obj) not in _SYMBOLIC_KEYS or not t.symbols.varies(key):
         return False
-    twin = entries(container)
-    if len(twin.values) > _MOST_RIVALS or not all(type(name) in _NEVER_AN_INT | (int,) for name in twin.values):
+    tracked = entries(container)
+    if len(tracked.values) > _MAX_COMPARED or not all(type(name) in _PLAIN_TOKENS for name in tracked.values):
         return False
-    return key.obj in twin.counters or not (key.obj in twin.values or dict.__contains__(container.obj, key.obj))
+    return key.obj in tracked.symbolic or key.obj not in tracked.values
+
+
+def _compare(t: Trace, symbolic: Value, other: Value) -> None:
+    """Guard whether a symbolic key equals another key or a token."""
+    if type(other.obj) not in _PLAIN_TOKENS:
+        t.pin(symbolic)
+    elif type(other.obj) is type(symbolic.obj) is int:
+        t.symbols.equal(t.symbols.size_of(symbolic), t.symbols.size_of(other))
+    elif type(other.obj) is type(symbolic.obj) and other is not symbolic:
+        t.pin(t.query(operator.eq, symbolic, other))
 
 
 def _referent(t: Trace, reference: Value) -> Value | None:
@@ -166,35 +178,48 @@ def _token_of_real(key: Any) -> Hashable:
 
 def get(t: Trace, container: Value, key: Value) -> Value | None:
     """The value under `key`, or for a member of a set, PRESENT."""
-    twin, name = entries(container), _token_in(t, container, key)
-    if name not in twin.values and not twin.complete:
-        twin.values[name] = _read(t, container, key, name)
-    return twin.values.get(name)
+    tracked, name = entries(container), _token_in(t, container, key)
+    if name not in tracked.values and not tracked.complete:
+        tracked.values[name] = _read(t, container, key, name)
+    return tracked.values.get(name)
 
 
 def get_named(t: Trace, container: Value, name: str) -> Value | None:
-    twin = entries(container)
-    return twin.values[name] if name in twin.values else get(t, container, const(name))
+    tracked = entries(container)
+    return tracked.values[name] if name in tracked.values and not tracked.symbolic else get(t, container, const(name))
 
 
 def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
     """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
-    name, twin = _token_in(t, container, key), _before_change(container)
-    if (name in twin.counters or not is_literal(key.obj)) and get(t, container, key) is None:
-        twin.keys[name] = key
+    name, tracked = _token_in(t, container, key), _before_change(container)
+    is_constant = is_literal(key.obj) and name not in tracked.symbolic
+    if not is_constant and get(t, container, key) is None:
+        tracked.keys[name] = key
     t.edit(container, setter, container, key, *value)
-    if value and not container.is_fresh and is_literal(key.obj):
+    if value and is_constant and not container.is_fresh:
         t.profile.note_first(Item(container.source, key.obj), value[0].obj)
-    twin.values[name] = value[0] if value else PRESENT
+    if tracked.growth is not None:
+        tracked.growth = tracked.growth + (tracked.values[name] is None) if name in tracked.values else None
+    tracked.values[name] = value[0] if value else PRESENT
 
 
 def remove(t: Trace, container: Value, remover: Any, key: Value) -> None:
     """`remover` must raise if the key is absent."""
     get(t, container, key)
-    name, twin = _token_in(t, container, key), _before_change(container)
+    name, tracked = _token_in(t, container, key), _before_change(container)
     t.edit(container, remover, container, key)
-    twin.values[name] = None
-    twin.keys.pop(name, None)
+    tracked.values[name] = None
+    tracked.keys.pop(name, None)
+    if tracked.growth is not None:
+        tracked.growth -= 1
+
+
+def length(t: Trace, container: Value) -> Value:
+    tracked, count = entries(container), storage_of(type(container.obj)).__len__(container.obj)
+    if tracked.complete or tracked.growth is None:
+        read_all(t, container)
+        return const(count)
+    return t.symbols.plus(t.track(Length(container.source), count - tracked.growth), tracked.growth)
 
 
 def reorder(t: Trace, container: Value, function: Any, *args: Value) -> None:
@@ -204,39 +229,60 @@ def reorder(t: Trace, container: Value, function: Any, *args: Value) -> None:
 
 def read_all(t: Trace, container: Value) -> Entries:
     """Guard which keys there are, and their order."""
-    twin = entries(container)
-    if twin.complete:
-        return twin
+    tracked, storage = entries(container), storage_of(type(container.obj))
+    if not issubclass(storage, dict):  # the order of a set depends on the value of all that was ever in it
+        for key in tracked.symbolic.values():
+            t.pin(key)
+    if tracked.complete:
+        return tracked
     require_plain_keys(container)
-    storage = storage_of(type(container.obj))
-    original = _keys_of(container.obj) if twin.original is None else twin.original
+    original = _keys_of(container.obj) if tracked.original is None else tracked.original
     if len(original) > MAX_ITEMS:
         raise reasons.OPAQUE_OBJECT(what=f"a {storage.__name__} of {len(original)} items")
+    for key in _listed_keys(t, container, original):
+        name = _token_in(t, container, key) if key.parts is not None and issubclass(storage, dict) else token(t, key)
+        if name not in tracked.values:
+            tracked.values[name] = _read(t, container, key, name, listed=True)
+        if tracked.values[name] is not None:
+            tracked.keys.setdefault(name, key)
+    tracked.complete = True
+    return tracked
+
+
+def _listed_keys(t: Trace, container: Value, original: tuple[Any, ...]) -> list[Value]:
+    """The keys that the container had before the call. Those of a dict that vary are made symbolic."""
+    storage = storage_of(type(container.obj))
     if container.known and storage is frozenset:
-        keys = [t.fixed(key) for key in original]
-    elif issubclass(storage, dict) and all(map(is_literal, original)):
-        t.assume(KeysAre(container.source, original))
-        keys = [const(key) for key in original]
-    else:
-        listing = t.query(_keys_of, container)
-        listing.obj = original
-        keys = items(t, listing)
-    for key in keys:
-        name = token(t, key)
-        if name not in twin.values:
-            twin.values[name] = _read(t, container, key, name, listed=True)
-        if twin.values[name] is not None:
-            twin.keys.setdefault(name, key)
-    twin.complete = True
-    return twin
+        return [t.fixed(key) for key in original]
+    varying = []
+    if issubclass(storage, dict) and all(map(is_literal, original)):
+        varying = [at for at, key in enumerate(original) if _key_varies(t, container, key, at, len(original))]
+        if not varying:
+            t.assume(KeysAre(container.source, original))
+            return [const(key) for key in original]
+    listing = t.query(_keys_of, container)
+    listing.obj = original
+    keys: list[Value] = items(t, listing)
+    for at in varying:
+        t.type_of(keys[at])
+        t.symbols.let_vary(keys[at])
+    return keys
+
+
+def _key_varies(t: Trace, container: Value, key: Any, position: int, count: int) -> bool:
+    """Other names usually mean other work, but other ints are usually ids."""
+    if type(key) not in _SYMBOLIC_KEYS or count > _MAX_COMPARED:
+        return False
+    seen_to_vary = type(key) is int and t.profile.has_varied((container.source, "key", position), key)
+    return seen_to_vary or key in entries(container).symbolic
 
 
 def note_layout(container: Value) -> None:
-    twin = entries(container)
-    if twin.layout is None:
+    tracked = entries(container)
+    if tracked.layout is None:
         from_outside = cpython.is_instance(container.obj, (set, frozenset)) and not container.is_fresh
         constant = container.known and type(container.obj) is frozenset
-        twin.layout = cpython.layout_of_set(container.obj) if from_outside and not constant else ()
+        tracked.layout = cpython.layout_of_set(container.obj) if from_outside and not constant else ()
 
 
 def pin_layout(t: Trace, container: Value) -> None:
@@ -246,22 +292,22 @@ def pin_layout(t: Trace, container: Value) -> None:
         t.assume(Equals(Call(cpython.layout_of_set, (container.source,)), layout))
 
 
-def key_value(twin: Entries, key: Any) -> Value:
+def key_value(tracked: Entries, key: Any) -> Value:
     """The value for a key of the real container, all of which has been read."""
-    if type(key) is int and key in twin.counters:
-        return twin.counters[key]
-    return const(key) if is_literal(key) else twin.keys[_token_of_real(key)]
+    if type(key) in _SYMBOLIC_KEYS and key in tracked.symbolic:
+        return tracked.symbolic[key]
+    return const(key) if is_literal(key) else tracked.keys[_token_of_real(key)]
 
 
-def pair_at(twin: Entries, key: Any) -> tuple[Value, Value]:
-    value = twin.values[_token_of_real(key)]
+def pair_at(tracked: Entries, key: Any) -> tuple[Value, Value]:
+    value = tracked.values[_token_of_real(key)]
     assert value is not None
-    return key_value(twin, key), value
+    return key_value(tracked, key), value
 
 
 def pairs(t: Trace, container: Value) -> Iterator[tuple[Value, Value]]:
-    twin = read_all(t, container)
-    return iter([pair_at(twin, key) for key in _keys_of(container.obj)])
+    tracked = read_all(t, container)
+    return iter([pair_at(tracked, key) for key in _keys_of(container.obj)])
 
 
 def _keys_of(container: Any) -> tuple[Any, ...]:
@@ -271,13 +317,13 @@ def _keys_of(container: Any) -> tuple[Any, ...]:
 def _before_change(container: Value) -> Entries:
     if container.obj is builtin_names.NAMESPACE:
         raise reasons.OPAQUE_OBJECT(what="a change to the module `builtins`")
-    twin = entries(container)
+    tracked = entries(container)
     note_layout(container)
-    if not twin.complete and twin.original is None:
+    if not tracked.complete and tracked.original is None:
         if cpython.is_instance(container.obj, OrderedDict):  # which hashes its keys as it lists them
             require_plain_keys(container)
-        twin.original = _keys_of(container.obj)
-    return twin
+        tracked.original = _keys_of(container.obj)
+    return tracked
 
 
 def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool = False) -> Value | None:
@@ -292,18 +338,16 @@ def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool =
         if any(member.is_fresh and type(token(t, member)) is Identity for member in members):
             return None
         key = t.query(build_tuple, *members)
-    storage = storage_of(type(container.obj))
+    storage, is_symbolic = storage_of(type(container.obj)), name in entries(container).symbolic
     if not issubclass(storage, dict):
-        if listed or (container.known and storage is frozenset):
+        if listed or (container.known and storage is frozenset and not is_symbolic):
             return PRESENT if storage.__contains__(container.obj, key.obj) else None
         return PRESENT if t.pin(t.query(storage.__contains__, container, key)) else None
-    if type(name) is int and name in entries(container).counters:
-        t.assume(Is(Lookup(container.source, t.symbols.source_of(key)), MISSING))
-        return None
-    if not listed and is_literal(key.obj) and holds_empty_container(container.obj, key.obj):
+    is_constant = is_literal(key.obj) and not is_symbolic
+    if is_constant and not listed and holds_empty_container(container.obj, key.obj):
         t.scratches.append(Scratch(container.source, key.obj, is_unshared(container.obj, key.obj)))
     found = dict.get(container.obj, key.obj, MISSING)
-    source = Item(container.source, key.obj) if is_literal(key.obj) else Lookup(container.source, key.source)
+    source = Item(container.source, key.obj) if is_constant else Lookup(container.source, t.symbols.source_of(key))
     if not listed:
         t.assume(Is(source, MISSING) if found is MISSING else IsNot(source, MISSING))
     return None if found is MISSING else t.track(source, found)

@@ -131,17 +131,40 @@ class Symbols:
         value.typed = True
         return value
 
+    def plus(self, value: Value, offset: int) -> Value:
+        return self.value_of(self.size_of(value) + offset) if offset else value
+
     # Arithmetic that polynomials lack
 
-    def apply(self, function: Callable[..., int], *sizes: Size, least: float = -math.inf) -> Size:
-        sizes = tuple(map(self.simplify, sizes))
-        now, depth = function(*map(hint, sizes)), 1 + max(map(self.depth_of_size, sizes))
-        if depth > MAX_DEPTH or all(isinstance(size, int) for size in sizes):
-            return function(*map(self.static, sizes))
-        source = Call(function, tuple(map(self.source_of_size, sizes)))
-        result = self.derived(source, now, depth, least)
-        self._operands[self._by_source[source]] = sizes
+    def apply(self, function: Callable[..., int], *operands: Size | Symbol, least: float = -math.inf) -> Size:
+        """A size that is a pure function of sizes, and of the symbols of floats."""
+        floats = [operand for operand in operands if isinstance(operand, Symbol)]
+        sizes = tuple(self.simplify(operand) for operand in operands if not isinstance(operand, Symbol))
+        now = function(*(operand.hint if isinstance(operand, Symbol) else hint(operand) for operand in operands))
+        depth = 1 + max([*map(self.depth_of_size, sizes), *map(self._depths.__getitem__, floats)])
+        if depth > MAX_DEPTH or (not floats and all(isinstance(size, int) for size in sizes)):
+            for operand in operands:
+                self.fix_float(operand) if isinstance(operand, Symbol) else self.static(operand)
+            return now
+        sources = [self.sources[each] if isinstance(each, Symbol) else self.source_of_size(each) for each in operands]
+        result = self.derived(Call(function, tuple(sources)), now, depth, least)
+        if not floats:
+            self._operands[self._by_source[result.source]] = sizes
         return self.simplify(result.parts)
+
+    def minimum(self, left: Size, right: Size) -> Size:
+        return self._extreme(min, left, right)
+
+    def maximum(self, left: Size, right: Size) -> Size:
+        return self._extreme(max, left, right)
+
+    def _extreme(self, choose: Callable[..., Any], left: Size, right: Size) -> Size:
+        """`min` or `max` of two sizes, with no guard on their order."""
+        left, right = self.simplify(left), self.simplify(right)
+        low, high = self._range(left - right)
+        if low >= 0 or high <= 0:
+            return left if (low >= 0) == (choose is max) else right
+        return self.apply(choose, left, right, least=choose(self._range(left)[0], self._range(right)[0]))
 
     def floordiv(self, dividend: Size, divisor: Size) -> Size:
         dividend, divisor = self.simplify(dividend), self.simplify(divisor)
