@@ -250,7 +250,7 @@ typedef struct {
     PyObject *entries;          /* a list, most recently hit first */
     PyObject *full_in;          /* the context that found it full, or NULL */
     Py_ssize_t additions;       /* of entries, ever */
-    Py_ssize_t unused;          /* additions since an entry's first hit */
+    Py_ssize_t unused;          /* translations since an entry's first hit */
     Py_ssize_t misses_to_skip;  /* an entry's first hit zeroes this too */
 } Table;
 

@@ -80,7 +80,6 @@ table_add(Table *self, PyObject *args)
     }
     if (PyList_GET_SIZE(entries) <= limit) {
         self->additions++;
-        self->unused++;
         replace_entries(self, entries);
     }
     else {

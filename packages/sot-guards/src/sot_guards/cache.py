@@ -98,8 +98,9 @@ class OpcodeExecutorCache(CacheBase):
                 self.translate_count += 1
                 translation = self._translator(request)
                 if translation.cacheable:
-                    store(request, translation, policy)
+                    table._unused += len(translation.guards) > policy.trivial_guards
                     table._misses_to_skip = _back_off(table._unused, policy)
+                    store(request, translation, policy)
         except BaseException as error:
             if translation is None or translation.interrupt is None:
                 raise

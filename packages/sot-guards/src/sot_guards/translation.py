@@ -49,9 +49,11 @@ class CachePolicy:
         cross_check: Compare every verdict with the reference evaluator's. No guard is skipped then.
         patience: After this many translations in a row that no call has hit, more and more misses are left to the
             target between one translation and the next. None: every miss is translated.
+        trivial_guards: A translation with no more guards than this is cheap, and does not count against `patience`.
     """
 
     size_limit: int = 20
     skip_guards_after: int | None = None
     cross_check: bool = False
     patience: int | None = None
+    trivial_guards: int = 0

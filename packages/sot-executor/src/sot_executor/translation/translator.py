@@ -46,6 +46,7 @@ SECONDS_FOR_ONE_CODE = 40.0
 SECONDS_IN_ALL = 15 * 60.0
 _FAST_PATH_HITS = 32
 _PATIENCE = 5  # translations in a row that no call hits, before the cache backs off
+_TRIVIAL_GUARDS = 50  # a few ops need this many, and translate in a millisecond or two
 _STACK_NEEDED = 150
 # An entry whose objects die frees its place, so the size limit alone would not end the translating.
 _TRANSLATIONS_PER_ENTRY = 10
@@ -184,7 +185,9 @@ def _definition(target: object) -> Location | None:
 def _policy() -> CachePolicy:
     settings = sot_env.settings()
     fast_path = _FAST_PATH_HITS if settings.unsafe_cache_fastpath else None
-    return CachePolicy(settings.max_cache_size, fast_path, settings.enable_strict_guard_check, _PATIENCE)
+    return CachePolicy(
+        settings.max_cache_size, fast_path, settings.enable_strict_guard_check, _PATIENCE, _TRIVIAL_GUARDS
+    )
 
 
 def _report_full(request: Request) -> None:

@@ -5,6 +5,7 @@ from sot_executor.capture.models import (  # noqa: F401
     arrays,
     attributes,
     caches,
+    bookkeeping,
     callables,
     class_statements,
     composites,

@@ -7,21 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
-from paddle.base import core, unique_name
+from paddle.base import core
 from paddle.optimizer import Optimizer, lr
 
 from sot_executor.base import reasons
 from sot_executor.capture.models.attributes import get_attribute
 from sot_executor.capture.polyfills import tensors
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Statement, Value, const
+from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm import libraries
 from sot_executor.capture.vm.calls import apply, enter
 from sot_executor.capture.vm.registry import Model, Result, methods, models
 from sot_guards import Source
 
 _CLASSES = [cls for cls in vars(paddle.optimizer).values() if isinstance(cls, type) and issubclass(cls, Optimizer)]
-_next_name = unique_name.UniqueNameGenerator.generate
 
 
 def _with_gradients(optimizer: Any) -> list[Any]:
@@ -75,18 +74,6 @@ def program_guard(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
     if _is_in_optimizer(t):
         return apply(t, contextlib.nullcontext)
     return enter(t, t.fixed(paddle.static.program_guard), args, kwargs)
-
-
-@models(_next_name)
-def next_name(t: Trace, generator: Value, key: Value, /) -> Result:
-    """Each step numbers a helper, whose name nothing reads."""
-    if not _is_in_optimizer(t):
-        return enter(t, t.fixed(_next_name), (generator, key), {})
-    name = t.make(_next_name, generator, key)
-    assert isinstance(name.origin, Statement)
-    t.outcome = name.obj
-    t.effects.append(name.origin)
-    return name
 
 
 _number_of_block = vars(core.BlockDesc)["id"].fget

@@ -189,6 +189,15 @@ def get_named(t: Trace, container: Value, name: str) -> Value | None:
     return tracked.values[name] if name in tracked.values and not tracked.symbolic else get(t, container, const(name))
 
 
+def expect_count(t: Trace, counts: Value, key: Value) -> None:
+    """Before `counts[key] += 1` on a `defaultdict(int)`: make the count symbolic, and 0 if the key is absent."""
+    tracked, name = entries(counts), _token_in(t, counts, key)
+    if name not in tracked.values and not tracked.complete:
+        tracked.values[name] = count = t.query(dict.get, counts, key, const(0))
+        tracked.growth = None
+        t.profile.mark_dynamic(count.source)
+
+
 def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
     """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
     name, tracked = _token_in(t, container, key), _before_change(container)
