@@ -43,7 +43,8 @@ def of_windows(g: Value, y: Value, x: Value) -> list[Value]:
 
 def of_conv(g: Value, y: Value, image: Value, filters: Value) -> list[Value]:
     slides, groups = y.attrs
-    margins = [(_at_least_zero(s.before), _overhang(s, size)) for s, size in zip(slides, image.shape[2:], strict=True)]
+    require(all(isinstance(s.before, int) for s in slides), "the derivative of a convolution needs constant padding")
+    margins = [margin(slide, size) for slide, size in zip(slides, image.shape[2:], strict=True)]
     placed = (slide._replace(before=slide.before - before) for slide, (before, _) in zip(slides, margins, strict=True))
     each = filters.shape[0] // groups if groups > 1 else filters.shape[0]
     # Both are [batch, group, channel or filter, *windows], and the patches then have their taps.
@@ -74,12 +75,11 @@ def _along_windows(patches: Value, g: Value) -> Value:
     return concat([total(reduce("add", part * g, range(3, rank)), [0]) for part in parts], len(g.shape) - 1)
 
 
-def _at_least_zero(size: Size) -> int:
-    require(isinstance(size, int), "the derivative of a convolution needs constant taps and padding")
-    return max(0, cast(int, size))
+def margin(slide: Slide, size: Size) -> tuple[Size, Size]:
+    """Enough padding before and after an axis of `size` for every window to lie inside.
 
-
-def _overhang(slide: Slide, size: Size) -> int:
-    """How far the last window goes past the end. If that depends on a remainder, it is less than a window."""
-    exact = slide.reach - slide.before - size
-    return _at_least_zero(exact if isinstance(exact, int) else slide.dilation * (slide.taps - 1))
+    An overhang that depends on a remainder may be negative, but by less than a stride, or another window would fit.
+    """
+    before, overhang = slide.before, slide.reach - slide.before - size
+    after = max(0, overhang) if isinstance(overhang, int) else overhang + slide.stride - 1
+    return max(0, before) if isinstance(before, int) else before, after

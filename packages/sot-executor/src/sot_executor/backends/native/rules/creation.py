@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,6 +29,9 @@ def full(context: Context, shape: AnySizes, value: Number, dtype: object, place:
 
 @lowers("full_like")
 def full_like(context: Context, x: Value, value: Number, dtype: object, place: object, /) -> Value:
+    if isinstance(value, Float):  # Paddle refuses a finite number that the dtype cannot hold
+        is_held = abs(context.scalar(value, context.dtype)) < math.inf
+        context.checks.append(is_held | ~(abs(value.value) < math.inf))
     return full(context, x.shape, value, dtype, place)
 
 
@@ -50,15 +54,16 @@ def numel(_: Context, x: Value, /) -> Value:
 
 @lowers("shape", "shape64")
 def shape_of(context: Context, x: Value, /) -> Value:
-    need(bool(x.shape))
+    need(bool(x.shape), "its input is a scalar")
     return ops.concat([ops.reshape(ops.as_value(size, context.dtype), [1]) for size in x.shape], 0)
 
 
 @lowers("arange")
 def arange(context: Context, start: Value, end: Value, step: Value, dtype: object, place: object, /) -> Value:
     if start.is_float:  # Paddle adds the step again and again, which is the same only if no sum is rounded
-        need(start.op == step.op == "const")
+        need(start.op == step.op == "const", "it counts in floats, from a start or by a step that varies")
         first, stride = (float(np.frombuffer(x.attrs[-1], x.dtype)[0]) for x in (start, step))
-        need(first.is_integer() and stride.is_integer() and stride != 0)
-        need(context.at_most(int(abs(first)) + int(abs(stride)) * context.shape[0], _LARGEST_EXACT_FLOAT))
+        need(first.is_integer() and stride.is_integer() and stride != 0, "it counts in fractions")
+        reach = int(abs(first)) + int(abs(stride)) * context.shape[0]
+        need(context.at_most(reach, _LARGEST_EXACT_FLOAT), "it counts past the floats that are exact")
     return start + ops.cast(ops.iota(context.shape[0]), context.dtype) * step

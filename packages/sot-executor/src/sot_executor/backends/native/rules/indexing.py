@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from sot_executor.backends.native.rules.context import (
     Context,
@@ -17,6 +17,7 @@ from sot_executor.backends.native.rules.context import (
     need,
 )
 from sot_executor.backends.native.rules.registry import (
+    Arguments,
     Gradients,
     as_spelt,
     derives,
@@ -55,7 +56,7 @@ def _items(x: Value, index: object) -> list[object]:
     if Ellipsis not in items:
         items.append(Ellipsis)
     missing = len(x.shape) - sum(item is not None for item in items) + 1
-    need(missing >= 0)
+    need(missing >= 0, "it has more indices than axes")
     gap = items.index(Ellipsis)
     return [*items[:gap], *[slice(None)] * missing, *items[gap + 1 :]]
 
@@ -77,15 +78,15 @@ def _select(context: Context, x: Value, items: Sequence[object], observed: Seque
 
 def _from_start(context: Context, position: object, size: Size) -> Size:
     if isinstance(position, bool) or not isinstance(position, (int, Dim)):
-        raise UnsupportedError
+        raise UnsupportedError("an index is not an int, a slice of ints, None, Ellipsis or one tensor")
     return position if context.at_most(0, position) else position + size
 
 
 def _span(context: Context, item: slice, size: Size, observed: Size | None = None) -> ops.Span:
     step = 1 if item.step is None else item.step
-    need(type(step) is int and step != 0)
+    need(type(step) is int and step != 0, "the step of a slice is not a constant")
     if step < 0:  # Paddle clamps the bounds of a backward slice in its own way
-        need(item == slice(None, None, -1))
+        need(item == slice(None, None, -1), "a backward slice has bounds or a step other than -1")
         return ops.Span(size - 1, size, -1)
 
     def bound(given: object, default: Size) -> Size:
@@ -101,7 +102,7 @@ def _span(context: Context, item: slice, size: Size, observed: Size | None = Non
     if step == 1:
         return ops.Span(start, extent)
     if observed is None:
-        raise UnsupportedError
+        raise UnsupportedError("it assigns to a stepped slice whose length varies")
     return ops.Span(start, observed, step)
 
 
@@ -114,12 +115,13 @@ def getitem(context: Context, x: Value, index: object, /) -> Value | View:
         return View(selection.read, selection.write)
     (axis, indices), *_ = tensors
     items[axis] = slice(None)
-    # With a scalar tensor Paddle gives a view, and beside ints or other tensors the axes move.
-    need(bool(indices.shape) and all(isinstance(item, slice) for item in items))
+    need(bool(indices.shape), "an index is a scalar tensor")  # Paddle then gives a view
+    need(all(isinstance(item, slice) for item in items), "a tensor stands beside indices that are not slices")
     return gather(context, _select(context, x, items).read(x), indices, axis)
 
 
-as_spelt("Tensor._getitem_dygraph Tensor.__getitem__", keeps="index")
+as_spelt("Tensor._getitem_dygraph", keeps="index", any_order=True)
+as_spelt("Tensor.__getitem__", keeps="index")
 
 
 @lowers(in_place=["Tensor._setitem_dygraph", "Tensor.__setitem__"])
@@ -127,7 +129,10 @@ def setitem(context: Context, x: Value, index: object, value: Value | Number, /)
     part = value if isinstance(value, Value) else context.scalar(value, x.dtype)
     mask = index[0] if isinstance(index, tuple) and len(index) == 1 else index
     if isinstance(mask, Value):
-        need(mask.type == ("bool", x.shape) and bool(x.shape) and not isinstance(value, Value))
+        need(
+            mask.type == ("bool", x.shape) and bool(x.shape), "its index is a tensor, and not a mask of the same shape"
+        )
+        need(not isinstance(value, Value), "it assigns a tensor through a mask")
         return ops.where(mask, part, x)
     selection = _select(context, x, _items(x, index))
     may_be_empty = any(isinstance(span.length, Dim) or span.length <= 0 for span in selection.spans)
@@ -147,7 +152,7 @@ def slice_axes(
     dropped: Sequence[int],
     /,
 ) -> View:
-    need(not dropped)
+    need(not dropped, "it drops axes")
     bounds = {axis_of(x, axis): slice(start, end) for axis, start, end in zip(axes, starts, ends, strict=True)}
     return View(_select(context, x, [bounds.get(axis, slice(None)) for axis in range(len(x.shape))]).read)
 
@@ -161,6 +166,14 @@ def gather(context: Context, x: Value, index: Value, axis: int = 0) -> Value:
     return ops.take(x, _places(context, index, x.shape[axis]), axis)
 
 
+def _is_scalar_on_a_later_axis(arguments: Arguments, wanted: Container[str]) -> bool:
+    x, index = cast(Value, arguments["x"]), cast(Value, arguments["index"])
+    return not index.shape and arguments.get("axis", 0) not in (0, -len(x.shape))
+
+
+as_spelt("gather", keeps="index", faulty=_is_scalar_on_a_later_axis)
+
+
 @lowers("gather_nd")
 def gather_points(context: Context, x: Value, index: Value, /) -> Value:
     return ops.take(*_points(context, x, index))
@@ -169,7 +182,8 @@ def gather_points(context: Context, x: Value, index: Value, /) -> Value:
 @lowers("take_along_axis")
 def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> Value:
     axis = axis_of(x, axis)
-    need(index.shape == (*x.shape[:axis], *index.shape[axis : axis + 1], *x.shape[axis + 1 :]))
+    aligned = (*x.shape[:axis], *index.shape[axis : axis + 1], *x.shape[axis + 1 :])
+    need(index.shape == aligned, "its index differs from its input along another axis")
     picked = _places(context, index, x.shape[axis])
     places = [picked if i == axis else ops.positions(x, i) for i in range(len(x.shape))]
     return ops.take(ops.reshape(x, [x.size]), _flat(places, x.shape))
@@ -177,7 +191,7 @@ def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> V
 
 @lowers("index_sample")
 def index_sample(context: Context, x: Value, index: Value, /) -> Value:
-    need(len(x.shape) == 2)
+    need(len(x.shape) == 2, "its input is not a matrix")
     return take_along_axis(context, x, _not_negative(context, index), 1)
 
 
@@ -193,13 +207,12 @@ def add_at_points(context: Context, x: Value, index: Value, part: Value, /) -> V
     return ops.reshape(ops.scatter(rows, places, part), x.shape)
 
 
-as_spelt("gather index_select gather_nd take_along_axis index_sample index_add scatter_nd_add", keeps="index")
+as_spelt("index_select gather_nd take_along_axis index_sample index_add scatter_nd_add", keeps="index")
 
 
 @lowers("embedding")
 def embedding(context: Context, x: Value, weight: Value, padding_idx: int, sparse: bool, /) -> Value:
-    need(x.dtype in ("int32", "int64"))
-    ids = ops.cast(x, "int64")
+    ids = _widened(x)
     context.checks.append(ops.in_range(ids, 0, weight.shape[0]))
     rows = ops.take(weight, ids)
     return rows if padding_idx == -1 else ops.where(ops.reshape(ops.equal(ids, padding_idx), (*x.shape, 1)), 0, rows)
@@ -214,14 +227,14 @@ def embedding_grad(
 
 @lowers("one_hot")
 def one_hot(context: Context, x: Value, classes: Size, /) -> Value:
-    ids = ops.cast(x, "int64")
+    ids = _widened(x)
     context.checks.append(ops.in_range(ids, 0, classes))
     return ops.cast(ops.equal(ops.reshape(ids, (*x.shape, 1)), ops.iota(classes)), context.dtype)
 
 
 def _points(context: Context, x: Value, index: Value) -> tuple[Value, Value]:
     """`x` with the axes that the points index as one, and their places along it."""
-    need(bool(index.shape))
+    need(bool(index.shape), "its index is a scalar")
     *points, rank = index.shape
     sizes, rest = x.shape[: constant(rank)], x.shape[constant(rank) :]
     columns = (ops.reshape(ops.narrow(index, len(points), axis, 1), points) for axis in range(len(sizes)))
@@ -236,12 +249,16 @@ def _not_negative(context: Context, index: Value) -> Value:
 
 def _places(context: Context, index: Value, size: Size) -> Value:
     """Checked, and counted from the start."""
-    need(index.dtype in ("int32", "int64"))
-    index = ops.cast(index, "int64")
+    index = _widened(index)
     context.checks.append(ops.in_range(index, 0 - size, size))
     return ops.where(index < 0, index + size, index)
 
 
+def _widened(index: Value) -> Value:
+    need(index.dtype in ("int32", "int64"), "its index is not int32 or int64")
+    return ops.cast(index, "int64")
+
+
 def _flat(places: Sequence[Value], sizes: Sequence[Size]) -> Value:
-    need(bool(places))
+    need(bool(places), "its points have no coordinates")
     return functools.reduce(lambda outer, i: outer * sizes[i] + places[i], range(1, len(places)), places[0])

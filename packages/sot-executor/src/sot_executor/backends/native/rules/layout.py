@@ -1,4 +1,4 @@
-"""Ops that rearrange, join, split and pad. Some give views, and others that look alike give copies."""
+"""Ops that rearrange, join, split and pad. Paddle makes views for some of them, and copies for the others."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ def unbind(context: Context, x: Value, axis: int, /) -> list[View]:
     return [View(partial(plane, position)) for position in range(context.hint(x.shape[axis]))]
 
 
-as_spelt("reshape flatten squeeze unsqueeze Tensor._tensor_use_gpudnn transpose unbind")
+as_spelt("reshape squeeze unsqueeze transpose", any_order=True)
+as_spelt("flatten unbind Tensor._tensor_use_gpudnn")
 
 
 @lowers("unstack")
@@ -98,10 +99,11 @@ def concat(_: Context, x: Sequence[Value], axis: int = 0) -> Value:
 @lowers("stack")
 def stack(_: Context, x: Sequence[Value], axis: int = 0) -> Value:
     axis = axis_of(x[0], axis, extra=1)
-    return ops.concat([ops.reshape(piece, (*piece.shape[:axis], 1, *piece.shape[axis:])) for piece in x], axis)
+    return ops.concat([ops.reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in x], axis)
 
 
-as_spelt("unstack split split_with_num concat stack")
+as_spelt("split split_with_num concat", any_order=True)
+as_spelt("unstack stack")
 
 
 @lowers("expand")
@@ -155,12 +157,14 @@ def flip(_: Context, x: Value, axes: Ints, /) -> Value:
 @lowers("roll")
 def roll(context: Context, x: Value, shifts: int | Ints, axis: int | Ints) -> Value:
     shifts, axes = ([given] if isinstance(given, int) else given for given in (shifts, axis))
-    need(len(shifts) == len(axes))
+    need(len(shifts) == len(axes), "it has no axis for each shift")
     for shift, along in zip(shifts, (axis_of(x, each) for each in axes), strict=True):
         size = x.shape[along]
         cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
         if cut != 0:
-            need(context.at_most(1, cut) and context.at_most(cut + 1, size))
+            need(
+                context.at_most(1, cut) and context.at_most(cut + 1, size), "it shifts by more than a size that varies"
+            )
             x = ops.concat([ops.narrow(x, along, cut, size - cut), ops.narrow(x, along, 0, cut)], along)
     return x
 
@@ -170,7 +174,8 @@ as_spelt("flip roll")
 
 @lowers("pad")
 def pad(context: Context, x: Value, widths: Sequence[Size], value: float, /) -> Value:
-    need(all(context.at_most(0, width) for width in widths) and len(widths) == 2 * len(x.shape))
+    need(len(widths) == 2 * len(x.shape), "its padding does not match its axes")
+    need(all(context.at_most(0, width) for width in widths), "its padding is negative")
     filled = ops.broadcast(context.scalar(value, x.dtype), context.shape)
     return ops.update(filled, map(ops.Span, widths[::2], x.shape), x)
 
@@ -188,13 +193,13 @@ def pad3d(
 ) -> Value:
     pairs = [(widths[i], widths[i + 1]) for i in (4, 2, 0)]
     sides = [(0, 0), (0, 0), *pairs] if layout == "NCDHW" else [(0, 0), *pairs, (0, 0)]
-    need(min(widths) >= 0)
+    need(min(widths) >= 0, "its padding is negative")
     if mode == "constant":
         return ops.pad(x, sides, context.single(value) if x.is_float and PADDLE_3_2 else context.scalar(value, x.dtype))
-    need(mode in _BEYOND_THE_EDGE)
+    need(mode in _BEYOND_THE_EDGE, f"its mode is {mode!r}")
     result = ops.pad(x, sides)
     for axis, ((before, after), size) in enumerate(zip(sides, x.shape, strict=True)):
-        need(mode != "reflect" or context.at_most(max(before, after) + 1, size))
+        need(mode != "reflect" or context.at_most(max(before, after) + 1, size), "it reflects more than the image")
         for start, length in ((0, before), (before + size, after)):
             if length:
                 places = _BEYOND_THE_EDGE[mode](ops.iota(length, start - before), size)
@@ -208,17 +213,19 @@ as_spelt("pad pad3d")
 
 
 @lowers("triu")
-def triu(_: Context, x: Value, diagonal: Size = 0) -> Value:
-    return ops.where(_diagonals(x) >= diagonal, x, 0)
+def triu(context: Context, x: Value, diagonal: Size = 0) -> Value:
+    return ops.where(_above(context, x, diagonal) >= 0, x, 0)
 
 
 @lowers("tril")
-def tril(_: Context, x: Value, diagonal: Size = 0) -> Value:
-    return ops.where(_diagonals(x) <= diagonal, x, 0)
+def tril(context: Context, x: Value, diagonal: Size = 0) -> Value:
+    return ops.where(_above(context, x, diagonal) <= 0, x, 0)
 
 
-def _diagonals(x: Value) -> Value:
-    return ops.positions(x, axis_of(x, -1)) - ops.positions(x, axis_of(x, -2))
+def _above(context: Context, x: Value, diagonal: Size) -> Value:
+    """How many places each element is above the diagonal, whose number Paddle takes as a C int."""
+    rows = ops.positions(x, axis_of(x, -2)) + ops.cast(context.scalar(diagonal, "int32"), "int64")
+    return ops.positions(x, axis_of(x, -1)) - rows
 
 
 as_spelt("triu tril")

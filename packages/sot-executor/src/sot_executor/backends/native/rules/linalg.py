@@ -14,21 +14,23 @@ from sot_executor.backends.native.rules.registry import (
     lowers,
 )
 from sot_kernels import Value, ops, volume
+from sot_kernels.autodiff.sums import swapped
 
 _LARGEST_CACHED_MATRIX = 1 << 18  # elements
 
 
 @lowers("matmul", "bmm", "Tensor.__matmul__")
 def matmul(context: Context, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
-    need(bool(x.shape and y.shape))
-    left = ops.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else _swapped(x) if transpose_x else x
-    right = ops.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else _swapped(y) if transpose_y else y
-    need(not _streams_a_large_matrix(context, left, right))
+    need(bool(x.shape and y.shape), "an operand is a scalar")
+    left = ops.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else swapped(x) if transpose_x else x
+    right = ops.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else swapped(y) if transpose_y else y
+    need(not _streams_a_large_matrix(context, left, right), "BLAS is faster for one vector and a large matrix")
     product = left @ right
     return product if min(len(x.shape), len(y.shape)) > 1 else ops.reshape(product, context.shape)
 
 
-as_spelt("matmul bmm Tensor.__matmul__", keeps="x y")
+as_spelt("matmul Tensor.__matmul__", keeps="x y", any_order=True)
+as_spelt("bmm", keeps="x y")
 
 
 def _streams_a_large_matrix(context: Context, left: Value, right: Value) -> bool:
@@ -42,28 +44,24 @@ def _streams_a_large_matrix(context: Context, left: Value, right: Value) -> bool
     return len(matrix.shape) == 2 and context.hint(matrix.size) > _LARGEST_CACHED_MATRIX
 
 
-def _swapped(x: Value) -> Value:
-    *batch, rows, columns = range(len(x.shape))
-    return ops.transpose(x, [*batch, columns, rows])
-
-
 @lowers("linear")
 def linear(context: Context, x: Value, weight: Value, bias: Value | None, /) -> Value:
     product = matmul(context, x, weight)
     return product if bias is None else product + bias
 
 
-as_spelt("linear", keeps="x weight")
+as_spelt("linear", keeps="x weight", any_order=True)
 
 
 @lowers("einsum")
 def einsum(context: Context, operands: Sequence[Value], equation: str, /) -> Value:
     """Two operands, each of whose labels is in the other or in the result: a batch of matrix products."""
-    need(len(operands) == 2 and re.fullmatch(r"[a-z]+,[a-z]+->[a-z]*", equation) is not None)
+    need(re.fullmatch(r"[a-z]+,[a-z]+->[a-z]*", equation) is not None, "it is not a product of two operands")
     left, right, result = words = re.split(",|->", equation)
-    need(all(len(set(word)) == len(word) for word in words) and set(left) ^ set(right) <= set(result))
+    need(all(len(set(word)) == len(word) for word in words), "it takes a diagonal")
+    need(set(left) ^ set(right) <= set(result), "it sums along an axis of only one operand")
     sizes = dict(zip(left + right, operands[0].shape + operands[1].shape, strict=True))
-    need(operands[0].shape == tuple(sizes[label] for label in left))
+    need(operands[0].shape == tuple(sizes[label] for label in left), "it broadcasts an axis")
     batch, depth = ([c for c in left if c in right and (c in result) == is_kept] for is_kept in (True, False))
     rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
 

@@ -1,50 +1,85 @@
-"""Layer, group, instance and batch norm."""
+"""Layer, group, instance and batch norm.
+
+Each of Paddle's gradient kernels pairs the statistics that the forward pass saved with the tensors as they are now.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    Number,
-    axis_of,
-    need,
-)
-from sot_executor.backends.native.rules.registry import (
-    OWN_RULES,
-    Gradients,
-    Rule,
-    as_spelt,
-    derives,
-    lowers,
-)
-from sot_kernels import Value, ops, volume
-from sot_kernels.autodiff import sum_to
+from sot_executor.backends.native.rules.context import Context, Number, axis_of, need
+from sot_executor.backends.native.rules.registry import OWN_RULES, Gradients, Rule, derives, lowers
+from sot_kernels import Size, Value, ops, volume
+from sot_kernels.autodiff import snapshot, sum_to
 
 Layout: TypeAlias = Literal["NCHW", "NHWC"]
 
+_LARGEST_LAYER_NORM_EPSILON = 0.001
+_LARGEST_CANCELLATION = 512  # the ratio of a difference's terms to the difference: this loses nine bits
 
-def through_normalize(g: Value, x: Value, axes: Sequence[int], epsilon: Value) -> Value:
-    """It spells the statistics as `ops.normalize` does, so that they are shared with the forward pass."""
-    centred = x - ops.mean(x, axes)
-    factor = 1 / ops.apply("sqrt", ops.mean(centred * centred, axes) + epsilon)
-    normal = centred * factor
-    return (g - ops.mean(g, axes) - normal * ops.mean(g * normal, axes)) * factor
+
+class _Statistics(NamedTuple):
+    """Both tensors broadcast against the input."""
+
+    mean: Value
+    variance: Value
+    epsilon: Value
+
+    @property
+    def factor(self) -> Value:
+        return 1 / ops.apply("sqrt", self.variance + self.epsilon)
+
+    def normalized(self, x: Value) -> Value:
+        return (x - self.mean) * self.factor
+
+
+def _statistics(x: Value, axes: Sequence[int], epsilon: Value) -> _Statistics:
+    centred = x - (mean := ops.mean(x, axes))
+    return _Statistics(mean, ops.mean(centred * centred, axes), epsilon)
+
+
+def _affine(normal: Value, scale: Value | None, bias: Value | None, shape: Sequence[Size]) -> Value:
+    """`shape` aligns the scale and the bias with the input."""
+    scaled = normal if scale is None else normal * ops.reshape(scale, shape)
+    return scaled if bias is None else scaled + ops.reshape(bias, shape)
+
+
+def _affine_grads(
+    g: Value, normal: Value, scale: Value | None, bias: Value | None, shape: Sequence[Size]
+) -> Mapping[Value, Value]:
+    terms = [(scale, g * normal), (bias, g)]
+    return {part: ops.reshape(sum_to(term, tuple(shape)), part.shape) for part, term in terms if part is not None}
+
+
+def _input_grad(g: Value, normal: Value, axes: Sequence[int], statistics: _Statistics) -> Value:
+    return (g - ops.mean(g, axes) - normal * ops.mean(g * normal, axes)) * statistics.factor
+
+
+def _check_root(context: Context, statistics: _Statistics) -> None:
+    """Paddle's vector code takes the root of infinity to be NaN, and its scalar code does not."""
+    context.checks.append(ops.everywhere(statistics.variance + statistics.epsilon < math.inf))
+
+
+def _by_channel(x: Value, layout: Layout = "NCHW") -> list[Size]:
+    """The shape that aligns a vector with the channels of `x`."""
+    channels = axis_of(x, 1 if layout == "NCHW" else -1)
+    return [size if axis == channels else 1 for axis, size in enumerate(x.shape)]
 
 
 @lowers("layer_norm")
 def layer_norm(
     context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, first_axis: int, /
 ) -> Value:
-    need(x.is_float)
-    first = axis_of(x, first_axis)
-    result = ops.normalize(x, range(first, len(x.shape)), context.single(epsilon))
-    result = result if scale is None else result * ops.reshape(scale, x.shape[first:])
-    return result if bias is None else result + ops.reshape(bias, x.shape[first:])
+    need(x.is_float, "its input is not of floats")
+    first, small = axis_of(x, first_axis), context.single(epsilon)
+    if not isinstance(epsilon, (int, float)):  # tracing has shown that Paddle accepts a constant
+        context.checks.append((small >= 0) & (small <= context.single(_LARGEST_LAYER_NORM_EPSILON)))
+    return _affine(_statistics(x, range(first, len(x.shape)), small).normalized(x), scale, bias, x.shape[first:])
 
 
-@derives("layer_norm", keeps="x scale")
+@derives("layer_norm", keeps="x scale", forgets="scale")
 def layer_norm_grad(
     context: Context,
     g: Value,
@@ -57,71 +92,79 @@ def layer_norm_grad(
     /,
 ) -> Gradients:
     first = axis_of(x, first_axis)
-    axes, row, small = range(first, len(x.shape)), x.shape[first:], context.single(epsilon)
-    scaled = g if scale is None else g * ops.reshape(scale, row)
-    terms = [(scale, g * ops.normalize(x, axes, small)), (bias, g)]
-    affine = {part: ops.reshape(sum_to(term, row), part.shape) for part, term in terms if part is not None}
-    return {x: through_normalize(scaled, x, axes, small), **affine}
+    axes, row = range(first, len(x.shape)), x.shape[first:]
+    statistics = _statistics(snapshot(x), axes, context.single(epsilon))
+    normal = statistics.normalized(x)
+    by_x = _input_grad(_affine(g, scale, None, row), normal, axes, statistics)
+    return {x: by_x, **_affine_grads(g, normal, scale, bias, row)}
 
 
 @lowers("group_norm")
 def group_norm(
     context: Context, x: Value, scale: Value, bias: Value, epsilon: Number, groups: int, layout: Literal["NCHW"], /
 ) -> Value:
+    grouped, axes, by_channel = _grouped(context, x, groups)
+    mean, variance, small = statistics = _statistics(grouped, axes, context.setting(epsilon))
+    # Paddle subtracts the square of the mean from the mean of the squares. Where those overflow or nearly cancel,
+    # its answer depends on the order of its sums.
+    count = volume(grouped.shape[2:])
+    squares, deviations = (mean * mean + variance) * count, (variance + small) * count
+    context.checks.append(ops.everywhere(squares < deviations * _LARGEST_CANCELLATION))
+    return ops.reshape(_affine(statistics.normalized(grouped), scale, bias, by_channel), x.shape)
+
+
+@derives("group_norm", keeps="x scale bias out")
+def group_norm_grad(
+    context: Context,
+    g: Value,
+    out: Value,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    epsilon: Number,
+    groups: int,
+    layout: Literal["NCHW"],
+    /,
+) -> Gradients:
+    """Paddle recovers the normalized input from the result, so a scale of 0 gets no gradient."""
+    grouped, axes, by_channel = _grouped(context, snapshot(x), groups)
+    g, weight = ops.reshape(g, grouped.shape), ops.reshape(scale, by_channel)
+    scaled = ops.reshape(out, grouped.shape) - ops.reshape(bias, by_channel)
+    normal = scaled / ops.where(ops.equal(weight, 0), 1, weight)
+    factor = _statistics(grouped, axes, context.setting(epsilon)).factor
+    by_x = (g * weight - ops.mean(g * scaled, axes) * normal - ops.mean(g * weight, axes)) * factor
+    return {x: ops.reshape(by_x, x.shape), **_affine_grads(g, normal, scale, bias, by_channel)}
+
+
+def _grouped(context: Context, x: Value, groups: int) -> tuple[Value, range, Sequence[Size]]:
+    """`x` with an axis for the groups, the axes within a group, and the shape of a vector over the channels."""
     batch, channels, *space = x.shape
     per_group = context.hint(channels) // groups
     grouped = ops.reshape(x, (batch, groups, per_group, *space))
-    normalised = ops.normalize(grouped, range(2, len(grouped.shape)), context.setting(epsilon))
-    by_channel = (groups, per_group, *[1] * len(space))
-    return ops.reshape(normalised * ops.reshape(scale, by_channel) + ops.reshape(bias, by_channel), x.shape)
-
-
-as_spelt("group_norm", keeps="x scale bias out")
+    return grouped, range(2, len(grouped.shape)), (groups, per_group, *[1] * len(space))
 
 
 @lowers("instance_norm")
 def instance_norm(context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, /) -> Value:
-    need(len(x.shape) > 2)
-    by_channel = (x.shape[1], *[1] * (len(x.shape) - 2))
-    result = ops.normalize(x, range(2, len(x.shape)), context.single(epsilon))
-    result = result if scale is None else result * ops.reshape(scale, by_channel)
-    return result if bias is None else result + ops.reshape(bias, by_channel)
+    need(len(x.shape) > 2, "its input has no axis after the channels")
+    statistics = _statistics(x, range(2, len(x.shape)), context.single(epsilon))
+    _check_root(context, statistics)
+    return _affine(statistics.normalized(x), scale, bias, _by_channel(x))
 
 
-as_spelt("instance_norm", keeps="x scale")
-
-
-@lowers("batch_norm")
-def batch_norm_for_inference(
-    context: Context,
-    x: Value,
-    mean: Value,
-    variance: Value,
-    scale: Value | None,
-    bias: Value | None,
-    is_test: Literal[True],
-    momentum: object,
-    epsilon: Number,
-    layout: Literal["NCHW", "NHWC"],
-    use_global_stats: bool,
-    trainable_statistics: Literal[False],
-    /,
-) -> Value:
-    channels = axis_of(x, 1 if layout == "NCHW" else -1)
-    factor = 1 / ops.apply("sqrt", variance + context.single(epsilon))
-    factor = factor if scale is None else factor * scale
-    offset = -(mean * factor) if bias is None else bias - mean * factor
-    shape = [size if axis == channels else 1 for axis, size in enumerate(x.shape)]
-    return x * ops.reshape(factor, shape) + ops.reshape(offset, shape)
-
-
-def _other_axes(x: Value, layout: Layout) -> list[int]:
-    channels = axis_of(x, 1 if layout == "NCHW" else -1)
-    return [axis for axis in range(len(x.shape)) if axis != channels]
-
-
-def _by_channel(vector: Value, x: Value, layout: Layout) -> Value:
-    return ops.reshape(vector, (1 if axis in _other_axes(x, layout) else size for axis, size in enumerate(x.shape)))
+@derives(
+    "instance_norm",
+    keeps="x scale",
+    faulty=lambda _, wanted: ("scale" in wanted) != ("bias" in wanted) or "x" not in wanted,
+)
+def instance_norm_grad(
+    context: Context, g: Value, out: Value, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, /
+) -> Gradients:
+    axes, shape = range(2, len(x.shape)), _by_channel(x)
+    statistics = _statistics(snapshot(x), axes, context.single(epsilon))
+    normal = statistics.normalized(x)
+    by_x = _affine(_input_grad(g, normal, axes, statistics), scale, None, shape)
+    return {x: by_x, **_affine_grads(g, normal, scale, bias, shape)}
 
 
 def batch_norm(
@@ -140,24 +183,47 @@ def batch_norm(
     /,
 ) -> list[Value]:
     """The result, and in training mode the new running statistics."""
+    shape, small = _by_channel(x, layout), context.single(epsilon)
     if is_test:
-        settings = (momentum, epsilon, layout, use_global_stats, trainable_statistics)
-        return [batch_norm_for_inference(context, x, mean, variance, scale, bias, True, *settings)]
-    axes = _other_axes(x, layout)
-    need(not use_global_stats and context.at_most(2, volume(x.shape[axis] for axis in axes)))
-    result = ops.normalize(x, axes, context.single(epsilon))
-    result = result if scale is None else result * _by_channel(scale, x, layout)
-    result = result if bias is None else result + _by_channel(bias, x, layout)
-    centred, keep = x - ops.mean(x, axes), context.single(momentum)
-    statistics = [(mean, ops.mean(x, axes)), (variance, ops.mean(centred * centred, axes))]
-    return [result, *(old * keep + ops.reshape(new, old.shape) * (1 - keep) for old, new in statistics)]
+        statistics, running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small), []
+        _check_root(context, statistics)
+    else:
+        axes, keep = _other_axes(x, layout), context.single(momentum)
+        need(not use_global_stats, "it uses the running statistics in training mode")
+        need(context.at_most(2, volume(x.shape[axis] for axis in axes)), "each channel has only one element")
+        statistics = _statistics(x, axes, small)
+        pairs = [(mean, statistics.mean), (variance, statistics.variance)]
+        running = [old * keep + ops.reshape(new, old.shape) * (1 - keep) for old, new in pairs]
+    factor = _affine(statistics.factor, scale, None, shape)
+    return [x * factor + _affine(-(statistics.mean * factor), None, bias, shape), *running]
 
 
 OWN_RULES["batch_norm"] = Rule(batch_norm, in_place=False)
 
 
-@derives("batch_norm", keeps="x mean variance scale bias")
-def through_batch_norm(
+@lowers("batch_norm")
+def batch_norm_for_inference(
+    context: Context,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    scale: Value | None,
+    bias: Value | None,
+    is_test: Literal[True],
+    momentum: Number,
+    epsilon: Number,
+    layout: Layout,
+    use_global_stats: bool,
+    trainable_statistics: Literal[False],
+    /,
+) -> list[Value]:
+    return batch_norm(context, x, mean, variance, scale, bias, True, momentum, epsilon, layout, False, False)
+
+
+@derives(
+    "batch_norm", keeps="x mean variance scale bias", faulty=lambda _, wanted: ("scale" in wanted) != ("bias" in wanted)
+)
+def batch_norm_grad(
     context: Context,
     g: Value,
     out: Value,
@@ -170,14 +236,18 @@ def through_batch_norm(
     momentum: Number,
     epsilon: Number,
     layout: Layout,
-    *_: object,
+    use_global_stats: bool,
+    trainable_statistics: Literal[False],
+    /,
 ) -> Gradients:
-    axes, small = _other_axes(x, layout), context.single(epsilon)
-    if is_test:
-        factor = _by_channel(1 / ops.apply("sqrt", variance + small), x, layout)
-        normal, by_x = (x - _by_channel(mean, x, layout)) * factor, g * factor
-    else:
-        normal, by_x = ops.normalize(x, axes, small), through_normalize(g, x, axes, small)
-    terms = [(scale, g * normal), (bias, g)]
-    affine = {part: ops.reshape(ops.total(term, axes), part.shape) for part, term in terms if part is not None}
-    return {x: by_x if scale is None else by_x * _by_channel(scale, x, layout), **affine}
+    axes, shape, small = _other_axes(x, layout), _by_channel(x, layout), context.single(epsilon)
+    running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small)
+    statistics = running if is_test else _statistics(snapshot(x), axes, small)
+    normal = statistics.normalized(x)
+    by_x = g * statistics.factor if is_test else _input_grad(g, normal, axes, statistics)
+    return {x: _affine(by_x, scale, None, shape), **_affine_grads(g, normal, scale, bias, shape)}
+
+
+def _other_axes(x: Value, layout: Layout) -> list[int]:
+    channels = axis_of(x, 1 if layout == "NCHW" else -1)
+    return [axis for axis in range(len(x.shape)) if axis != channels]

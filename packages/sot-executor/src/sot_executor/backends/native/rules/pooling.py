@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    Ints,
-    need,
+from sot_executor.backends.native.rules.context import Context, Ints, need
+from sot_executor.backends.native.rules.convolution import (
+    Layout,
+    Padding,
+    channels_first,
+    in_layout,
+    place_windows,
+    result_space,
 )
-from sot_executor.backends.native.rules.convolution import Layout, Padding, channels_first, place_windows
-from sot_executor.backends.native.rules.registry import (
-    Gradients,
-    Rule,
-    derives,
-    lowers,
-    pulled_back,
-)
+from sot_executor.backends.native.rules.registry import Gradients, derives, lowers, pulled_back
 from sot_kernels import Size, Value, ops, volume
-from sot_kernels.autodiff import ancestors
+from sot_kernels.autodiff.sliding import margin
 
-_FEW_BINS = 8  # along a symbolic size, where each must look as far as the whole of it
+_FEW_BINS = 8  # along a symbolic size, where each bin must look at the whole axis
+_LOWEST = float(np.finfo("float32").min)  # where Paddle's search for a maximum starts, for float64 too
 
 
 @lowers("pool2d", "pool3d")
@@ -42,82 +41,100 @@ def pool(
     how: Padding,
     /,
 ) -> Value:
-    need(x.is_float and (kind == "avg" or not is_adaptive))
-    need(not (ceil_mode and how == "SAME"))  # Paddle would pad for fewer windows than it then has
-
-    def function(image: Value, space: Sequence[Size]) -> Value:
-        if is_adaptive:
-            return _adaptive_average(image, taps)
-        slides = place_windows(image.shape[2:], list(map(ops.Slide, taps, space, strides)), pads, how)
-        return _maximum(context, image, slides) if kind == "max" else _average(image, slides, exclusive)
-
-    return channels_first(context, x, layout, function)
+    need(x.is_float, "its input is not of floats")
+    need(kind == "avg" or not is_adaptive, "it is an adaptive maximum")
+    need(not (ceil_mode and how == "SAME"), "it has both ceil_mode and SAME padding")
+    image = channels_first(x, layout)
+    slides = [] if is_adaptive else _slides(context, image, taps, strides, pads, how, layout)
+    if kind == "avg":
+        sums, counts = _adaptive_sums(image, taps) if is_adaptive else _sums(image, slides, exclusive)
+        return in_layout(sums / ops.cast(counts, x.dtype), layout)
+    largest = _pooled("max", image, slides, -math.inf)
+    # Paddle forgets a NaN, and all before it, at the next tap of the window.
+    context.checks.append(ops.everywhere(ops.equal(largest, largest)))
+    return in_layout(ops.where(largest < _LOWEST, _LOWEST, largest), layout)
 
 
 # An adaptive pool is given a copy of its operand, which has a version of its own.
 @derives("pool2d pool3d", keeps=lambda arguments: "out" if arguments["is_adaptive"] else "x out")
-def pool_grad(context: Context, g: Value, out: Value, x: Value, *settings: object) -> Gradients:
-    spelt = Rule(pool, in_place=False)(context, (x, *settings), {})
-    assert isinstance(spelt, Value)
-    for largest in ancestors([spelt]):
-        if largest.op == "reduce" and largest.attrs[0] == "max":
-            # Paddle gives all of the gradient to the first tap that holds the maximum.
-            (patches,), (_, axes) = largest.operands, largest.attrs
-            taps = patches.shape[axes[0] :]
-            order = ops.reshape(ops.cast(ops.iota(volume(taps)), "int32"), taps)
-            first = ops.reduce("min", ops.where(ops.equal(patches, largest), order, volume(taps)), axes)
-            spelt, g = patches, ops.where(ops.equal(order, first), pulled_back(spelt, g, largest), 0)
-    return {x: pulled_back(spelt, g, x)}
+def pool_grad(
+    context: Context,
+    g: Value,
+    out: Value,
+    x: Value,
+    taps: Ints,
+    strides: Ints,
+    pads: Ints,
+    ceil_mode: bool,
+    exclusive: bool,
+    layout: Layout,
+    kind: Literal["max", "avg"],
+    is_global: Literal[False],
+    is_adaptive: bool,
+    how: Padding,
+    /,
+) -> Gradients:
+    image, g = channels_first(x, layout), channels_first(g, layout)
+    slides = [] if is_adaptive else _slides(context, image, taps, strides, pads, how, layout)
+    if kind == "avg":
+        sums, counts = _adaptive_sums(image, taps) if is_adaptive else _sums(image, slides, exclusive)
+        share = 1 / ops.cast(counts, "float32")  # a C float in Paddle, even for float64 tensors
+        return {x: pulled_back(sums, g * ops.cast(share, x.dtype), x)}
+    # All of the gradient goes to the first tap that equals the result.
+    patches, aligned = _patches(image, slides, -math.inf), (*g.shape, *[1] * len(slides))
+    order = ops.reshape(ops.cast(ops.iota(volume(taps)), "int32"), taps)
+    is_largest = ops.equal(patches, ops.reshape(channels_first(out, layout), aligned))
+    first = ops.reduce("min", ops.where(is_largest, order, volume(taps)), range(len(g.shape), len(aligned)))
+    return {x: pulled_back(patches, ops.where(ops.equal(order, first), ops.reshape(g, aligned), 0), x)}
+
+
+def _slides(
+    context: Context, image: Value, taps: Ints, strides: Ints, pads: Ints, how: Padding, layout: Layout
+) -> list[ops.Slide]:
+    return place_windows(image.shape[2:], list(map(ops.Slide, taps, result_space(context, layout), strides)), pads, how)
+
+
+def _patches(image: Value, slides: Sequence[ops.Slide], fill: float) -> Value:
+    margins = [margin(slide, extent) for slide, extent in zip(slides, image.shape[2:], strict=True)]
+    return ops.windows(ops.pad(image, margins, fill), (slide._replace(before=0) for slide in slides))
 
 
 def _pooled(combine: str, image: Value, slides: Sequence[ops.Slide], fill: float) -> Value:
-    overhangs = (slide.reach - slide.before - extent for slide, extent in zip(slides, image.shape[2:], strict=True))
-    # An overhang that depends on a remainder is less than a window.
-    afters = [max(0, n) if isinstance(n, int) else slide.taps - 1 for slide, n in zip(slides, overhangs, strict=True)]
-    padded = ops.pad(image, [(slide.before, after) for slide, after in zip(slides, afters, strict=True)], fill)
-    patches = ops.windows(padded, (slide._replace(before=0) for slide in slides))
-    rank = len(image.shape)
+    patches, rank = _patches(image, slides, fill), len(image.shape)
     return ops.reshape(ops.reduce(combine, patches, range(rank, len(patches.shape))), patches.shape[:rank])
 
 
-def _maximum(context: Context, image: Value, slides: Sequence[ops.Slide]) -> Value:
-    lowest = float(np.finfo("float32").min)  # where Paddle starts, for float64 too
-    result = _pooled("max", image, slides, lowest)
-    # Paddle forgets a NaN, and all before it, at the next tap of the window.
-    context.checks.append(ops.everywhere(result >= lowest))
-    return result
-
-
-def _average(image: Value, slides: Sequence[ops.Slide], exclusive: bool) -> Value:
-    sums = _pooled("add", image, slides, 0)
-    divisor = ops.const(1, image.dtype)
+def _sums(image: Value, slides: Sequence[ops.Slide], exclusive: bool) -> tuple[Value, Value]:
+    """The sum of each window, and the number of elements that Paddle divides it by."""
+    sums, counts = _pooled("add", image, slides, 0), ops.const(1, "int64")
     for axis, (slide, extent) in enumerate(zip(slides, image.shape[2:], strict=True), 2):
-        margin = 0 if exclusive else slide.before
+        counted = 0 if exclusive else slide.before  # of the padding on each side
         start = ops.positions(sums, axis) * slide.stride - slide.before
-        counted = ops.apply("min", start + slide.taps, extent + margin) - ops.apply("max", start, 0 - margin)
-        divisor *= ops.cast(counted, image.dtype)
-    return sums / divisor
+        counts *= ops.apply("min", start + slide.taps, extent + counted) - ops.apply("max", start, 0 - counted)
+    return sums, counts
 
 
-def _adaptive_average(image: Value, counts: Ints) -> Value:
-    if all(count == 1 for count in counts):
-        return ops.mean(image, range(2, len(image.shape)))
+def _adaptive_sums(image: Value, bins: Ints) -> tuple[Value, Value]:
     extents = image.shape[2:]
-    bins = [n // count for n, count in zip(extents, counts, strict=True) if isinstance(n, int) and n % count == 0]
-    if len(bins) == len(counts):
-        return _average(image, list(map(ops.Slide, bins, counts, bins)), exclusive=True)
-    for axis, (extent, count) in enumerate(zip(extents, counts, strict=True), 2):
-        image = _uneven_average(image, axis, extent, count)
-    return image
+    if all(count == 1 for count in bins):
+        return ops.total(image, range(2, len(image.shape))), ops.as_value(volume(extents), "int64")
+    widths = [n // count for n, count in zip(extents, bins, strict=True) if isinstance(n, int) and n % count == 0]
+    if len(widths) == len(bins):
+        return _sums(image, list(map(ops.Slide, widths, bins, widths)), exclusive=True)
+    counts = ops.const(1, "int64")
+    for axis, (extent, count) in enumerate(zip(extents, bins, strict=True), 2):
+        image, lengths = _uneven_sums(image, axis, extent, count)
+        counts *= lengths
+    return image, counts
 
 
-def _uneven_average(x: Value, axis: int, extent: Size, count: int) -> Value:
+def _uneven_sums(x: Value, axis: int, extent: Size, count: int) -> tuple[Value, Value]:
     """Bin `i` runs from `floor(i * extent / count)` up to `ceil((i + 1) * extent / count)`."""
+    need(isinstance(extent, int) or count <= _FEW_BINS, f"it has more than {_FEW_BINS} bins along a size that varies")
     trailing = (1,) * (len(x.shape) - axis - 1)
     bins = ops.reshape(ops.iota(count), (count, 1))
     start, stop = bins * extent / count, ((bins + 1) * extent + (count - 1)) / count
-    need(isinstance(extent, int) or count <= _FEW_BINS)
     places = start + ops.iota(-(-extent // count) + 1 if isinstance(extent, int) else extent)
     terms = ops.where(ops.reshape(places < stop, places.shape + trailing), ops.take(x, places, axis), 0)
-    means = ops.total(terms, [axis + 1]) / ops.reshape(ops.cast(stop - start, x.dtype), (count, 1, *trailing))
-    return ops.reshape(means, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    sums = ops.reshape(ops.total(terms, [axis + 1]), (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    return sums, ops.reshape(stop - start, (count, *trailing))

@@ -15,7 +15,7 @@ from sot_executor.backends.native.rules.registry import (
 )
 from sot_kernels import Value, ops
 
-DROPOUT_BY_MASK = "dropout_by_mask"  # no op of Paddle's, but what is left of one after its draw
+DROPOUT_BY_MASK = "dropout_by_mask"  # the arithmetic of a dropout, once its mask has been drawn by a node of its own
 
 
 @lowers("dropout")
@@ -35,13 +35,13 @@ def dropout_for_inference(
 
 @lowers(DROPOUT_BY_MASK)
 def dropout_by_mask(_: Context, x: Value, mask: Value, p: float, mode: str, /) -> Value:
-    return ops.where(mask, upscaled(x, p, mode), 0)
+    return ops.where(mask, _upscaled(x, p, mode), 0)
 
 
 @derives(DROPOUT_BY_MASK, keeps="mask")
 def dropout_by_mask_grad(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str, /) -> Gradients:
-    return {x: upscaled(g * ops.cast(mask, g.dtype), p, mode)}
+    return {x: _upscaled(g * ops.cast(mask, g.dtype), p, mode)}
 
 
-def upscaled(x: Value, p: float, mode: str) -> Value:
+def _upscaled(x: Value, p: float, mode: str) -> Value:
     return x / ops.cast(1 - ops.const(p, "float32"), x.dtype) if mode == "upscale_in_train" else x

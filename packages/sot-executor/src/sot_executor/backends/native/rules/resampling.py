@@ -6,7 +6,7 @@ Interpolation goes one axis at a time. Paddle finds the source of each pixel in 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -16,7 +16,7 @@ from sot_executor.backends.native.rules.context import (
     constant,
     need,
 )
-from sot_executor.backends.native.rules.convolution import Layout, channels_first
+from sot_executor.backends.native.rules.convolution import Layout, channels_first, in_layout, result_space
 from sot_executor.backends.native.rules.registry import (
     as_spelt,
     lowers,
@@ -61,54 +61,51 @@ def _linear(x: Value, grid: _Grid) -> Value:
 def _ratio(context: Context, old: Size, new: Size, scale: float, align_corners: bool) -> Value:
     if old == new == 1:
         return ops.const(0, "float32")
-    need(context.at_most(2, new))  # Paddle's kernels do not agree on where a lone pixel comes from
+    need(context.at_most(2, new), "it leaves one pixel along an axis")  # Paddle's kernels do not agree on which
     if scale > 0 and not align_corners:
         return 1 / ops.const(scale, "float32") if PADDLE_3_2 else ops.const(1 / scale, "float32")
     return ops.as_value(old - align_corners, "float32") / (new - align_corners)
 
 
-def _register(resample: Callable[[Value, _Grid], Value], *names: str) -> None:
-    @lowers(*names)
-    def interpolate(
-        context: Context,
-        x: Value,
-        size_tensor: None,
-        size_tensors: None,
-        scale_tensor: None,
-        layout: Layout,
-        depth: Size,
-        height: Size,
-        width: Size,
-        scales: Sequence[float],
-        method: str,
-        align_corners: bool,
-        align_mode: int,
-        /,
-    ) -> Value:
-        def function(image: Value, space: Sequence[Size]) -> Value:
-            sizes = list(zip(image.shape[2:], space, scales or [0] * len(space), strict=False))
-            need(x.dtype == "float32" and len(sizes) == len(space))
-            # Paddle copies an image whose size stays, whatever the scales.
-            changes = [new - old for old, new, _ in sizes if new != old]
-            if not changes:
-                return image
-            is_copy = None
-            if not any(isinstance(change, int) for change in changes):
-                is_copy = reduce(operator.and_, (ops.equal(ops.as_value(change, "int64"), 0) for change in changes))
-            grows = context.hint(x.size) < context.hint(volume(context.shape))
-            # The last axis needs a gather, so it goes while the image is small.
-            for axis, (old, new, scale) in sorted(enumerate(sizes, 2), reverse=grows):
-                ratio = _ratio(context, old, new, scale, align_corners)
-                ratio = ratio if is_copy is None else ops.where(is_copy, 1, ratio)
-                pixels = ops.cast(ops.iota(new), ratio.dtype)
-                image = resample(image, _Grid(axis, pixels, ratio, align_corners, align_mode, is_copy))
-            return image
+@lowers("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp")
+def interpolate(
+    context: Context,
+    x: Value,
+    size_tensor: None,
+    size_tensors: None,
+    scale_tensor: None,
+    layout: Layout,
+    depth: Size,
+    height: Size,
+    width: Size,
+    scales: Sequence[float],
+    method: Literal["nearest", "linear", "bilinear", "trilinear"],
+    align_corners: bool,
+    align_mode: int,
+    /,
+) -> Value:
+    image, space = channels_first(x, layout), result_space(context, layout)
+    need(x.dtype == "float32", "its input is not float32")
+    need(len(scales) in (0, len(space)), "its scales do not match its axes")
+    sizes = list(zip(image.shape[2:], space, scales or [0] * len(space), strict=True))
+    # Paddle copies an image whose size stays, whatever the scales.
+    changes = [new - old for old, new, _ in sizes if new != old]
+    if not changes:
+        return x
+    is_copy = None
+    if not any(isinstance(change, int) for change in changes):
+        is_copy = reduce(operator.and_, (ops.equal(ops.as_value(change, "int64"), 0) for change in changes))
+    resample = _nearest if method == "nearest" else _linear
+    grows = context.hint(x.size) < context.hint(volume(context.shape))
+    # The last axis needs a gather, so it goes while the image is small.
+    for axis, (old, new, scale) in sorted(enumerate(sizes, 2), reverse=grows):
+        ratio = _ratio(context, old, new, scale, align_corners)
+        ratio = ratio if is_copy is None else ops.where(is_copy, 1, ratio)
+        pixels = ops.cast(ops.iota(new), ratio.dtype)
+        image = resample(image, _Grid(axis, pixels, ratio, align_corners, align_mode, is_copy))
+    return in_layout(image, layout)
 
-        return channels_first(context, x, layout, function)
 
-
-_register(_nearest, "nearest_interp")
-_register(_linear, "linear_interp", "bilinear_interp", "trilinear_interp")
 as_spelt("nearest_interp linear_interp bilinear_interp trilinear_interp")
 
 
