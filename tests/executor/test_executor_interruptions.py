@@ -79,7 +79,7 @@ def test_an_error_from_a_signal_is_not_taken_for_the_translators(time_out):
         except TimeoutError:
             return "timed out"
 
-    with mock.patch("sot_executor.ops.modes.guard_for_op", lambda _: time_out()):
+    with mock.patch("sot_executor.capture.recording.modes.guard_for_op", lambda _: time_out()):
         assert function(paddle.ones([1])) == "timed out"
     assert (function(paddle.ones([1])).item(), sot.stats().internal_errors) == (2, 0)
 

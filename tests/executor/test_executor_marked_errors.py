@@ -6,7 +6,7 @@ import pytest
 import sot
 from sot_executor.capture.models import tensors
 from sot_executor.capture.recording import recorder as recording
-from sot_executor.ops import table
+from sot_executor.ops import OPS
 
 
 def marked():
@@ -58,7 +58,7 @@ def test_a_mark_while_an_op_is_given_a_shape_breaks_the_graph_and_the_op_runs_on
         f = jit(lambda x: paddle.sin(x.add_(x) + 1) * 2)
         return [(f(x), x) for x in (paddle.ones([3]), paddle.ones([4]))]
 
-    monkeypatch.setitem(table.RULES, op, dataclasses.replace(table.RULES[op], shape=raise_marked))
+    monkeypatch.setitem(OPS, op, dataclasses.replace(OPS[op], shape=raise_marked))
     stats = same_as_eager(growing, dynamic=True)
     assert (stats.graph_breaks, stats.fallbacks) == (1, 0)
 

@@ -249,7 +249,7 @@ def test_recompute_of_what_cannot_be_translated_or_fails(same_as_eager, reentran
 
 
 def test_auto_cast_leaves_only_its_net_change_in_a_graph(same_as_eager, monkeypatch):
-    monkeypatch.setattr("sot_executor.ops.modes._HAS_ACCELERATOR", False)
+    monkeypatch.setattr("sot_executor.capture.recording.modes._HAS_ACCELERATOR", False)
 
     def lists():
         return [sorted(names) for names in paddle.base.core._get_amp_op_list()]

@@ -241,7 +241,7 @@ def test_nothing_is_replayed_ahead_of_a_write_to_its_operand(compiled):
 
 @pytest.mark.parametrize("has_accelerator", [False, True])
 def test_auto_cast_does_not_end_a_region(compiled, monkeypatch, has_accelerator):
-    monkeypatch.setattr("sot_executor.ops.modes._HAS_ACCELERATOR", has_accelerator)
+    monkeypatch.setattr("sot_executor.capture.recording.modes._HAS_ACCELERATOR", has_accelerator)
 
     def function(x):
         y = x * 2

@@ -14,7 +14,7 @@ from paddle.base import core
 import sot
 from sot_executor.graph import Opaque, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves
-from sot_executor.ops.table import RULES
+from sot_executor.ops import OPS
 
 NAMESPACE = {
     **{name: getattr(paddle, name) for name in ("nn", "linalg", "fft", "signal", "_C_ops")},
@@ -217,7 +217,7 @@ class Audit:
                 self.values[var] = tensor
                 self.expect(all(tensor is not other for other in operands.values()), node, "returns its argument")
                 viewed = any(shares(tensor, other) for other in operands.values())
-                self.expect(not viewed or RULES[node.op].view or node.kwargs.get("out"), node, "is a view")
+                self.expect(not viewed or OPS[node.op].view or node.kwargs.get("out"), node, "is a view")
         for var in [*node.results(), *(operands.keys() - node.renames.keys())]:
             if var.dtype != "void":
                 tensor = self.values[var]

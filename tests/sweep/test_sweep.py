@@ -17,8 +17,7 @@ import paddle
 import pytest
 
 import sot
-
-OLD_PADDLE = paddle.__version__.startswith("3.2.")
+from sot_executor.paddle_abi.version import PADDLE_3_2
 
 
 def read_cases():
@@ -37,7 +36,7 @@ CASES = dict(read_cases())
 @pytest.mark.parametrize("case", CASES)
 def test_same_as_eager(compare, case, symbolic_gradients):
     breaks = re.search(r"breaks: ([\w-]+)", CASES[case])
-    if OLD_PADDLE and not compare.runs_eagerly(case):
+    if PADDLE_3_2 and not compare.runs_eagerly(case):
         pytest.skip("this Paddle lacks the function, or this form of it")
     comparison = compare(case, fullgraph=not breaks)
     for _ in ("cold", "warm"):

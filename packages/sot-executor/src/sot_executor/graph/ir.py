@@ -1,21 +1,9 @@
-"""The graph: the calls into Paddle's C core that a translation made, in their order.
-
-What a backend may rely on, because guards have checked it:
-
-- Each input has the dtype, device, shape and `stop_gradient` of its `Var`, and so has each result.
-  Strides are not guarded, and inputs may overlap in memory or be the same tensor.
-- Sizes that an op needs to agree do agree, even where they are spelt as different polynomials.
-  A symbolic size may be 1, but it never broadcasts: a size that does is the int 1.
-- Every op that can fail on data comes before the first write to an input's storage, but for running
-  statistics, which the caller can put back. If the callable raises, the caller therefore starts again
-  in the interpreter, where Paddle raises its own error.
-"""
+"""The values and the nodes that graphs are made of."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from sot_executor.base.locations import Location
@@ -58,6 +46,7 @@ class Node:
 
     `op` is the name in `paddle._C_ops`, or `Tensor.name` for a C method. Arguments nest lists,
     tuples and slices around constants, `Var`, `Opaque`, `Poly` (ints) and `Symbol` (floats).
+    `arguments` says the same as `args` and `kwargs`, by the names in the op's signature, and with defaults filled in.
     """
 
     op: str
@@ -72,42 +61,15 @@ class Node:
     stateful: bool = False  # changes a mode, such as whether gradients are recorded
     by_strides: bool = False  # its result depends on how an operand is laid out, so only `target` can give it
     location: Location | None = None  # the user's line
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # its tensors come in the order of `operands`
 
     def operands(self) -> Iterator[Input]:
         for leaf in leaves((self.args, tuple(self.kwargs.values()))):
             yield from inputs_of(leaf)
 
     def results(self) -> Iterator[Var]:
-        yield from (leaf for leaf in leaves(self.result) if isinstance(leaf, Var))
+        yield from tensors_in(self.result)
         yield from self.renames.values()
-
-
-@dataclass(eq=False)
-class FunctionGraph:
-    """A straight-line program. Calling it takes `inputs` in order and returns `outputs` as a tuple.
-
-    Every symbol that a shape or an argument mentions is among the inputs.
-    """
-
-    inputs: list[Input]
-    nodes: list[Node]
-    outputs: list[Var]
-    name: str = "graph"
-
-    @cached_property
-    def replay(self) -> Callable[..., tuple[Any, ...]]:
-        """The reference meaning: the same calls again, as one generated function."""
-        from sot_executor.graph.replay import compile_replay
-
-        return compile_replay(self)
-
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        return self.replay(*inputs)
-
-    def __str__(self) -> str:
-        from sot_executor.graph.printer import format_graph
-
-        return format_graph(self)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -126,6 +88,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) is slice:
         return slice(*map_leaves(function, (tree.start, tree.stop, tree.step)))
     return function(tree)
+
+
+def tensors_in(tree: Any) -> list[Var]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Var)]
 
 
 def inputs_of(leaf: Any) -> Iterator[Input]:

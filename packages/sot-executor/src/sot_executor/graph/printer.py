@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from sot_executor.base.script import tuple_of
-from sot_executor.graph.ir import FunctionGraph, Input, Node, Opaque, Var
+from sot_executor.graph.ir import Input, Node, Opaque, Var
 from sot_executor.graph.sizes import Poly, Symbol
 
 
-def format_graph(graph: FunctionGraph) -> str:
-    defined: set[Input] = set(graph.inputs)
-    lines = [f"{graph.name}({', '.join(map(_declaration, graph.inputs))}):"]
-    for node in graph.nodes:
+def format_graph(name: str, inputs: Sequence[Input], nodes: Sequence[Node], outputs: Sequence[Var]) -> str:
+    defined: set[Input] = set(inputs)
+    lines = [f"{name}({', '.join(map(_declaration, inputs))}):"]
+    for node in nodes:
         lines.append(f"    {_statement(node, defined)}")
         defined.update(node.results())
-    lines.append(f"    return {tuple_of(map(str, graph.outputs))}")
+    lines.append(f"    return {tuple_of(map(str, outputs))}")
     return "\n".join(lines)
 
 

@@ -1,26 +1,28 @@
-"""The `replay` backend: a graph as straight-line calls of Paddle's own ops."""
+"""The reference evaluator: nodes as straight-line calls of Paddle's own ops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_executor.base.script import Script, tuple_of
-from sot_executor.graph.ir import FunctionGraph, Node, Opaque, Var
+from sot_executor.graph.ir import Input, Node, Opaque, Var
 from sot_executor.graph.sizes import Poly, Symbol
 
 
-def compile_replay(graph: FunctionGraph) -> Callable[..., tuple[Any, ...]]:
+def compile_replay(
+    inputs: Sequence[Input], nodes: Sequence[Node], outputs: Sequence[Var]
+) -> Callable[..., tuple[Any, ...]]:
     script = Script("replay")
     # Intermediates are dropped at their last use, so that peak memory is no more than eager's.
-    last_use = {var: node for node in graph.nodes for var in mentions(node)}
-    kept = {*graph.inputs, *graph.outputs}
-    for node in graph.nodes:
+    last_use = {var: node for node in nodes for var in mentions(node)}
+    kept = {*inputs, *outputs}
+    for node in nodes:
         write_node(script, node)
         if dead := [v.name for v in mentions(node) if last_use[v] is node and v not in kept]:
             script.line(f"del {', '.join(dead)}")
-    script.line(f"return {tuple_of(var.name for var in graph.outputs)}")
-    return script.compile(map(str, graph.inputs))
+    script.line(f"return {tuple_of(var.name for var in outputs)}")
+    return script.compile(map(str, inputs))
 
 
 def mentions(node: Node) -> list[Var]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 _serials = itertools.count()
 
@@ -76,6 +76,23 @@ class Poly:
 
 
 Size: TypeAlias = int | Poly
+
+
+class Sizes(Protocol):
+    """What a shape rule may ask about sizes. An answer that does not follow from earlier ones becomes a guard."""
+
+    def equal(self, left: Size, right: Size) -> bool: ...
+    def less(self, left: Size, right: Size) -> bool: ...
+    def static(self, size: Size) -> int: ...
+    def setting(self, size: Size) -> Size: ...
+
+    # These guard no answer. A result that is no polynomial is a new symbol, which is computed for each call.
+    def simplify(self, size: Size) -> Size: ...
+    def floordiv(self, dividend: Size, divisor: Size) -> Size: ...
+    def mod(self, dividend: Size, divisor: Size) -> Size: ...
+    def minimum(self, left: Size, right: Size) -> Size: ...
+    def maximum(self, left: Size, right: Size) -> Size: ...
+    def apply(self, function: Callable[..., int], *sizes: Size, least: float = ...) -> Size: ...
 
 
 def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:

@@ -13,7 +13,8 @@ import paddle
 
 from sot_executor.base.errors import TranslationWarning
 from sot_executor.base.script import Script, tuple_of
-from sot_executor.graph.ir import FunctionGraph, Input, Node, Opaque
+from sot_executor.graph.function import FunctionGraph
+from sot_executor.graph.ir import Input, Node, Opaque
 from sot_executor.graph.replay import write_node
 from sot_executor.graph.sizes import Symbol, hint
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from sot_executor.graph.ir import FunctionGraph, Input, Var, inputs_of
+from sot_executor.graph.function import FunctionGraph
+from sot_executor.graph.ir import Input, Var, inputs_of
 
 
 class MalformedGraphError(Exception):

@@ -8,14 +8,7 @@ from typing import Any
 
 from paddle.base import core
 
-from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Value, const
 from sot_executor.graph import Node
-
-# `auto_cast` switches itself off on the CPU, and asking for its level takes as long as a small op.
-_HAS_ACCELERATOR = bool(
-    core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type()
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +16,9 @@ class Mode:
     op: str
     get: Callable[[], Any]
     set: Callable[[Any], None]
+
+    def node(self, setting: Any) -> Node:
+        return Node(self.op, self.set, (setting,), stateful=True, arguments={"setting": setting})
 
 
 def _amp_attribute(name: str) -> Mode:
@@ -43,28 +39,5 @@ AMP_LISTS = Mode(
 MODES = {mode.op: mode for mode in (GRAD, AMP_LISTS, *AMP_ATTRIBUTES.values())}
 
 
-def read(t: Trace, mode: Mode) -> Any:
-    if mode.op not in t.tape.modes:
-        t.tape.modes[mode.op] = t.specialise_literal(t.query(mode.get))
-    return t.tape.modes[mode.op]
-
-
-def write(t: Trace, mode: Mode, setting: Any) -> Value:
-    if read(t, mode) != setting:
-        t.outcome = t.run(mode.set, (const(setting),))
-        t.tape.set_mode(
-            Node(mode.op, mode.set, (setting,), stateful=True), affects_ops=mode is GRAD or _HAS_ACCELERATOR
-        )
-    return const(None)
-
-
-def records_gradients(t: Trace) -> bool:
-    return bool(read(t, GRAD))
-
-
-def guard_for_op(t: Trace) -> None:
-    """The dtypes and `stop_gradient` flags that were observed hold only in the same modes."""
-    read(t, GRAD)
-    if _HAS_ACCELERATOR and read(t, AMP_ATTRIBUTES["_amp_level"]) != core.AmpLevel.O0:
-        for mode in MODES.values():
-            read(t, mode)
+def grad_enabled_after(node: Node, before: bool) -> bool:
+    return node.arguments["setting"] is not False if node.op == GRAD.op else before

@@ -1,4 +1,4 @@
-"""Functions of Paddle that are written in Python, and that a graph holds as one op: see `COMPOSITES`."""
+"""Functions of Paddle that are written in Python, and that a graph holds as one op: see `ops.registry.composite`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm.calls import Keywords, apply, enter
 from sot_executor.capture.vm.registry import Model, Result, models
-from sot_executor.ops.table import COMPOSITES
+from sot_executor.ops import OPS
 
 
 def _is_tensor(t: Trace, value: Value) -> bool:
@@ -77,7 +77,7 @@ def _conversion(general: Model) -> Model:
     return model
 
 
-for _name in COMPOSITES:
+for _name in [name for name in OPS if name.startswith("paddle.")]:
     with contextlib.suppress(AttributeError):  # Paddle 3.2 lacks some
         _function = operator.attrgetter(_name.removeprefix("paddle."))(paddle)
         _model = _composite(_name, _function)

@@ -23,8 +23,9 @@ from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import opaque
 from sot_executor.capture.vm.registry import models
 from sot_executor.graph import Node, Var
-from sot_executor.ops.gradients import BACKWARD, GRAD, partial_gradients, run_backward
-from sot_executor.ops.table import RULES
+from sot_executor.ops import traits_of
+from sot_executor.ops.autograd import BACKWARD, GRAD, partial_gradients, run_backward
+from sot_executor.ops.registry import ask
 from sot_executor.paddle_abi import engine
 
 _SIGNATURE = inspect.signature(paddle.grad)
@@ -67,17 +68,17 @@ def backward(t: Trace, tensors: Value, given: Value, retain_graph: Value, pictur
     obstacles = {
         "of a leaf": any(root.obj.is_leaf for root in roots),
         "with a hook": any(slot.state & engine.HOOKED for _, slot in leaves) or slots.has_global_hooks(t),
-        "with a sparse gradient": any(node.op == "embedding" and node.args[3] is not False for node in t.tape.nodes),
+        "with a sparse gradient": any(ask(traits_of(node).sparse_gradient, node.arguments) for node in t.tape.nodes),
     }
     if obstacle := next((text for text, applies in obstacles.items() if applies), None):
         raise reasons.AUTOGRAD(call="`backward`", obstacle=obstacle)
 
     filled = [(x, slot.gradient) for x, slot in leaves if slot.gradient and not slot.state & engine.STALE]
-    vacant = [(x, slot) for x, slot in leaves if not slot.gradient or slot.state & engine.STALE]
-    lists = ([x for x, _ in vacant], [x for x, _ in filled], [total for _, total in filled], roots, seeds)
+    unfilled = [(x, slot) for x, slot in leaves if not slot.gradient or slot.state & engine.STALE]
+    lists = ([x for x, _ in unfilled], [x for x, _ in filled], [total for _, total in filled], roots, seeds)
     found = record(t, BACKWARD, run_backward, (*(new_list(t, some) for some in lists), retain_graph))
     t.tape.wrote_input = True
-    for (leaf, slot), gradient in zip(vacant, items(t, found), strict=True):
+    for (leaf, slot), gradient in zip(unfilled, items(t, found), strict=True):
         slot.was_absent = not slot.state
         slot.gradient = None if gradient.obj is None else gradient
         slot.state = engine.state_of(leaf.obj)
@@ -98,7 +99,7 @@ def _leaves(t: Trace, call: str, outputs: Iterable[Value]) -> list[Value]:
     inputs = [x for var, x in tape.inputs.items() if var in reached]
     # Whether such a write spoils a saved tensor depends on which inputs overlap, and no guard covers that.
     noticed = [var for node in tape.nodes for var in _noticed_writes(node)]
-    if tape.inputs_behind(noticed) or any(node.op == "py_layer" for node in tape.nodes):
+    if tape.inputs_behind(noticed) or any(traits_of(node).custom_gradient for node in tape.nodes):
         raise reasons.AUTOGRAD(call=call, obstacle="after a `PyLayer` or a write to an input")
     if not all(t.pin(fields.get(t, x, "is_leaf")) for x in inputs):
         raise reasons.AUTOGRAD(call=call, obstacle="through a history that began before this graph")
@@ -116,4 +117,4 @@ def _history(tape: Tape, outputs: Iterable[Var]) -> set[Var]:
 
 
 def _noticed_writes(node: Node) -> tuple[Var, ...]:
-    return () if node.stateful or RULES[node.op].unversioned else node.writes
+    return () if traits_of(node).unversioned else node.writes

@@ -9,13 +9,14 @@ from paddle.base import core
 from paddle.distributed.communication import group
 
 from sot_executor.capture.models.scalars import pure
+from sot_executor.capture.recording import modes
 from sot_executor.capture.trace.folding import fold, freeze
 from sot_executor.capture.trace.sequences import new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import opaque
 from sot_executor.capture.vm.registry import Model, models
-from sot_executor.ops import modes
+from sot_executor.ops.modes import AMP_ATTRIBUTES, AMP_LISTS, GRAD, Mode
 
 _TRACER = vars(core.Tracer)
 _FLAGS = core.globals()
@@ -23,29 +24,29 @@ _FLAG_METHODS = vars(type(_FLAGS))
 _read_flag = _FLAGS.__getitem__
 
 
-def _getter(mode: modes.Mode) -> Model:
+def _getter(mode: Mode) -> Model:
     return lambda t, /, *tracer: const(modes.read(t, mode))
 
 
-def _setter(mode: modes.Mode) -> Model:
+def _setter(mode: Mode) -> Model:
     return lambda t, /, *args: modes.write(t, mode, freeze(t, args[-1]))
 
 
-models.add([core._has_grad, _TRACER["_has_grad"].fget], _getter(modes.GRAD))
-models.add([core._set_has_grad, _TRACER["_has_grad"].fset], _setter(modes.GRAD))
-for _name, _mode in modes.AMP_ATTRIBUTES.items():
+models.add([core._has_grad, _TRACER["_has_grad"].fget], _getter(GRAD))
+models.add([core._set_has_grad, _TRACER["_has_grad"].fset], _setter(GRAD))
+for _name, _mode in AMP_ATTRIBUTES.items():
     models.add([_TRACER[_name].fget], _getter(_mode))
     models.add([_TRACER[_name].fset], _setter(_mode))
 
 
 @models(_TRACER["_get_amp_op_list"].__func__)
 def get_amp_lists(t: Trace, tracer: Value, /) -> Value:
-    return new_tuple(t, [fold(t, set, (const(names),)) for names in modes.read(t, modes.AMP_LISTS)])
+    return new_tuple(t, [fold(t, set, (const(names),)) for names in modes.read(t, AMP_LISTS)])
 
 
 @models(_TRACER["_set_amp_op_list"].__func__)
 def set_amp_lists(t: Trace, tracer: Value, allowed: Value, blocked: Value, /) -> Value:
-    return modes.write(t, modes.AMP_LISTS, tuple(tuple(sorted(freeze(t, names))) for names in (allowed, blocked)))
+    return modes.write(t, AMP_LISTS, tuple(tuple(sorted(freeze(t, names))) for names in (allowed, blocked)))
 
 
 def _query(function: Any) -> Model:

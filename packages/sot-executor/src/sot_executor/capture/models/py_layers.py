@@ -12,7 +12,7 @@ from sot_executor.capture.recording.recorder import record
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.registry import models, substitutes
-from sot_executor.ops.autograd import Context, attach_backward, new_context
+from sot_executor.ops.autograd import PY_LAYER, Context, attach_backward, new_context
 
 substitutes.add([vars(core.eager.PyLayer)["apply"]], tensors.apply_py_layer)
 
@@ -29,4 +29,4 @@ def _numbered_context(serial: int) -> Context:
 
 @models(attach_backward)
 def attach(t: Trace, /, *args: Value) -> Value:
-    return record(t, "py_layer", attach_backward, args)
+    return record(t, PY_LAYER, attach_backward, args)

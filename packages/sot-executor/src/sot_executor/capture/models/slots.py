@@ -16,7 +16,7 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import opaque
 from sot_executor.capture.vm.registry import models, readers
-from sot_executor.ops.gradients import CLEAR, clear_gradient
+from sot_executor.ops.autograd import CLEAR, clear_gradient
 from sot_executor.paddle_abi import engine
 from sot_guards import Call, Equals, Guard
 

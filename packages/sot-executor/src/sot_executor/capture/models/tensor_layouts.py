@@ -16,6 +16,7 @@ from sot_executor.capture.vm.calls import opaque
 from sot_executor.capture.vm.registry import methods, models, readers
 from sot_executor.graph import Var
 from sot_executor.graph.sizes import Poly, Symbol, product
+from sot_executor.ops import traits_of
 
 _MEMBERS = vars(paddle.Tensor)
 _strides_of = _MEMBERS["strides"].__get__
@@ -26,7 +27,11 @@ _is_contiguous = _MEMBERS["is_contiguous"]
 def _is_as_given(t: Trace, tensor: Value) -> bool:
     """Whether guards can read the layout. `contiguous()` changes it in place, as ops that write may."""
     tensor_ref(t, tensor)
-    return not (tensor.is_fresh or t.tape.wrote_input or any(node.op == "Tensor.contiguous" for node in t.tape.nodes))
+    return not (tensor.is_fresh or _may_have_changed_layouts(t))
+
+
+def _may_have_changed_layouts(t: Trace) -> bool:
+    return t.tape.wrote_input or any(traits_of(node).compacts for node in t.tape.nodes)
 
 
 def _is_dense(t: Trace, tensor: Value) -> bool:
@@ -35,12 +40,12 @@ def _is_dense(t: Trace, tensor: Value) -> bool:
     last = next((node for node in reversed(t.tape.nodes) if var in node.results()), None)
     if last is None or var.device != "cpu" or not _is_contiguous(tensor.obj):
         return False
-    return last.op == "Tensor.contiguous" or (tensor.is_fresh and not t.tape.is_view(var) and not last.writes)
+    return traits_of(last).compacts or (tensor.is_fresh and not t.tape.is_view(var) and not last.writes)
 
 
 def _fix_layouts(t: Trace) -> None:
     """The layout of a view follows from those of the inputs, and from the sizes."""
-    if t.tape.wrote_input or any(node.op == "Tensor.contiguous" for node in t.tape.nodes):
+    if _may_have_changed_layouts(t):
         raise reasons.OPAQUE_OBJECT(what="the strides of a tensor, after an op that may have changed them")
     if any(node.fallible and t.tape.is_view(var) for node in t.tape.nodes for var in node.results()):
         raise reasons.OPAQUE_OBJECT(what="the strides of a view that a tensor may have selected")

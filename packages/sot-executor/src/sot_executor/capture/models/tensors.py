@@ -29,8 +29,9 @@ from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import opaque
 from sot_executor.capture.vm.registry import Model, methods, models, readers, substitutes, writers
 from sot_executor.graph import Var
-from sot_executor.ops.shapes.common import NoRuleError, broadcast_shapes
-from sot_executor.ops.table import LEGACY_ACTIVATIONS, RULES
+from sot_executor.ops import OPS, activations
+from sot_executor.ops.arithmetic import EXPECT, expect
+from sot_executor.ops.shape_rules import NoRuleError, broadcast_shapes
 
 Tensor: Any = paddle.Tensor
 _MEMBERS = vars(Tensor)
@@ -46,7 +47,7 @@ def _op(name: str, target: Callable[..., Any]) -> Model:
 for _module in (paddle._C_ops, core.eager.ops):
     _functions = [member for member in vars(_module).values() if type(member) is BuiltinFunctionType]
     models.add_missing(_functions, lambda function: _op(function.__name__, function))
-for _name in RULES.keys() - {"Tensor._tensor_use_gpudnn"}:
+for _name in OPS.keys() - {"Tensor._tensor_use_gpudnn"}:
     _method = _MEMBERS.get(_name.removeprefix("Tensor.")) if _name.startswith("Tensor.") else None
     if callable(_method) and type(_method) is not FunctionType:
         models.add([_method], _op(_name, _method))
@@ -63,7 +64,7 @@ def _legacy_activation(function: Callable[..., Any]) -> Model:
 
 
 _LEGACY = vars(paddle._legacy_C_ops)
-models.add_missing([_LEGACY[name] for name in LEGACY_ACTIVATIONS if name in _LEGACY], _legacy_activation)
+models.add_missing([_LEGACY[name] for name in activations.LEGACY if name in _LEGACY], _legacy_activation)
 
 
 @models(Tensor)
@@ -100,7 +101,7 @@ def _read_data(t: Trace, name: str, tensor: Value, args: tuple[Value, ...]) -> V
         raise opaque(_MEMBERS[name]) from None
     if name == "__bool__" and var.dtype == "bool" and t.tape.contents[var].symbols and not t.tape.wrote_input:
         # Such tests are sanity checks, which seldom change with the sizes: bet on it, and check in the graph.
-        record(t, "expect", contents.expect, (tensor, const(data)))
+        record(t, EXPECT, expect, (tensor, const(data)))
     else:
         contents.make_static(t, var)
     return _as_value(t, data)

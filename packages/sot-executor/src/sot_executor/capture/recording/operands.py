@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.base import core
-from paddle.base.framework import EagerParamBase
 
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.trace import fields, paddle_size
@@ -19,7 +18,9 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import TensorRef, Value
 from sot_executor.graph import Opaque, Poly, Size, Var
 from sot_executor.graph.sizes import hint
+from sot_executor.ops import Op
 from sot_executor.ops.autograd import Context
+from sot_executor.paddle_abi.tensors import EXCHANGE_API
 from sot_guards import Attr, Dimension, Is, TensorIs, TensorProbe
 
 VOID = "void"  # the dtype of a result that the graph can pass on, but knows nothing about
@@ -49,10 +50,7 @@ def stops_gradient(tensor: paddle.Tensor) -> bool:
     return _GETTERS["stop_gradient"](tensor)  # type: ignore[no-any-return]
 
 
-# Paddle's DLPack table crashes on a tensor that has been cleared, which `is_dense` keeps from it.
-PROBE = TensorProbe(
-    describe, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None), exportable=paddle.Tensor.is_dense
-)
+PROBE = TensorProbe(describe, EXCHANGE_API)
 
 
 def is_tensor(obj: object) -> bool:
@@ -89,19 +87,14 @@ def _share_storage(*tensors: paddle.Tensor) -> bool:
 
 
 def _new_input(t: Trace, tensor: Value) -> Var:
-    cls, source, obj = t.type_of(tensor), tensor.source, tensor.obj
+    t.type_of(tensor)
+    source, obj = tensor.source, tensor.obj
     dtype, shape, device = describe(obj)
     if 0 in shape and t.settings.enable_0_size_fallback and t.dynamic is not False:
         t.assume(TensorIs.like(source, PROBE, obj, tuple(None if size else 0 for size in shape)))
         raise reasons.ZERO_SIZE(name=source)
     least = _LEAST_SYMBOLIC_SIZE[t.settings.specialized_dim_numbers]
-    may_vary = not (t.dynamic and cls is EagerParamBase)
-    varying = [
-        may_vary
-        and (t.symbols.has_varied((source, len(shape), axis), size) or t.symbols.is_foretold((source, axis)))
-        and size >= least
-        for axis, size in enumerate(shape)
-    ]
+    varying = [free and size >= least for free, size in zip(t.profile.dynamic_axes(source, obj), shape, strict=True)]
     t.assume(
         TensorIs.like(
             source, PROBE, obj, tuple(None if free else size for free, size in zip(varying, shape, strict=True))
@@ -118,7 +111,7 @@ def _new_input(t: Trace, tensor: Value) -> Var:
     return t.tape.var(dtype, sizes, stops_gradient(obj), device)
 
 
-def operand(t: Trace, op: str, value: Value, tensors: dict[Var, Value]) -> Any:
+def operand(t: Trace, op: Op, value: Value, tensors: dict[Var, Value]) -> Any:
     """`value` as an argument of a node. The tensors in it are added to `tensors`."""
     cls = t.type_of(value)
     if cls is int:
@@ -128,8 +121,8 @@ def operand(t: Trace, op: str, value: Value, tensors: dict[Var, Value]) -> Any:
     if isinstance(value.obj, type) and not cpython.is_heap_type(value.obj):
         return t.pin(value)
     if is_tensor(value.obj):
-        if op == "rnn" and not value.is_fresh and not t.pin(t.query(_has_storage, value)):
-            return t.tape.opaque(value)  # the state of its dropout, which only a GPU fills in
+        if op.takes_uninitialised and not value.is_fresh and not t.pin(t.query(_has_storage, value)):
+            return t.tape.opaque(value)
         var = tensor_ref(t, value).var
         tensors[var] = value
         return var
@@ -152,11 +145,11 @@ def array_operand(t: Trace, array: Value) -> Opaque:
     return t.tape.opaque(array, [t.symbols.size_of(size) for size in items(t, fields.get(t, array, "shape"))])
 
 
-def _varying_number(t: Trace, op: str, value: Value) -> Any:
+def _varying_number(t: Trace, op: Op, value: Value) -> Any:
     cls = type(value.obj)
     if cls in NUMPY_SCALARS:
         # Operators choose a dtype by the class of their operand. Other ops take only its value.
-        if cls is not np.float64 and op.startswith("Tensor.__"):
+        if cls is not np.float64 and op.is_operator:
             return t.tape.opaque(t.query(cls, value))
         if not isinstance(value.obj, (np.integer, np.floating)):
             return t.pin(value)

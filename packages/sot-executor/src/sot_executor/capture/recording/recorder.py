@@ -11,21 +11,21 @@ import paddle
 
 from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break
-from sot_executor.capture.recording import contents, hazards
+from sot_executor.capture.recording import contents, modes
 from sot_executor.capture.recording.operands import VOID, describe, is_tensor, operand, stops_gradient
-from sot_executor.capture.recording.shape_inference import predict_shapes
+from sot_executor.capture.recording.shape_inference import predict_shapes, size_tensors
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.atoms import is_literal
 from sot_executor.capture.trace.sequences import new_list, new_tuple
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import TensorRef, Value, const
 from sot_executor.capture.vm.locations import user_location
-from sot_executor.graph import Node, Opaque, Poly, Var
-from sot_executor.graph.ir import leaves
+from sot_executor.graph import Node, Opaque, Poly, Symbol, Var
+from sot_executor.graph.ir import leaves, tensors_in
 from sot_executor.graph.sizes import hint
-from sot_executor.ops import modes
-from sot_executor.ops.shapes.common import Shape
-from sot_executor.ops.table import GET_ITEM, RULES
+from sot_executor.ops import OPS
+from sot_executor.ops.registry import ask
+from sot_executor.ops.shape_rules import Shape
 
 _SCALAR_RANGE = 1 << 31
 
@@ -33,7 +33,7 @@ _SCALAR_RANGE = 1 << 31
 def record(
     t: Trace, op: str, target: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
 ) -> Value:
-    if op not in RULES:
+    if op not in OPS:
         raise reasons.UNKNOWN_OP(op=op)
     return _Recording(t, op, target, args, kwargs).run()
 
@@ -48,27 +48,28 @@ class _Recording:
     def __init__(
         self, t: Trace, op: str, target: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value]
     ) -> None:
-        self.t, self.rule = t, RULES[op]
+        self.t, self.op = t, OPS[op]
         self.args, self.kwargs = args, kwargs
         self.tensors: dict[Var, Value] = {}
-        operands = tuple(operand(t, op, arg, self.tensors) for arg in args)
-        named = {name: operand(t, op, arg, self.tensors) for name, arg in kwargs.items()}
-        self.node = Node(
-            op, target, operands, named, random=hazards.draws(op, operands, self.rule), location=user_location(t.frames)
-        )
-        self.sizes = hazards.size_tensors(t.tape, self.node, self.rule)
+        operands = tuple(operand(t, self.op, arg, self.tensors) for arg in args)
+        named = {name: operand(t, self.op, arg, self.tensors) for name, arg in kwargs.items()}
+        signature = self.op.signature_for(operands)
+        if (arguments := signature.bind(operands, named)) is None:
+            raise reasons.OP_ARGUMENT(kind="list of arguments that does not fit its signature")
+        self.node = Node(op, target, operands, named, location=user_location(t.frames), arguments=arguments)
+        self.sizes = size_tensors(t.tape, self.node, self.op, signature)
 
     def run(self) -> Value:
-        t, node = self.t, self.node
+        t, node, op = self.t, self.node, self.op
         if t.interrupt is not None:
             raise t.interrupt
         modes.guard_for_op(t)
-        node.writes = hazards.written(node, self.rule)
+        node.writes, node.random = op.written(node.arguments), ask(op.random, node.arguments)
         self._guard_against_refusal()
-        fails_on_data = hazards.fails_on_data(t.tape, node, self.rule)
-        node.fallible = fails_on_data or hazards.fails_on_numbers(node, self.rule)
-        if node.op == GET_ITEM and fails_on_data:
-            self._guard_layout(node.args[0], node.args[1])
+        fails_on_data = ask(op.fallible, node.arguments)
+        node.fallible = fails_on_data or self._may_refuse_a_number()
+        if ask(op.by_strides, node.arguments):
+            self._guard_layout(node.arguments["x"])
         if node.fallible and t.tape.wrote_input:
             raise reasons.FALLIBLE_AFTER_WRITE(op=node.op)
         try:
@@ -94,16 +95,23 @@ class _Recording:
         for var in self.node.writes:
             if not var.stop_gradient and not self.tensors[var].is_fresh:
                 t.pin(fields.get(t, self.tensors[var], "is_leaf"))  # Paddle writes to a leaf, and only then objects
-            if self.rule.retypes and not self._is_contiguous(var):
+            if self.op.retypes and self.op.pure and not self._is_contiguous(var):
                 raise reasons.OP_ARGUMENT(kind="view whose dtype it changes in place")
-        for leaf in leaves(self.node.args) if t.tape.wrote_input else ():
+        for leaf in leaves([*self.node.arguments.values()]) if t.tape.wrote_input else ():
             if isinstance(leaf, Poly):
                 t.symbols.less(leaf, _SCALAR_RANGE)
                 t.symbols.less(-_SCALAR_RANGE, leaf)
 
-    def _guard_layout(self, var: Var, index: tuple[Any, ...]) -> None:
-        """Paddle mixes up the axes of a transposed tensor when an array indexes any but the first."""
-        if not any(isinstance(item, (Var, Opaque)) for item in index[1:]) or self._is_contiguous(var):
+    def _may_refuse_a_number(self) -> bool:
+        """One that varies. Unless the op is `symbolic`, ints are made static."""
+        arguments = self.node.arguments
+        if self.op.symbolic:
+            checked = [*map(arguments.get, self.op.checks.split())]
+            return any(isinstance(leaf, (Var, Poly, Symbol, Opaque)) for leaf in leaves(checked))
+        return any(isinstance(leaf, Symbol) for leaf in leaves([*arguments.values()]))
+
+    def _guard_layout(self, var: Var) -> None:
+        if self._is_contiguous(var):
             return
         if var in self.t.tape.inputs:
             self.t.specialise_literal(self.t.query(_strides_of, self.tensors[var]))
@@ -118,10 +126,9 @@ class _Recording:
 
     def _rehearse(self) -> None:
         """An op that fails halfway through an input would do that half twice, so its pure form goes first."""
-        node, name = self.node, self.node.op.removesuffix("_")
+        node, name = self.node, self.op.pure
         pure = getattr(paddle._C_ops, name, None)
-        if name != node.op and pure and isinstance(node.result, Var):
-            like = node.result
+        if pure and isinstance(like := node.result, Var):
             result = self.t.tape.var(like.dtype, like.shape, like.stop_gradient, like.device)
             self.t.tape.nodes.append(
                 dataclasses.replace(node, op=name, target=pure, result=result, writes=(), renames={})
@@ -130,27 +137,27 @@ class _Recording:
     def _observe(self, result: Any) -> Value:
         t, node = self.t, self.node
         produced = [leaf for leaf in leaves(result) if is_tensor(leaf)]
-        counted = list(leaves(result)) if self.rule.gaps else produced
+        counted = list(leaves(result)) if self.op.gaps else produced
         observed = [None if tensor is None else tuple(tensor.shape) for tensor in counted]
-        predicted = predict_shapes(t, node, self.rule, self.sizes, observed)
-        outs = [self.tensors[var].obj for var in hazards.tensors_in(node.kwargs.get("out"))]
+        predicted = predict_shapes(t, node, self.op, self.sizes, observed)
+        outs = [self.tensors[var].obj for var in tensors_in(node.arguments.get("out"))]
         shapes = {id(tensor): shape for some in (counted, outs) for tensor, shape in zip(some, predicted, strict=False)}
         self._follow_changes(shapes)
         # `out` lends its storage to the result, and a view may be of any argument.
-        lenders = list(self.tensors) if self.rule.view else node.writes
+        lenders = list(self.tensors) if self.op.view else node.writes
         borrowed = any(self.tensors[var].parts.borrowed for var in lenders)
         known = {id(value.obj): value for value in self.tensors.values()}
         for position, tensor in enumerate(produced):
             if id(tensor) not in known:
                 var = self._var_of(tensor, shapes.get(id(tensor)))
-                shares = position > 0 or node.op != "batch_norm"  # whose further results are its running statistics
+                shares = position > 0 or not self.op.statistics
                 t.tape.note_view(var, lenders if shares else ())
                 ref = TensorRef(var, borrowed and shares)
                 known[id(tensor)] = Value(tensor, ref, ref)
         value, node.result = self._wrap(result, known)
         if all(var.stop_gradient for var in self.tensors):
             t.tape.new_leaves |= {x.parts.var: x for x in known.values() if not x.parts.var.stop_gradient}
-        contents.learn(t, node, self.rule)
+        contents.learn(t, node, self.op)
         return value
 
     def _follow_changes(self, shapes: Mapping[int, Shape | None]) -> None:
@@ -164,7 +171,7 @@ class _Recording:
             if not self.tensors[var].is_fresh:
                 t.tape.wrote_input = True
                 t.note_edit(self.tensors[var])
-        lasting = [var for var in node.writes if not (node.op == "batch_norm" and var in t.tape.inputs)]
+        lasting = [var for var in node.writes if not (self.op.statistics and var in t.tape.inputs)]
         t.tape.wrote_input |= any(self.tensors[var].parts.borrowed for var in lasting)
 
     def _wrap(self, obj: Any, tensors: Mapping[int, Value]) -> tuple[Value, Any]:
@@ -180,7 +187,7 @@ class _Recording:
     def _changed(self, var: Var, new_shapes: Mapping[int, Shape | None]) -> Var | None:
         """A new name for an argument whose metadata the op has changed."""
         obj = self.tensors[var].obj
-        if (var not in self.node.writes or self.rule.unversioned) and var.stop_gradient == stops_gradient(obj):
+        if (var not in self.node.writes or self.op.unversioned) and var.stop_gradient == stops_gradient(obj):
             return None
         dtype, shape, device = describe(obj)
         sizes = new_shapes.get(id(obj)) or (var.shape if shape == tuple(map(hint, var.shape)) else shape)

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break, let_interrupt_pass
 from sot_executor.capture.recording import contents
+from sot_executor.capture.trace.tape import Tape
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.graph import Node, Poly, Symbol, Var
-from sot_executor.graph.ir import leaves, map_leaves
+from sot_executor.graph.ir import leaves, map_leaves, tensors_in
 from sot_executor.graph.sizes import hint
-from sot_executor.ops.shapes.common import Shape, shapes_in
-from sot_executor.ops.table import Rule
+from sot_executor.ops import Op
+from sot_executor.ops.registry import ask
+from sot_executor.ops.shape_rules import Shape, shapes_in
+from sot_executor.ops.signatures import Signature
 
-_KEYWORD_ALIASES = {"dim": "axis", "input": "x", "other": "y", "mat2": "y", "dim1": "axis1", "dim2": "axis2"}
-_IGNORED_KEYWORDS = ("name", "out")
+
+def size_tensors(tape: Tape, node: Node, op: Op, signature: Signature) -> set[Var]:
+    """The tensors that stand for sizes. The graph breaks if one of them, or anything else, leaves a shape to data."""
+    if (axis := ask(op.data_dependent_axis, node.arguments)) is not None:
+        raise reasons.LengthUnknown(reasons.DATA_DEPENDENT_SHAPE(op=node.op), axis)
+    sizes = [item for arg in node.arguments.values() if type(arg) is tuple for item in arg if type(item) is slice]
+    if signature.operands is not None:
+        data = {*signature.operands, *op.data.split(), "out"}
+        sizes += [arg for name, arg in node.arguments.items() if name not in data]
+    found = set(tensors_in(sizes))
+    if not found <= tape.contents.keys():
+        raise reasons.DATA_DEPENDENT_SHAPE(op=node.op)
+    return found
 
 
 def predict_shapes(
-    t: Trace, node: Node, rule: Rule, size_tensors: Collection[Var], observed: Sequence[Shape | None]
+    t: Trace, node: Node, op: Op, size_tensors: Collection[Var], observed: Sequence[Shape | None]
 ) -> Sequence[Shape | None]:
     """What the rule says of the first few results, if that fits. Otherwise the op's sizes are made static."""
     symbols = t.symbols
@@ -31,24 +46,26 @@ def predict_shapes(
             return contents.as_sizes(t, arg, nested)
         if type(arg) in (list, tuple):
             return type(arg)(as_numbers(item, True) for item in arg)
-        return map_leaves(lambda leaf: as_numbers(leaf, True), arg) if type(arg) is slice else arg
+        if type(arg) is slice:
+            return map_leaves(lambda leaf: as_numbers(leaf, True), arg)
+        return arg
 
     def settled(leaf: Any) -> Any:
         if not isinstance(leaf, Poly):
             return leaf
-        return symbols.simplify(leaf) if rule.sizes else symbols.static(leaf)
+        return symbols.simplify(leaf) if op.symbolic else symbols.static(leaf)
 
-    names = [name for name in node.kwargs if name not in _IGNORED_KEYWORDS]
-    args, values = map_leaves(settled, [[*map(as_numbers, node.args)], [as_numbers(node.kwargs[n]) for n in names]])
-    arguments = list(leaves((args, values)))
-    extents = [size for shape in shapes_in(arguments) for size in shape if isinstance(symbols.simplify(size), Poly)]
-    numbers = [leaf for leaf in arguments if isinstance(leaf, (Poly, Symbol))]
+    if op.clamped:
+        node.arguments = {**node.arguments, **ask(op.clamped, node.arguments, symbols)}
+    arguments = {name: map_leaves(settled, as_numbers(arg)) for name, arg in node.arguments.items() if name != "out"}
+    flat = list(leaves([*arguments.values()]))
+    extents = [size for shape in shapes_in(flat) for size in shape if isinstance(symbols.simplify(size), Poly)]
+    numbers = [leaf for leaf in flat if isinstance(leaf, (Poly, Symbol))]
     if not extents and not numbers:
         return observed
     for size in extents:
         symbols.equal(size, 0)  # Paddle's ops treat empty tensors apart
-    named = {_KEYWORD_ALIASES.get(name, name): value for name, value in zip(names, values, strict=True)}
-    predicted = _ask(t, rule, args, named)
+    predicted = _apply_rule(t, op, arguments)
     if predicted is not None and all(
         shape is None or real in (None, tuple(map(hint, shape)))
         for shape, real in zip(predicted, observed, strict=False)
@@ -59,11 +76,11 @@ def predict_shapes(
     return observed
 
 
-def _ask(t: Trace, rule: Rule, args: list[Any], named: dict[str, Any]) -> list[Shape | None] | None:
-    if rule.shape is None:
+def _apply_rule(t: Trace, op: Op, arguments: Mapping[str, Any]) -> list[Shape | None] | None:
+    if op.shape is None:
         return None
     try:
-        found = rule.shape(t.symbols, *args, **named)
+        found = ask(op.shape, arguments, t.symbols)
     except Exception as error:  # a rule that cannot cope costs speed, never correctness
         let_interrupt_pass(error)
         if asks_for_break(error):

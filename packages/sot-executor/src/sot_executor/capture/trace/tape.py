@@ -11,7 +11,7 @@ from typing import Any
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.value import Value
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
-from sot_executor.graph.ir import inputs_of, map_leaves
+from sot_executor.graph.ir import inputs_of, leaves, map_leaves
 from sot_guards import Source
 
 
@@ -28,7 +28,7 @@ class Slot:
     """Where a leaf keeps its gradient."""
 
     gradient: Value | None = None
-    state: int = 0  # see `ops.engine`
+    state: int = 0  # see `paddle_abi.engine`
     was_absent: bool = False  # its state was 0 until a backward pass of this graph
 
 
@@ -60,7 +60,7 @@ class Tape:
         first = self._first_modes.setdefault(node.op, self.modes[node.op])
         if not affects_ops and self.modes[node.op] != first:
             del self.nodes[next(at for at in reversed(range(len(self.nodes))) if self.nodes[at].op == node.op)]
-        (self.modes[node.op],) = node.args
+        self.modes[node.op] = node.arguments["setting"]
         if affects_ops or self.modes[node.op] != first:
             self.nodes.append(node)
 
@@ -107,11 +107,13 @@ class Tape:
                     node,
                     args=map_leaves(simplify, node.args),
                     kwargs={name: map_leaves(simplify, arg) for name, arg in node.kwargs.items()},
+                    arguments={name: map_leaves(simplify, arg) for name, arg in node.arguments.items()},
                 )
                 for node in nodes
             ]
         used: set[Input] = {name for node in nodes for name in (*node.operands(), *node.results())}
         sizes = {size for var in used if isinstance(var, Var) for size in var.shape}
+        sizes.update(leaf for node in nodes for leaf in leaves([*node.arguments.values()]) if isinstance(leaf, Poly))
         used.update(symbol for size in sizes for symbol in inputs_of(size))
         objects = {name: value for name, value in self.inputs.items() if name in used}
         numbers: list[Symbol] = [symbol for symbol in symbols.sources if symbol in used]

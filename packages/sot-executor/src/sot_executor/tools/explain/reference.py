@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sot_executor.backends.native.rules import RULES as NATIVE_RULES
 from sot_executor.base.reasons import REASONS, Reason, Scope
-from sot_executor.ops.table import RULES
+from sot_executor.ops import OPS
 
 _INTRODUCTION = """\
 # Graph breaks
@@ -67,7 +67,7 @@ def _row(reason: Reason) -> str:
 
 
 def ops_page() -> str:
-    captured = {op for op, rule in RULES.items() if not rule.data_dependent}
+    captured = {name for name, op in OPS.items() if not isinstance(op.data_dependent_axis, int)}
     groups = {
         "Compiled": (
             "These have a rule in [the native backend](kernels.md). A call that its rule does not cover is replayed.",
@@ -76,7 +76,7 @@ def ops_page() -> str:
         "Replayed": ("These are part of the graph, and run on Paddle's own kernels.", captured - NATIVE_RULES.keys()),
         "Graph breaks": (
             "The shapes of their results depend on data. An op that is on none of these lists breaks the graph too.",
-            RULES.keys() - captured,
+            OPS.keys() - captured,
         ),
     }
     parts = [_OPS_INTRODUCTION]

@@ -33,6 +33,14 @@ class Rule:
         bound = self.bind(context, args, kwargs)
         return self.function(*bound.args, **bound.kwargs)
 
+    def apply(self, context: Context, arguments: Arguments, *leading: Value) -> Lowered:
+        """`arguments` are those of a node. A formula also takes `g` and `out`."""
+        need("out" not in arguments and "rest" not in arguments, "it is given `out`, or arguments that are not known")
+        parameters = [*_contract(self.function)[0].parameters.values()][1 + len(leading) :]
+        if arguments.keys() <= {parameter.name for parameter in parameters}:
+            return self(context, (*leading, *(arguments.get(p.name, p.default) for p in parameters)), {})
+        return self(context, (*leading, *arguments.values()), {})
+
     def bind(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> inspect.BoundArguments:
         signature, annotations = _contract(self.function)
         given = {name: arg for name, arg in kwargs.items() if name != "name" and (name != "out" or arg is not None)}
