@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, overload
@@ -11,9 +10,9 @@ from typing import Any, TypeVar, overload
 from paddle import nn
 
 import sot_env
-from sot_executor.backends.choices import native_backend
 from sot_executor.base.options import Backend, Options
 from sot_executor.layers import Translated, translate_layer
+from sot_executor.paddle_abi.tensors import native_runs, reset_native_runs
 from sot_executor.reporting.counters import Stats, counts
 from sot_executor.translation.translator import cache, table_for
 from sot_guards import Dispatcher
@@ -57,7 +56,7 @@ def symbolic_translate(
 
 def _wrap(target: Any, options: Options) -> Any:
     if isinstance(target, nn.Layer):
-        return translate_layer(untranslated(target), options)
+        return translate_layer(untranslated(target), options, functools.partial(symbolic_translate, **vars(options)))
     if isinstance(target, (staticmethod, classmethod)):
         return type(target)(_wrap(target.__func__, options))
     if not callable(target):
@@ -79,22 +78,12 @@ def untranslated(target: Any) -> Any:
 
 def stats() -> Stats:
     """The counters since the last `reset()`."""
-    native = _loaded_native_backend()
-    return Stats(
-        **{name: counts[name] for name in _COUNTED},
-        cache_hits=cache.hit_count,
-        native_runs=native.native_runs() if native else 0,
-    )
+    return Stats(**{name: counts[name] for name in _COUNTED}, cache_hits=cache.hit_count, native_runs=native_runs())
 
 
 def reset() -> None:
     """Empty the caches in memory, zero the counters, and read the settings again."""
     cache.clear()
     counts.clear()
-    if native := _loaded_native_backend():
-        native.reset_native_runs()
+    reset_native_runs()
     sot_env.reload()
-
-
-def _loaded_native_backend() -> Any:
-    return native_backend() if "sot_executor.backends.native" in sys.modules else None

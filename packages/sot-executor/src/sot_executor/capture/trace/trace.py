@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from sot_env import Settings
 from sot_executor.base import cpython, reasons
@@ -23,9 +23,6 @@ from sot_executor.capture.trace.tape import Tape
 from sot_executor.capture.trace.value import Statement, TensorRef, Thrown, Value, const
 from sot_executor.graph import Poly
 from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
-
-if TYPE_CHECKING:
-    from sot_executor.capture.vm.generators import GeneratorState
 
 NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 # Of the guards on one source, a later one of a higher rank implies the earlier and takes its place.
@@ -49,8 +46,8 @@ class Trace:
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.class_writes: dict[str, dict[int, Value]] = {}
         self.new_classes: dict[int, dict[str, Value]] = {}
-        self.generators: weakref.WeakSet[GeneratorState] = weakref.WeakSet()
-        self.suspended_in_handlers: list[GeneratorState] = []
+        self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # the states of those that this call made
+        self.suspended_in_handlers: list[Any] = []  # the states of those that have clean-up to run if dropped
         self.before_first_edit: Callable[[Value], None] = lambda _: None  # of an object from outside
         self._guards: list[Guard] = []
         self._assumed: set[Guard] = set()
