@@ -2,7 +2,7 @@
 
 from sot_kernels.codegen.driver import Status
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
-from sot_kernels.codegen.jit import Code, link, python_functions
+from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.lanes import lane_mask
 from sot_kernels.codegen.pool import ALIGNMENT, pool_functions
 
@@ -17,5 +17,4 @@ __all__ = [
     "lane_mask",
     "link",
     "pool_functions",
-    "python_functions",
 ]

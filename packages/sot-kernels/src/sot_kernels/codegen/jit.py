@@ -5,8 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import mmap
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +20,11 @@ from sot_kernels.codegen.disk_cache import remembered
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.target import Target
 
-_ENTRY = "entry"
+_ENTRY, _CONSTANTS = "entry", "constants"
+# LLVM keeps a record of each library that a linker has ever had, and searches them all. So linkers are replaced.
+_LIBRARIES_PER_LINKER = 128
 _serials = itertools.count()
+_LIBC = ctypes.CDLL(None)
 
 # Held across a fork, so that no child inherits LLVM in the middle of another thread's work.
 _lock = threading.RLock()
@@ -35,7 +41,7 @@ class Code:
 
     def forever(self) -> Code:
         """Never unload this, not even at exit: other libraries may hold the address."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, _linker())))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         return self
 
 
@@ -47,14 +53,28 @@ def link(function: Function, target: Target, imports: Mapping[str, Code] | None 
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for name, code in imports.items():
             builder.import_symbol(name, code.address)
-        library = builder.export_symbol(_ENTRY).link(_linker(), f"sot{next(_serials)}")
-        return Code(library[_ENTRY], (library, *imports.values()))
+        serial = next(_serials)
+        linker = _linker(serial // _LIBRARIES_PER_LINKER)
+        library = builder.export_symbol(_ENTRY).export_symbol(_CONSTANTS).link(linker, f"sot{serial}")
+    loaded = Code(library[_ENTRY], tuple(imports.values()))
+    weakref.finalize(loaded, _unload, [library, linker]).atexit = False
+    _merge_mappings(library[_CONSTANTS], library[_ENTRY])
+    return loaded
 
 
-def python_functions(function: Function) -> dict[str, Code]:
-    """The parts of CPython's API that a function calls, as imports."""
-    found = {name: getattr(ctypes.pythonapi, name) for name in function.callees if name.startswith("Py")}
-    return {name: Code(ctypes.cast(pointer, ctypes.c_void_p).value or 0) for name, pointer in found.items()}
+def _unload(owned: list[Any]) -> None:
+    with _lock:
+        owned.clear()
+
+
+def _merge_mappings(constants: int, entry: int) -> None:
+    """Give a library's constants, which lie just before its code, the same protection. It has no variables.
+
+    Linux then joins neighbouring libraries into one mapping. It allows a process 65,530, and LLVM aborts without one.
+    """
+    if sys.platform == "linux" and constants < entry:
+        start = constants - constants % mmap.PAGESIZE
+        _LIBC.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(entry - start), mmap.PROT_READ | mmap.PROT_EXEC)
 
 
 def object_code(function: Function, target: Target) -> bytes:
@@ -70,7 +90,7 @@ def assembly(function: Function, target: Target) -> str:
 
 def _optimised(function: Function, target: Target) -> Any:
     machine = _machine(target)
-    module = llvm.parse_assembly(function.text(_ENTRY), llvm.create_context())
+    module = llvm.parse_assembly(f"@{_CONSTANTS} = constant i8 0\n{function.text(_ENTRY)}", llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised, unrolled and hoisted, so the standard pipeline would only cost time.
@@ -89,7 +109,7 @@ def _machine(target: Target) -> Any:
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(1)
+def _linker(_generation: int) -> Any:
     _machine(Target.host())
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

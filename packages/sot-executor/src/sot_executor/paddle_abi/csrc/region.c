@@ -197,7 +197,15 @@ bind(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "SO", &program, &owner)) {
         return NULL;
     }
-    return PyCFunction_New(&method, args);
+    /* The collector would unload the code of a function in a cycle before it
+       ran finalizers that may call it. The owner is in no cycle itself. */
+    PyObject *self = PyTuple_Pack(2, program, owner);
+    if (self == NULL) {
+        return NULL;
+    }
+    PyObject_GC_UnTrack(self);
+    Py_SETREF(self, PyCFunction_New(&method, self));
+    return self;
 }
 
 static PyObject *
