@@ -150,10 +150,11 @@ def test_what_is_shown_to_be_finite_is(number):
 def test_narrowed_passes_refuse_the_data_or_give_the_same_gradients(number):
     made = RandomRows(random.Random(number), "float64")
     seed, dense, narrowed = narrowed_passes(made.params, made.result)
-    if narrowed is None:
+    if narrowed is None or not narrowed.backwards[0]:
         return
-    params, (results,) = [*made.params, seed], narrowed.backwards
-    joint = dataclasses.replace(narrowed.forward, params=params, outputs=[*narrowed.forward.outputs, *results])
+    params, ((*results, holds),) = [*made.params, seed], narrowed.backwards
+    outputs = [narrowed.forward.outputs[0], *results]
+    joint = dataclasses.replace(narrowed.forward, params=params, outputs=outputs, checks=[holds])
     for spoilt in (0, 1, 1, 1, 2):
         arrays = made.arrays(params, spoilt)
         try:
@@ -174,4 +175,4 @@ def test_neither_pass_multiplies_the_rows_that_a_slice_leaves_out():
     assert not any(N in x.shape and 32 in x.shape for x in values)
     shapes = [[resolve(size, {"n": 500}) for size in x.shape] for x in params]
     arrays = [10 * np.random.default_rng(0).normal(size=shape).astype("float32") for shape in shapes]
-    assert np.isfinite(evaluate(narrowed.forward, *arrays)).all()  # the check has room for ordinary data
+    assert evaluate(Program(params, narrowed.backwards[0][-1:]), *arrays)[0]  # the check has room for ordinary data

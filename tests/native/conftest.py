@@ -3,9 +3,8 @@ import paddle
 import pytest
 
 import sot
-from sot_executor.backends.native import compile_native, native_runs
-from sot_executor.backends.native.regions import partition
-from sot_executor.graph import Node
+from sot_executor.backends.native import compile_native, replayed_nodes
+from sot_executor.paddle_abi.tensors import native_runs
 
 
 class Compiled:
@@ -19,7 +18,7 @@ class Compiled:
 
     def _backend(self, graph, inputs):
         self.graphs += 1
-        self.replayed += [part.op for part in partition(graph, paddle.is_grad_enabled()) if isinstance(part, Node)]
+        self.replayed += [node.op for node in replayed_nodes(graph)]
         return compile_native(graph, inputs)
 
     def check(self, make_arguments, *, rtol=None, atol=0.0):

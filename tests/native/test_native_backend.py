@@ -12,9 +12,10 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 import sot
-from sot_executor.backends.native import compile_native, native_runs, reset_native_runs
+from sot_executor.backends.native import compile_native
 from sot_executor.backends.native.binding import bind_program
 from sot_executor.capture.recording.operands import PROBE
+from sot_executor.paddle_abi.tensors import native_runs, reset_native_runs
 from sot_kernels import Program, dim, ops, param
 
 

@@ -3,8 +3,9 @@ import paddle
 import pytest
 
 import sot
-from sot_executor.backends.native import compile_native, native_runs, replayed_nodes
+from sot_executor.backends.native import compile_native, replayed_nodes
 from sot_executor.paddle_abi import engine
+from sot_executor.paddle_abi.tensors import native_runs
 
 
 class Trained:
@@ -48,5 +49,5 @@ def trained():
 def compile_every_region():
     """Small regions would not pay, but the tests should reach the same code. Faults must not hide in replay."""
     with pytest.MonkeyPatch.context() as patch, sot.override(strict_mode=True):
-        patch.setattr("sot_executor.backends.native.training.planning._FOR_A_NODE", 1000)
+        patch.setattr("sot_executor.backends.native.planning._FOR_A_NODE", 1000)
         yield

@@ -11,8 +11,8 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import sot
-from sot_executor.backends.native import native_runs
 from sot_executor.paddle_abi import bridge
+from sot_executor.paddle_abi.tensors import native_runs
 
 needs_bridge = pytest.mark.skipif(not bridge.is_available(), reason="this Paddle keeps its own nodes")
 

@@ -8,23 +8,24 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
-from sot_executor.backends.native.training import compiled
+from sot_executor.backends.native.training import passes
 
 pytestmark = pytest.mark.needs_paddle_3_3("keeps its own nodes")
 
 
 @pytest.fixture(autouse=True)
 def narrowed(monkeypatch):
-    """For each time that a region's passes were compiled, whether they were narrowed."""
-    found, compile_passes = [], compiled.compile_passes
+    """For each backward program that was compiled, whether it leaves rows out."""
+    found, bind_program = [], passes.bind_program
 
-    def watched(*args, **kwargs):
-        passes = compile_passes(*args, **kwargs)
-        found.append(passes.is_narrowed)
-        return passes
+    def watched(program, numbers, must_run=False):
+        if must_run:
+            found.append(bool(program.checks))
+        return bind_program(program, numbers, must_run=must_run)
 
     monkeypatch.setattr("sot_kernels.autodiff.sparsity._WORTH_A_CHECK", 1)
-    monkeypatch.setattr(compiled, "compile_passes", watched)
+    monkeypatch.setattr("sot_kernels.autodiff.sparsity._WORTH_A_COPY", 0)
+    monkeypatch.setattr(passes, "bind_program", watched)
     return found
 
 
@@ -90,7 +91,7 @@ def test_trouble_in_a_token_that_is_not_read_reaches_the_gradients(trained, narr
     assert narrowed == [True, False]
 
 
-def test_a_pending_backward_pass_outlasts_the_change_to_whole_passes(trained, narrowed):
+def test_trouble_in_one_call_leaves_another_narrowed(trained, narrowed):
     model = mlp()
 
     def scenario(function):
@@ -101,7 +102,7 @@ def test_a_pending_backward_pass_outlasts_the_change_to_whole_passes(trained, na
         return paddle.grad(result.sum(), [x, *model.parameters()])
 
     trained(lambda x: first(model(x))).agrees(scenario)
-    assert narrowed == [True, False]
+    assert narrowed == [True]
 
 
 def test_retained_graphs_and_second_derivatives(trained, narrowed):
@@ -124,20 +125,20 @@ def test_retained_graphs_and_second_derivatives(trained, narrowed):
     assert narrowed == [True]
 
 
-def test_a_weight_that_changes_unseen_is_read_as_eager_reads_it(trained, narrowed):
+@pytest.mark.parametrize(("new", "expected"), [(2.0, [True]), (-1e3, [True]), (math.inf, [True, False])])
+def test_a_weight_that_changes_unseen_is_read_as_eager_reads_it(trained, narrowed, new, expected):
     model = mlp()
 
-    def scenario(function, factor=2.0):
-        model[2].weight.set_value(paddle.randn([12, 8]))
+    def scenario(function):
+        for layer in (model[0], model[2]):
+            layer.weight.set_value(paddle.randn(layer.weight.shape))
         result = function(x := tokens())
-        model[2].weight.set_value(model[2].weight * factor)
-        return paddle.grad(result.sum(), x)
+        model[0].weight.set_value(-model[0].weight)  # the rows that were left out come from the old weights
+        model[2].weight.set_value(model[2].weight.masked_fill(paddle.eye(12, 8).cast("bool"), new))
+        return paddle.grad(result.sum(), [x, *model.parameters()])
 
-    subject = trained(lambda x: first(model(x)))
-    subject.agrees(scenario)
-    with pytest.raises(OSError, match="non-finite values since the forward pass"):
-        scenario(subject.fast, math.inf)
-    assert narrowed == [True]
+    trained(lambda x: first(model(x))).agrees(scenario, rtol=1e-3)
+    assert narrowed == expected
 
 
 def test_tokens_that_leave_the_graph_are_all_computed(trained, narrowed):
@@ -152,4 +153,4 @@ def test_tokens_that_leave_the_graph_are_all_computed(trained, narrowed):
         return hidden, paddle.grad(pooled.sum(), [hidden, *model.parameters()])
 
     trained(forward).agrees(scenario)
-    assert narrowed == [False]
+    assert narrowed and not any(narrowed)

@@ -1,6 +1,6 @@
 """Reverse-mode derivatives of programs, to any order."""
 
-from sot_kernels.autodiff.reverse import ancestors, gradients
+from sot_kernels.autodiff.reverse import ancestors, gradients, substitute
 from sot_kernels.autodiff.saving import Split, split
 from sot_kernels.autodiff.sparsity import narrow_passes
 from sot_kernels.autodiff.sums import sum_to
@@ -18,5 +18,6 @@ __all__ = [
     "record",
     "snapshot",
     "split",
+    "substitute",
     "sum_to",
 ]

@@ -37,12 +37,12 @@ def are_finite(values: Sequence[Value], at_hand: Container[Value]) -> Value:
             pending += bound.inputs if bound else ()
     found: dict[Value, Value] = {}
     for value, bound in sorted(bounds.items(), key=lambda item: item[0].serial):
-        found[value] = bound.combine(*(found[x] for x in bound.inputs)) if bound else measure(value)
+        found[value] = bound.combine(*(found[x] for x in bound.inputs)) if bound else _measure(value)
     total = sum((cast(found[value], "float32") for value in dict.fromkeys(values)), const(0, "float32"))
     return total * _MARGIN < np.inf
 
 
-def measure(x: Value) -> Value:
+def _measure(x: Value) -> Value:
     return reshape(reduce("max", abs(x), range(len(x.shape))), ()) if x.shape else abs(x)
 
 

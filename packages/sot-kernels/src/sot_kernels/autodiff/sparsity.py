@@ -1,7 +1,8 @@
 """Leaving out of both passes what a slice keeps from the result.
 
 The gradient of a slice is zero outside it, and stays so on its way back through whatever treats rows one by one. Then
-neither pass needs those rows. But zero times infinity is NaN, so the forward pass checks that they would be finite.
+neither pass needs those rows. But zero times infinity is NaN, so the backward pass checks that they would be finite,
+and where that is in doubt its caller runs the whole pass instead.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from sot_kernels.autodiff.magnitudes import are_finite, measure
-from sot_kernels.autodiff.reverse import ancestors, substitute
+from sot_kernels.autodiff.magnitudes import are_finite
+from sot_kernels.autodiff.reverse import ancestors
 from sot_kernels.autodiff.sums import is_zero
 from sot_kernels.ir.cuts import Cut
 from sot_kernels.ir.program import Program, rebuild, verify, with_operands
@@ -21,16 +22,16 @@ from sot_kernels.transforms.narrowing import find_cuts, narrow_values
 from sot_kernels.transforms.simplify import share_equal_values
 
 _WORTH_A_CHECK = 1 << 20  # multiplications in products
-_MODERATE = 1e15  # so that a square is finite
+_WORTH_A_COPY = 8  # multiplications for each weight
 
 # For each operand, the cut outside which it is zero.
 _Supports: TypeAlias = Sequence[Cut | None]
 
 
 class Narrowed(NamedTuple):
-    forward: Program  # with one more check, which may fail for data that the original accepts
+    forward: Program  # with further outputs: bounds that are worth saving
+    # The results of each pass, and then a bool scalar that says whether they hold. Empty for a pass that gains nothing.
     backwards: list[list[Value]]
-    conditions: Mapping[Value, Value]  # checks that must still hold when a backward pass reads a stand-in
 
 
 def narrow_passes(
@@ -43,28 +44,38 @@ def narrow_passes(
     """`stand_ins` are the parameters by which backward passes read the inputs and outputs of `forward`."""
     later = [value for values in backwards for value in values]
     zeros = _Zeros(later, seeds)
-    if sum(hint(x.size * x.operands[0].shape[-1]) for x in zeros.products) < _WORTH_A_CHECK:
+    work = sum(hint(x.size * x.operands[0].shape[-1]) for x in zeros.products)
+    # The whole passes need the weights as they were, so those are saved in place of the rows.
+    weights = sum(hint(x.size) for x in set(ancestors(zeros.factors)).intersection(stand_ins))
+    if work < max(_WORTH_A_CHECK, _WORTH_A_COPY * weights):
         return None
     others = [x for x in ancestors(later) if x.op == "param" and x not in forward.params]
-    groups = forward.outputs, list(stand_ins.values()), later, zeros.factors
+    groups = forward.outputs, later, zeros.factors
     joint = replace(forward, params=[*forward.params, *others], outputs=[x for group in groups for x in group])
     joint = share_equal_values(zeros.left_out_of(joint))
-    outputs, originals, later, factors = _regrouped(joint.outputs, groups)
+    outputs, later, factors = _regrouped(joint.outputs, groups)
     joint = replace(joint, outputs=[*outputs, *later])
 
     is_finite = are_finite(factors, set(replace(joint, outputs=outputs).body).difference(find_cuts(joint)))
-    read = set(ancestors([is_finite]))
-    if not read.isdisjoint(set(others).difference(stand_ins)):
+    if not set(ancestors([is_finite])).isdisjoint(set(others).difference(stand_ins)):
         return None
-    conditions = {x: measure(x) < _MODERATE for x in stand_ins if x in read and x.is_float}
-    for condition in conditions.values():
-        is_finite &= condition
-    checks = [*joint.checks, *substitute([is_finite], dict(zip(stand_ins, originals, strict=True)))]
-    joint = narrow_values(replace(joint, checks=checks))
-    outputs, *results = _regrouped(joint.outputs, [outputs, *backwards])
+    joint = narrow_values(replace(joint, outputs=[*joint.outputs, is_finite]))
+    outputs, *results, (is_finite,) = _regrouped(joint.outputs, [outputs, *backwards, [is_finite]])
+    outputs += _known_early(is_finite, stand_ins)
     return Narrowed(
-        replace(joint, params=forward.params, outputs=outputs, nonnegative=verify(forward)), results, conditions
+        replace(joint, params=forward.params, outputs=outputs, nonnegative=verify(forward)),
+        [[*new, is_finite] if zeros.affect(old) else [] for old, new in zip(backwards, results, strict=True)],
     )
+
+
+def _known_early(condition: Value, stand_ins: Collection[Value]) -> list[Value]:
+    """The scalars on the way to `condition` that the forward pass can compute, while their tensors are at hand."""
+    late, values = set(stand_ins), ancestors([condition])
+    for value in values:
+        if not late.isdisjoint(value.operands):
+            late.add(value)
+    read = [condition, *(operand for value in values if value in late for operand in value.operands)]
+    return [value for value in dict.fromkeys(read) if value not in late and not value.shape]
 
 
 def _regrouped(values: Sequence[Value], groups: Sequence[Sequence[Value]]) -> list[list[Value]]:
@@ -102,6 +113,9 @@ class _Zeros:
         self.products += [value] if value.op == "matmul" else []
         if cut and cut.fits(value.shape):
             self._supports[value] = cut
+
+    def affect(self, results: Sequence[Value]) -> bool:
+        return any(value in self._supports for value in ancestors(results))
 
     def left_out_of(self, program: Program) -> Program:
         """Whatever reads such a gradient takes only its cut, so that `narrow_values` can do the rest."""

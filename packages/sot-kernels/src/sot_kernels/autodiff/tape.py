@@ -20,7 +20,7 @@ from sot_kernels.ir.values import Value, make, param
 Derivative: TypeAlias = Callable[[Value, Value, Sequence[Value]], Sequence[Value | None]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)  # printed as a tree, a history is exponentially large
 class Step:
     """A tensor, and how its gradient reaches its operands. Without operands it is a variable or a constant."""
 

@@ -1,7 +1,6 @@
 """The `native` backend: regions of a graph as machine code, and the rest through replay."""
 
 from sot_executor.backends.native.assembly import compile_native
-from sot_executor.backends.native.counter import native_runs, reset_native_runs
-from sot_executor.backends.native.coverage import replayed_nodes
+from sot_executor.backends.native.planning import replayed_nodes
 
-__all__ = ["compile_native", "native_runs", "replayed_nodes", "reset_native_runs"]
+__all__ = ["compile_native", "replayed_nodes"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sot_executor.backends.native.rules.context import UnsupportedError, View
+from sot_executor.backends.native.rules.context import View, need
 from sot_executor.graph import Node, Var
 from sot_kernels import Value
 
@@ -35,13 +35,16 @@ class Alias:
             self.storage.maybe_copied = True
         return Alias(self.storage, self, view, node, self.is_dense and view.keeps_order)
 
-    def read(self) -> Value:
-        return self.view.read(self.parent.read()) if self.parent and self.view else self.storage.contents
+    def read(self, contents: Value | None = None) -> Value:
+        """The tensor's elements, if its storage has these `contents` or else its present ones."""
+        if self.parent and self.view:
+            return self.view.read(self.parent.read(contents))
+        return self.storage.contents if contents is None else contents
 
     def write(self, value: Value, versioned: bool = True) -> None:
         """Either succeeds, or raises and changes nothing."""
-        if self.storage.maybe_copied or (self.view and not self.view.write):
-            raise UnsupportedError
+        need(not self.storage.maybe_copied, "it writes to memory that a `reshape` may or may not have copied")
+        need(not self.view or self.view.write is not None, "it writes through a view that the compiler can only read")
         if self.parent and self.view and self.view.write:
             self.parent.write(self.view.write(self.parent.read(), value), versioned)
         else:

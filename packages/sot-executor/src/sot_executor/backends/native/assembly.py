@@ -10,18 +10,14 @@ import paddle
 
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.dropout import with_masks
+from sot_executor.backends.native.planning import plan
 from sot_executor.backends.native.regions import Region
-from sot_executor.backends.native.training.builder import TrainingRegion
 from sot_executor.backends.native.training.compiled import compile_training
-from sot_executor.backends.native.training.planning import plan
 from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
 from sot_executor.graph.replay import mentions, write_node
-from sot_executor.graph.sizes import hint, product
-from sot_executor.paddle_abi import dlpack
+from sot_executor.paddle_abi import bridge, engine
 
-_FEWEST_PORTABLE_NODES = 6  # a call without the exchange API costs about as much as replaying this many
-_FEWEST_PORTABLE_ELEMENTS = 1 << 15
 # Otherwise Paddle's views are copies, or each of its ops must see its own result.
 _ASSUMED_FLAGS = {"FLAGS_use_stride_kernel": True, "FLAGS_check_nan_inf": False}
 
@@ -31,20 +27,22 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
     flags = paddle.base.core.globals()  # `get_flags` makes a call that unbalances the stack of cProfile
     if any(flags[name] != value for name, value in _ASSUMED_FLAGS.items()):
         return graph.replay
-    parts: list[Region | Node] = []
-    for part in plan(with_masks(graph), paddle.is_grad_enabled()):
-        parts += part.nodes if isinstance(part, Region) and not _pays(part) else [part]
-    if not any(isinstance(part, Region) for part in parts):
+    lowered = with_masks(graph)
+    parts = [part if isinstance(part, Region) else part.node for part in plan(lowered)]
+    regions = [part for part in parts if isinstance(part, Region)]
+    if not regions:
         return graph.replay
 
     calls: dict[int, Bound] = {}
     for position, part in enumerate(parts):
-        if isinstance(part, TrainingRegion):
+        if isinstance(part, Region) and part.grad_nodes:
             parts[position], calls[position] = compile_training(part)
         elif isinstance(part, Region):
             calls[position] = bind_program(part.program, len(part.numbers))
 
     script = Script("native")
+    if any(region.grad_nodes for region in regions) or (lowered is not graph and bridge.is_available()):
+        _write_check_for_hooks(script, graph)
     touched = [_locals(part) for part in parts]
     last_use = {var: position for position, names in enumerate(touched) for var in names}
     kept = {*graph.inputs, *graph.outputs}
@@ -60,18 +58,18 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
     return script.compile(map(str, graph.inputs))
 
 
-def _pays(region: Region) -> bool:
-    return dlpack.is_available() or len(region.nodes) >= _FEWEST_PORTABLE_NODES or any(map(_is_large, region.tensors))
-
-
-def _is_large(var: Var) -> bool:
-    return hint(product(var.shape)) >= _FEWEST_PORTABLE_ELEMENTS
+def _write_check_for_hooks(script: Script, graph: FunctionGraph) -> None:
+    """Hooks can tell Paddle's own nodes from ours: by the tensors that are saved, and by the order of gradients."""
+    varying = [var.name for var in graph.inputs if isinstance(var, Var) and not var.stop_gradient]
+    hooks = f"{script.constant(engine.count_gradient_hooks, 'count_hooks')}({tuple_of(varying)})"
+    with script.block(f"if {script.constant(engine.pack_hook(), 'pack_hook')} or {hooks} > 1"):
+        script.line(f"return {script.constant(graph, 'graph')}({', '.join(map(str, graph.inputs))})")
 
 
 def _locals(part: Region | Node) -> list[Var]:
     if isinstance(part, Node):
         return mentions(part)
-    views = [var for node in part.afterwards for var in mentions(node)]
+    views = [var for node in part.afterwards() for var in mentions(node)]
     return list(dict.fromkeys([*part.tensors, *part.outputs, *part.escaping, *views]))
 
 
@@ -94,5 +92,5 @@ def _write_region(script: Script, region: Region, call: Bound, symbols: Sequence
         for var, writes in region.versions.items():
             for _ in range(writes):
                 script.line(f"{var}._bump_inplace_version()")
-        for node in region.afterwards:
+        for node in region.afterwards():
             write_node(script, node)

@@ -1,5 +1,1 @@
-"""Regions that need gradients: compiled backward passes, hung on Paddle's own autograd engine."""
-
-from sot_executor.backends.native.rules.registry import DERIVATIVES, OWN_RULES
-
-__all__ = ["DERIVATIVES", "OWN_RULES"]
+"""Compiling the forward and backward passes of a region, and running them under Paddle's autograd engine."""

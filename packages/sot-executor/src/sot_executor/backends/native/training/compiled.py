@@ -4,129 +4,118 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import sot_hook
-from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
-from sot_executor.backends.native.regions import Region, without_idle_modes
-from sot_executor.backends.native.training import faults
-from sot_executor.backends.native.training.builder import Piece, TrainingRegion
+from sot_executor.backends.native.autograd.grad_nodes import GradNode
+from sot_executor.backends.native.binding import Bound, on_dense_copies
+from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.higher import Inputs, with_history
-from sot_executor.backends.native.training.passes import BackwardPass, Passes, compile_passes, visible_values
+from sot_executor.backends.native.training.passes import BackwardPass, compile_passes, exposed_storages
+from sot_executor.backends.native.training.pruning import running_grad
 from sot_executor.graph import Node, Var
-from sot_executor.paddle_abi import bridge, engine
+from sot_executor.paddle_abi import bridge
 from sot_executor.paddle_abi.bridge import Tensor
-
-_CHANGED = (
-    "a gradient or a saved tensor no longer has its dtype, shape or device, "
-    "or has been overwritten with huge or non-finite values since the forward pass"
-)
+from sot_kernels.autodiff import Step
 
 
-def compile_training(region: TrainingRegion) -> tuple[Region, Bound]:
-    """A region that can be written out like any other, and its forward call."""
-    if not region.pieces:
-        call = bind_program(region.program, len(region.numbers))
-        return dataclasses.replace(region, afterwards=_afterwards(region, {})), call
-    forward = _Forward(region)
-    run = Var("run_", "object", ())  # one more output: what the pieces need from the forward call
-    attaching: defaultdict[Node, list[Node]] = defaultdict(list)
-    for number, piece in enumerate(region.pieces):
-        kept = {region.exposed.get(region.aliases[x].storage) for step in piece.steps for x in region.kept[step]}
-        watched = [position for position, var in enumerate(visible_values(region)) if var in kept]
-        inner = [var for var in piece.sources if var not in region.tensors]
-        backward = _Backward(region, piece, number, inner, forward, watched)
-        attach = Node("attach", backward.attach, (run, piece.root, piece.sources, inner), result=piece.root)
-        attaching[region.origins[piece.steps[0]]].append(attach)
-
-    outputs, afterwards = [*region.outputs, run], _afterwards(region, attaching)
-    return dataclasses.replace(region, program=forward.passes.program, outputs=outputs, afterwards=afterwards), forward
-
-
-def _afterwards(region: TrainingRegion, attaching: Mapping[Node, Sequence[Node]]) -> list[Node]:
-    """In the graph's order, so that each happens in its own mode."""
-    nodes = []
-    for node in region.nodes:
-        nodes += [node] if node.stateful or node in region.afterwards else []
-        nodes += [*attaching.get(node, ()), *region.extras.get(node, ())]
-    return without_idle_modes(nodes)
+def compile_training(region: Region) -> tuple[Region, Bound]:
+    """A region whose epilogue attaches its autograd nodes, and its forward call."""
+    forward, epilogue = _Forward(region), dict(region.epilogue)
+    run = Var("run_", "object", ())  # one more output: what the backward passes need from the forward call
+    for grad_node, compiled in zip(region.grad_nodes, forward.passes.backwards, strict=True):
+        backward, origin = _Backward(region, grad_node, compiled, forward), region.tape.origins[grad_node.steps[0]]
+        args = (run, grad_node.root, list(grad_node.sources), backward.inner)
+        epilogue[origin] = [*epilogue.get(origin, ()), Node("attach", backward.attach, args, result=grad_node.root)]
+    outputs = [*region.outputs, run]
+    return dataclasses.replace(region, program=forward.passes.program, outputs=outputs, epilogue=epilogue), forward
 
 
 @dataclass(slots=True)
 class _Run:
-    passes: Passes
     inputs: Inputs
     readable: tuple[Tensor, ...]  # the inputs, the outputs and the saved tensors
 
 
 class _Forward:
-    def __init__(self, region: TrainingRegion) -> None:
+    def __init__(self, region: Region) -> None:
         self.is_retired = False
-        self.passes = compile_passes(region, may_narrow=True)
-        self._region, self._outputs = region, len(region.outputs)
+        self.passes = compile_passes(region)
+        self._outputs = len(region.outputs)
         self._first_tensor = len(self.passes.program.size_names) + len(region.numbers)
-        self._pack_hook = engine.pack_hook()
 
     def __call__(self, *args: Any) -> tuple[Any, ...] | None:
-        # Hooks on saved tensors count and order them, so they must see the ones that eager saves.
-        if self.is_retired or self._pack_hook:
-            return None
         passes = self.passes
+        if self.is_retired:
+            return None
         results = passes.forward(*args)
-        if results is None and not passes.program.updates:
+        if results is None and not passes.program.updates:  # here, since the backward pass reads the originals
             results = on_dense_copies(passes.forward, *args)
-        if results is None and passes.is_narrowed:  # such data, like a mask of -inf, is likely to come again
-            with sot_hook.intercept(None):
-                self.passes = compile_passes(self._region, may_narrow=False)
-            return self(*args)
         if results is None:
             return None
-        tensors = [*map(bridge.frozen, args[self._first_tensor :])]
-        inputs = Inputs(passes.program, args[: self._first_tensor], tensors, [*map(bridge.version_of, tensors)])
-        return (*results[: self._outputs], _Run(passes, inputs, (*tensors, *results)))
+        tensors = [*map(bridge.with_current_history, args[self._first_tensor :])]
+        inputs = Inputs(passes.program, args[: self._first_tensor], tensors, bridge.versions_of(tensors))
+        return (*results[: self._outputs], _Run(inputs, (*tensors, *results)))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class _Saved:
+    """What one autograd node holds until its backward pass."""
+
+    inputs: Inputs
+    inner: Sequence[Tensor]
+    reads: Sequence[Tensor]
+    watched: Sequence[Tensor]
+    versions: tuple[int, ...]
+
+
 class _Backward:
-    region: TrainingRegion
-    piece: Piece
-    number: int
-    inner: Sequence[Var]  # the sources that are not inputs of the region
-    forward: _Forward
-    watched: Sequence[int]
+    def __init__(self, region: Region, grad_node: GradNode, compiled: BackwardPass, forward: _Forward) -> None:
+        self._region, self._grad_node, self._compiled, self._forward = region, grad_node, compiled, forward
+        self.inner = [var for var in grad_node.sources if var not in region.tensors]  # the sources that are no inputs
+        # The positions of the tensors that Paddle's nodes would keep, each with the steps that fail if it is written.
+        self._keepers: defaultdict[int, list[Step]] = defaultdict(list)
+        exposed = exposed_storages(region)
+        for step in grad_node.steps:
+            for storage in exposed.keys() & {region.tape.aliases[x].storage for x in region.tape.kept[step]}:
+                self._keepers[exposed[storage]].append(step)
 
     def attach(self, run: _Run, root: Tensor, sources: Sequence[Tensor], inner: Sequence[Tensor]) -> Tensor:
         pick: Callable[[int], Tensor] = run.readable.__getitem__
-        compiled = run.passes.backwards[self.number]
-        reads, inner = [*map(pick, compiled.reads)], [*map(bridge.frozen, inner)]
-        backward = partial(self._run, compiled, run.inputs, reads, inner)
-        return bridge.attach(root, sources, [*map(pick, self.watched)], backward)
+        watched, reads = [*map(pick, self._keepers)], [*map(pick, self._compiled.reads)]
+        inner = [*map(bridge.with_current_history, inner)]
+        saved = _Saved(run.inputs, inner, reads, watched, bridge.versions_of(watched))
+        return bridge.attach(root, sources, partial(self._run, saved))
 
-    def _run(
-        self,
-        compiled: BackwardPass,
-        inputs: Inputs,
-        reads: Sequence[Tensor],
-        inner: Sequence[Tensor],
-        seed: Tensor,
-        create_graph: bool,
-    ) -> Sequence[Tensor]:
-        flags = [True] * len(compiled.flags)
-        if flags and (is_needed := faults.running_grad()):
-            flags = [is_needed(map(self._tensors(inputs, inner).get, sources)) for sources in compiled.flags]
-        args = (*map(inputs.scalars.__getitem__, compiled.sizes), *flags, seed, *reads)
-        gradients = compiled.call(*args) or on_dense_copies(compiled.call, *args)
-        if gradients is None:
-            raise RuntimeError(_CHANGED)
+    def _run(self, saved: _Saved, seed: Tensor, create_graph: bool) -> Sequence[Tensor] | None:
+        if (versions := bridge.versions_of(saved.watched)) != saved.versions:
+            changed = zip(self._keepers.values(), versions, saved.versions, strict=True)
+            if any(self._are_wanted(saved, [step for steps, new, old in changed if new != old for step in steps])):
+                return None
+        args = (*self._are_wanted(saved, self._compiled.flags), seed, *saved.reads)
+        gradients = self._compute(saved.inputs, args)
         if not create_graph:
             return gradients
-        self.forward.is_retired = True  # from now on Paddle's own nodes do better
-        tensors = self._tensors(inputs, inner)
-        known = {self.region.steps[var]: tensors[var] for var in self.piece.sources}
-        return with_history(inputs, self.piece.steps[0], known, seed, gradients)
+        self._forward.is_retired = True  # from now on Paddle's own nodes do better
+        return with_history(saved.inputs, self._region.tape, self._grad_node, self._sources(saved), seed, gradients)
 
-    def _tensors(self, inputs: Inputs, inner: Sequence[Tensor]) -> dict[Var, Tensor]:
-        return dict(zip((*self.region.tensors, *self.inner), (*inputs.tensors, *inner), strict=True))
+    def _compute(self, inputs: Inputs, args: Sequence[Any]) -> Sequence[Tensor]:
+        for variant in self._compiled.variants:
+            call, given = variant.call, (*map(inputs.scalars.__getitem__, variant.sizes), *args)
+            if gradients := call(*given) or on_dense_copies(call, *given):
+                return gradients
+        raise RuntimeError("a gradient or a saved tensor no longer has its dtype, shape or device")
+
+    def _are_wanted(self, saved: _Saved, steps: Sequence[Step]) -> Iterable[bool]:
+        """Whether the running pass needs the gradient of each step. `paddle.grad` leaves out what it does not."""
+        if not steps or (is_needed := running_grad()) is None:
+            return [True] * len(steps)
+        tensors = self._sources(saved)
+        return [is_needed(map(tensors.get, self._grad_node.behind.get(step, ()))) for step in steps]
+
+    def _sources(self, saved: _Saved) -> dict[Step, Tensor]:
+        names, tensors = (*self._region.tensors, *self.inner), (*saved.inputs.tensors, *saved.inner)
+        known = dict(zip(names, tensors, strict=True))
+        return {step: known[var] for var, step in self._grad_node.sources.items()}

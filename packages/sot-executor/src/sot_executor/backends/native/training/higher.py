@@ -7,7 +7,7 @@ the region then retires.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+from sot_executor.backends.native.autograd.grad_nodes import GradNode
+from sot_executor.backends.native.autograd.tape import Tape
 from sot_executor.paddle_abi import bridge, engine
 from sot_executor.paddle_abi.bridge import Tensor
-from sot_kernels import Program, Value, evaluate, param
+from sot_kernels import Program, Value, evaluate, ops, param
 from sot_kernels.autodiff import Step, ancestors, differentiate, history
 
 
@@ -45,10 +47,21 @@ class Inputs:
 
 
 def with_history(
-    inputs: Inputs, root: Step, sources: Mapping[Step, Tensor], seed: Tensor, gradients: Sequence[Tensor]
+    inputs: Inputs,
+    tape: Tape,
+    grad_node: GradNode,
+    sources: Mapping[Step, Tensor],
+    seed: Tensor,
+    gradients: Sequence[Tensor],
 ) -> Sequence[Tensor]:
-    """The `gradients` of `sources`, which came from the gradient `seed` of `root`, made differentiable."""
-    return _pull(inputs, {}, root, sources, list(sources), seed, create_graph=True, tensors=gradients)
+    """The `gradients` of the node's `sources`, which came from the gradient `seed` of its root, made differentiable."""
+    # Paddle's node for a gradient has an edge to each tensor that the op kept, and gives zeros where nothing depends.
+    edges: dict[Step, set[Step]] = {source: set() for source in sources}
+    for step in grad_node.steps:
+        kept = {source for x in tape.kept[step] for source in grad_node.behind.get(x, ())}
+        for source in grad_node.behind[step]:
+            edges[source] |= kept
+    return _pull(inputs, {}, grad_node.steps[0], sources, edges, seed, create_graph=True, tensors=gradients)
 
 
 def _pull(
@@ -56,20 +69,23 @@ def _pull(
     seeds: Mapping[Value, Tensor],
     root: Step,
     known: Mapping[Step, Tensor],
-    sources: Sequence[Step],
+    edges: Mapping[Step, Collection[Step]],
     seed: Tensor,
     create_graph: bool,
     tensors: Sequence[Tensor] = (),
 ) -> Sequence[Tensor]:
+    """The gradient of each key of `edges`. It depends on that key's value, and on whatever it is computed from."""
     start = Step(param(*root.value.type), varies=engine.node_address(seed) != 0)
     seeds, known = {**seeds, start.value: seed}, {**known, start: seed}
-    steps = [step for step in differentiate([(root, start)], sources, known) if step is not None]
+    found = zip(differentiate([(root, start)], list(edges), known), edges, strict=True)
+    steps = [step or Step(ops.const(0, *source.value.type), varies=False) for step, source in found]
     tensors = tensors or inputs.evaluate([step.value for step in steps], seeds)
     if not create_graph:
         return tensors
     results = []
-    for step, tensor in zip(steps, tensors, strict=True):
-        ends = [end for end in history([step], known) if end in known and end.varies]
-        backward = partial(_pull, inputs, seeds, step, known, ends)
-        results.append(bridge.attach(tensor, [known[end] for end in ends], (), backward) if ends else tensor)
+    for step, tensor, others in zip(steps, tensors, edges.values(), strict=True):
+        reached = {*history([step], known), *others}
+        ends = [end for end in known if end in reached and end.varies]
+        backward = partial(_pull, inputs, seeds, step, known, dict.fromkeys(ends, ends))
+        results.append(bridge.attach(tensor, [known[end] for end in ends], backward) if ends else tensor)
     return results

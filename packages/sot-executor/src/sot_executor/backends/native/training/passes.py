@@ -1,23 +1,36 @@
-"""The forward program of a region, and the backward program of each of its pieces."""
+"""The forward program of a region, and the backward program of each of its autograd nodes."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sot_executor.backends.native.aliases import Alias
+import sot_hook
+from sot_executor.backends.native.aliases import Storage
+from sot_executor.backends.native.autograd.grad_nodes import GradNode
 from sot_executor.backends.native.binding import Bound, bind_program
-from sot_executor.backends.native.training.builder import Piece, TrainingRegion
-from sot_executor.graph import Var
-from sot_kernels import Program, Value, ops, param
-from sot_kernels.autodiff import Step, ancestors, backpropagate, history, narrow_passes, split
+from sot_executor.backends.native.regions import Region
+from sot_kernels import Program, Value, ops, param, verify
+from sot_kernels.autodiff import Step, ancestors, backpropagate, narrow_passes, split
+
+
+@dataclass(frozen=True)
+class Variant:
+    program: Program
+    numbers: int
+    sizes: Sequence[int]  # positions among the forward program's
+
+    @functools.cached_property
+    def call(self) -> Bound:
+        with sot_hook.intercept(None):
+            return bind_program(self.program, self.numbers, must_run=True)
 
 
 @dataclass(frozen=True)
 class BackwardPass:
-    call: Bound
-    sizes: Sequence[int]  # positions among the forward program's
-    flags: Sequence[Sequence[Var]]  # each says whether the pass needs the gradient of any of these sources
+    variants: Sequence[Variant]  # one that leaves rows out declines if those may not be finite; the last has them all
+    flags: Sequence[Step]  # each says whether the pass needs the gradient of this step
     reads: Sequence[int]  # positions among the inputs, the outputs and the saved tensors
 
 
@@ -26,60 +39,61 @@ class Passes:
     program: Program
     forward: Bound
     backwards: Sequence[BackwardPass]
-    is_narrowed: bool  # then `forward` also refuses data that might not be finite in the rows that it leaves out
 
 
-def compile_passes(region: TrainingRegion, may_narrow: bool) -> Passes:
+def compile_passes(region: Region) -> Passes:
+    tape, hint = region.tape, region.tape.lowering.hint
     # Tensors that other code can write are read when the backward pass runs, exactly where Paddle would read them.
-    visible = visible_values(region)
-    live = {var: param(*value.type) for var, value in visible.items()}
-    seeds = [param(*piece.steps[0].value.type) for piece in region.pieces]
-    asked = {operand: param("float64", ()) for operand in region.forgotten.values()}  # each is 1 or 0
-    gradients = [_gradients(region, *pair, live, asked) for pair in zip(region.pieces, seeds, strict=True)]
-    stand_ins = {live[var]: value for var, value in visible.items()}
-    narrowed = narrow_passes(region.program, gradients, seeds, stand_ins, region.hint) if may_narrow else None
-    forward, gradients, conditions = narrowed or (region.program, gradients, {})
-    parts = split(forward, gradients, region.hint)
+    values = [*region.program.params[len(region.numbers) :], *region.program.outputs]
+    live = [param(*value.type) for value in values]
+    seeds = [param(*grad_node.steps[0].value.type) for grad_node in region.grad_nodes]
+    asked = {operand: param("float64", ()) for operand in tape.forgotten.values()}  # each is 1 or 0
+    exposed = {storage: live[position] for storage, position in exposed_storages(region).items()}
+    whole = [_gradients(region, *pair, exposed, asked) for pair in zip(region.grad_nodes, seeds, strict=True)]
+    narrowed = narrow_passes(region.program, whole, seeds, dict(zip(live, values, strict=True)), hint)
+    forward, quick = narrowed or (region.program, [[] for _ in whole])
+    parts = split(forward, [*whole, *quick], hint)
 
-    readable, backwards = [*live.values(), *parts.saved], []
-    for piece, seed, results in zip(region.pieces, seeds, parts.backwards, strict=True):
-        read = set(ancestors(results))
-        reads = [position for position, value in enumerate(readable) if value in read]
-        flags = {flag: _sources_behind(region, piece, operand) for operand, flag in asked.items() if flag in read}
-        checks = [condition for value, condition in conditions.items() if value in read]
-        program = Program([*flags, seed, *(readable[position] for position in reads)], results, checks=checks)
-        sizes = [*map(parts.forward.size_names.index, program.size_names)]
-        backwards.append(BackwardPass(bind_program(program, len(flags)), sizes, [*flags.values()], reads))
-    call = bind_program(parts.forward, len(region.numbers), private=len(parts.saved))
-    return Passes(parts.forward, call, backwards, narrowed is not None)
+    readable, programs = [*live, *parts.saved], []
+    for seed, gradients, narrow in zip(seeds, parts.backwards, parts.backwards[len(whole) :], strict=False):
+        read = set(ancestors([*gradients, *narrow]))
+        params = [*(flag for flag in asked.values() if flag in read), seed, *(x for x in readable if x in read)]
+        programs.append([Program(params, narrow[:-1], checks=narrow[-1:])] if narrow else [])
+        programs[-1].append(Program(params, gradients))
+    # A call whose sizes the backward pass would decline is replayed.
+    conditions = [size for variants in programs for program in variants for size in verify(program)]
+    outputs = [*parts.forward.outputs[: len(region.outputs)], *parts.forward.outputs[len(forward.outputs) :]]
+    forward = replace(parts.forward, outputs=outputs, nonnegative=[*forward.nonnegative, *conditions])
+
+    backwards = []
+    for variants in programs:
+        read = set(variants[0].params)
+        flags = [step for step, flag in asked.items() if flag in read]
+        lazy = [Variant(x, len(flags), [*map(forward.size_names.index, x.size_names)]) for x in variants]
+        _ = lazy[0].call  # now, while a failure can still be answered by replay
+        backwards.append(BackwardPass(lazy, flags, [at for at, value in enumerate(readable) if value in read]))
+    return Passes(forward, bind_program(forward, len(region.numbers)), backwards)
 
 
-def visible_values(region: TrainingRegion) -> dict[Var, Value]:
-    values = (*region.program.params[len(region.numbers) :], *region.program.outputs)
-    return dict(zip((*region.tensors, *region.outputs), values, strict=True))
-
-
-def _sources_behind(region: TrainingRegion, piece: Piece, step: Step) -> list[Var]:
-    behind = set(history([step]))
-    return [var for var in piece.sources if region.steps[var] in behind]
+def exposed_storages(region: Region) -> dict[Storage, int]:
+    """The memory that other code can write, with its position among the inputs and the outputs."""
+    aliases = region.tape.lowering.aliases
+    return {aliases[var].storage: at for at, var in enumerate((*region.tensors, *region.outputs)) if var in aliases}
 
 
 def _gradients(
-    region: TrainingRegion, piece: Piece, seed: Value, live: Mapping[Var, Value], asked: Mapping[Step, Value]
+    region: Region, grad_node: GradNode, seed: Value, exposed: Mapping[Storage, Value], asked: Mapping[Step, Value]
 ) -> list[Value]:
+    tape = region.tape
+
     def read(step: Step, x: Step) -> Value:
-        return ops.where(asked[x] > 0, contents(step, x), 1) if region.forgotten.get(step) is x else contents(step, x)
+        return ops.where(asked[x] > 0, contents(step, x), 1) if tape.forgotten.get(step) is x else contents(step, x)
 
     def contents(step: Step, x: Step) -> Value:
-        alias = region.aliases[x] if x in region.kept[step] else None
-        if alias is None or alias.storage not in region.exposed or alias.storage.maybe_copied:
+        alias = tape.aliases[x] if x in tape.kept[step] else None
+        if alias is None or alias.storage not in exposed or alias.storage.maybe_copied:
             return x.value
-        return _read(alias, ops.reshape(live[region.exposed[alias.storage]], alias.storage.contents.shape))
+        return alias.read(ops.reshape(exposed[alias.storage], alias.storage.contents.shape))
 
-    sources = [region.steps[var] for var in piece.sources]
-    found = backpropagate(piece.steps[0], seed, set(sources), read)
-    return [found[step] for step in sources]
-
-
-def _read(alias: Alias, contents: Value) -> Value:
-    return alias.view.read(_read(alias.parent, contents)) if alias.parent and alias.view else contents
+    found = backpropagate(grad_node.steps[0], seed, set(grad_node.sources.values()), read)
+    return [found[step] for step in grad_node.sources.values()]
