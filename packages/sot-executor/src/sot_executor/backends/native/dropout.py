@@ -26,17 +26,26 @@ def with_masks(graph: FunctionGraph) -> FunctionGraph:
 
 
 def _can_split(node: Node) -> bool:
-    match node.op, node.args:
-        case "dropout", (Var(device="cpu", dtype="float32" | "float64"), None, float(p), False, _, _, False):
-            return bool(0 < np.float32(p) < 1) and isinstance(node.result, Var) and node.result is not node.args[0]
+    match node.op, node.arguments:
+        case "dropout", {
+            "x": Var(device="cpu", dtype="float32" | "float64") as x,
+            "seed_tensor": None,
+            "p": float(p),
+            "is_test": False,
+            "fix_seed": False,
+        }:
+            return bool(0 < np.float32(p) < 1) and isinstance(node.result, Var) and node.result is not x
     return False
 
 
 def _split(node: Node) -> Iterator[Node]:
-    x, _, p, _, mode, *_ = node.args
+    x, p, mode = (node.arguments[name] for name in ("x", "p", "mode"))
     mask = Var(f"{node.result}_mask", "bool", x.shape)
     yield Node(DRAW, generator.draw_mask, (list(x.shape), generator.threshold_of(p)), result=mask, random=True)
-    yield dataclasses.replace(node, op=DROPOUT_BY_MASK, target=_replayed, args=(x, mask, p, mode), random=False)
+    named = {"x": x, "mask": mask, "p": p, "mode": mode}
+    yield dataclasses.replace(
+        node, op=DROPOUT_BY_MASK, target=_replayed, args=(*named.values(),), kwargs={}, arguments=named, random=False
+    )
 
 
 def _replayed(x: Tensor, mask: Tensor, p: float, mode: str) -> Tensor:
