@@ -13,11 +13,12 @@ import pytest
 import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
 from sot_kernels.codegen.jit import assembly
-from sot_kernels.codegen.kernels import as_call, emit_kernel, load_kernel
-from sot_kernels.codegen.tiles import TILE_ROWS, ThinTile, Tile, widths
+from sot_kernels.codegen.kernels import as_call, emit_kernel
+from sot_kernels.codegen.tiles import DotTile, Tile
 from sot_kernels.compiler import plan
-from sot_kernels.loops.steps import Band
+from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import plan_arena
+from sot_kernels.schedule.plan import For
 
 ROWS = dim("rows")
 
@@ -63,8 +64,8 @@ def test_products_of_any_size_share_one_compilation(dtype, is_transposed):
 @pytest.mark.parametrize("rows", [ROWS, 77])
 def test_transpositions_with_ragged_edges(dtype, rows):
     x = param(dtype, [2, rows, 45])
-    turned = ops.transpose(x, [0, 2, 1])
-    program = Program([x], [ops.transpose(x, [2, 0, 1]), ops.equal(turned, 0)])
+    swapped = ops.transpose(x, [0, 2, 1])
+    program = Program([x], [ops.transpose(x, [2, 0, 1]), ops.equal(swapped, 0)])
     assert_matches_evaluator(program, np.trunc(normal(2, 77, 45) * 3).astype(dtype))
 
 
@@ -87,11 +88,11 @@ def test_bias_and_activation_are_the_epilogue_of_a_product():
 
 
 @pytest.mark.parametrize("rows", [ROWS, 1000, 1024])
-def test_norm_and_softmax_run_band_by_band_in_a_small_arena(rows):
+def test_norm_and_softmax_run_tile_by_tile_in_a_small_arena(rows):
     x = param("float32", [rows, 256])
     program = Program([x], [ops.softmax(ops.normalize(x, [1], 1e-5), 1)])
     steps = plan(program)
-    assert [type(step) for step in steps] == [Band]
+    assert [type(step) for step in steps] == [For]
     assert plan_arena(steps).nbytes(rows=1000) < 50_000
     assert_matches_evaluator(program, normal(1001 if rows is ROWS else rows, 256))
 
@@ -184,9 +185,8 @@ def test_an_unrolled_loop_compiles_its_kernels_once_and_reuses_its_memory():
     for _ in range(300):
         state = ops.apply("tanh", state @ w + 0.125)
     program = Program([x, w], [state])
-    before = load_kernel.cache_info().misses
     assert_matches_evaluator(program, normal(3, 21), normal(21, 21) * 0.1)
-    assert load_kernel.cache_info().misses - before == 1
+    assert len({as_call(loop).kernel for loop in plan(program)}) == 1
     assert plan_arena(plan(program)).nbytes() == 2 * 256
 
 
@@ -233,16 +233,18 @@ def test_threads_and_forked_children_get_the_same_bits():
 )
 def test_code_is_generated_at_the_width_of_each_target(target, instruction):
     x = param("float32", [ROWS])
-    (loop,) = plan(Program([x], [ops.cast(ops.apply("exp", x), "int32")]))
+    (loop,) = plan(Program([x], [ops.cast(ops.apply("exp", x), "int32")]), target)
     tiles = [Tile("float32", 6, 2, ragged=True, tabled=True, pattern=rows) for rows in ((), (0, 1, 2, 9, 10, 11))]
-    tiles.append(ThinTile("float32", 3, 2))
+    tiles.append(DotTile("float32", 3, 2))
     for function in (emit_kernel(as_call(loop).kernel, target)[0], *(tile.emit(target) for tile in tiles)):
         assert re.search(instruction, assembly(function, target))
 
     image, slides = param("float32", [1, 4, 20, 20]), [ops.Slide(3, 10, stride=2, before=1)] * 2
     for groups in (1, 4):  # packed patches, and a stencil
         filters = param("float32", [4, 4 // groups, 3, 3])
-        (loop,) = plan(Program([image, filters], [ops.apply("exp", ops.convolve(image, filters, slides, groups))]))
+        (loop,) = plan(
+            Program([image, filters], [ops.apply("exp", ops.convolve(image, filters, slides, groups))]), target
+        )
         assert re.search(instruction, assembly(emit_kernel(as_call(loop).kernel, target)[0], target))
 
 
@@ -258,9 +260,8 @@ def test_code_is_generated_at_the_width_of_each_target(target, instruction):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_largest_tiles_keep_their_sums_in_registers(cpu, features, dtype):
     target = Target("x86_64-unknown-linux-gnu", cpu, features)
-    lanes, panel = widths(target, dtype)
-    for tabled, streams in itertools.product((False, True), {False, target.prefetches_operands}):
-        tile = Tile(dtype, TILE_ROWS, panel // lanes, ragged=False, tabled=tabled, streams=streams)
+    for tabled, prefetches in itertools.product((False, True), ("bytes", "panel")):
+        tile = Tile(dtype, costs.TILE_ROWS, target.registers // 8, tabled=tabled, prefetches=prefetches)
         code = assembly(tile.emit(target), target)
         assert "vfmadd" in code
         assert not re.search(r"%[yz]mm\d+, -?\d*\(%rsp\)", code)

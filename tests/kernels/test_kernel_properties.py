@@ -1,26 +1,21 @@
 """Random programs give what the reference evaluator gives, and touch no memory but their own."""
 
-import ctypes
 import dataclasses
-import importlib.util
-import mmap
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sot_kernels import Program, Target, Team, compile_program, dim, evaluate, ops, param
+from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.autodiff import gradients
+from sot_kernels.compiler import plan
 from sot_kernels.ir.sizes import resolve, volume
+from sot_kernels.schedule.bounds import verify_steps
 
 LENGTHS = (1, 2, 3, 5, 16, 17, 70)
 HOST = Target.host()
-TARGETS = [HOST]
-if "+avx2" in HOST.features and "+fma" in HOST.features:
-    TARGETS += [Target(HOST.triple, "haswell", "+avx2,+fma"), Target(HOST.triple, "x86-64-v2", "")]
 
 
 class RandomProgram:
@@ -191,20 +186,7 @@ class RandomProgram:
         return ops.reshape(ops.reduce("max", patches, [len(x.shape)]), patches.shape[:-1])
 
 
-def fenced(array, at_end):
-    """A copy with an unreadable page just after it, or just before it."""
-    pages = -(-array.nbytes // mmap.PAGESIZE)
-    memory = mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for page in (0, pages + 1):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
-    offset = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = np.frombuffer(memory, array.dtype, array.size, offset).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-def check_random_program(rng, target, convolutional=False, team=None):
+def check_random_program(fenced, rng, target, convolutional=False, team=None):
     made = RandomProgram(rng, convolutional)
     program, sizes = made.program, made.sizes
     numbers = np.random.default_rng(0)
@@ -214,52 +196,33 @@ def check_random_program(rng, target, convolutional=False, team=None):
     given_arrays = [fenced(array, at_end) for array in arrays]
     expected = evaluate(program, *arrays, **sizes)
     outputs = [fenced(np.full_like(array, 99), at_end) for array in expected]
+    verify_steps(plan(program, target), sizes)
     compiled = compile_program(program, target, team)
     compiled.run_at([array.ctypes.data for array in (*given_arrays, *outputs)], sizes)
     for got, want in zip((*outputs, *given_arrays), (*expected, *arrays), strict=True):
         assert np.array_equal(got, want), f"{program}\n{compiled}"
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
-def test_random_programs_match_the_evaluator(target, seed):
-    check_random_program(random.Random(seed + target.vector_bytes), target)
+def test_random_programs_match_the_evaluator(fenced, target, seed):
+    check_random_program(fenced, random.Random(seed + target.vector_bytes), target)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
-def test_random_convolutions_match_the_evaluator(target, seed):
-    check_random_program(random.Random(seed + target.vector_bytes), target, convolutional=True)
-
-
-@pytest.fixture(scope="module")
-def team():
-    """Three threads, which share even the smallest steps."""
-    path = Path(importlib.util.find_spec("paddle").origin).parent / "libs" / "libiomp5.so"
-    if not path.exists():
-        pytest.skip("this build of Paddle has no OpenMP library to borrow")
-    library = ctypes.CDLL(str(path))
-    usual = library.omp_get_max_threads()
-    library.omp_set_num_threads(3)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sot_kernels.schedule.parallel._WORK_WORTH_SHARING", 0)
-        for module in ("schedule.parallel", "codegen.driver"):
-            patch.setattr(f"sot_kernels.{module}.WORK_WORTH_A_TEAM", 0)
-        yield Team(library)
-    library.omp_set_num_threads(usual)
+def test_random_convolutions_match_the_evaluator(fenced, target, seed):
+    check_random_program(fenced, random.Random(seed + target.vector_bytes), target, convolutional=True)
 
 
 @settings(max_examples=24, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
-def test_random_programs_match_the_evaluator_when_shared(team, seed):
-    check_random_program(random.Random(seed), HOST, convolutional=seed % 3 == 0, team=team)
+def test_random_programs_match_the_evaluator_when_shared(fenced, team, seed):
+    check_random_program(fenced, random.Random(seed), HOST, convolutional=seed % 3 == 0, team=team)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
 @pytest.mark.parametrize(("dtype", "side"), [("float32", 3), ("float32", 7), ("float64", 9)])
-def test_columns_after_the_last_vector_are_summed_along_the_depth(target, dtype, side):
+def test_columns_after_the_last_vector_are_summed_along_the_depth(fenced, target, dtype, side):
     image, filters = param(dtype, (2, 37, side, side)), param(dtype, (53, 37, 3, 3))
     program = Program([image, filters], [ops.convolve(image, filters, [ops.Slide(3, side, before=1)] * 2) + 1])
     numbers = np.random.default_rng(0)
@@ -267,14 +230,13 @@ def test_columns_after_the_last_vector_are_summed_along_the_depth(target, dtype,
     assert np.array_equal(compile_program(program, target)(*arrays), evaluate(program, *arrays))
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(
-    target=st.sampled_from(TARGETS),
     rows=st.sampled_from([dim("n"), 70, 2001]),
     length=st.sampled_from([7, 20, 35]),
     axes=st.sampled_from([(), (1,), (0, 1)]),
 )
-def test_costly_loops_over_short_rows_run_as_one_long_row(target, rows, length, axes):
+def test_costly_loops_over_short_rows_run_as_one_long_row(fenced, target, rows, length, axes):
     x, by_row, by_column = params = [param("float32", s) for s in ((rows, length), (rows, 1), (length,))]
     y = x + ops.cast(ops.equal(ops.cast(by_row, "int64"), ops.positions(x, 1)), "float32")
     for _ in range(8):
@@ -302,9 +264,8 @@ DEEP = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
 @pytest.mark.parametrize("name", DEEP)
-def test_deep_products_are_summed_in_slabs(target, name):
+def test_deep_products_are_summed_in_k_blocks(fenced, target, name):
     function, *shapes = DEEP[name]
     params = [param("float32", shape) for shape in shapes]
     program = Program(params, [function(*params)])
@@ -319,7 +280,7 @@ def backward_products(rows, inputs, outputs, dtype):
     return Program(params, [result + 1 for result in gradients(x @ w, g, [x, w])])
 
 
-def check_rows_of_zeros(compiled, rows, seed):
+def check_rows_of_zeros(fenced, compiled, rows, seed):
     """Zeros must still turn an infinity that they meet into NaN."""
     program, numbers = compiled.program, np.random.default_rng(seed)
     shapes = [[resolve(size, {"n": rows}) for size in p.shape] for p in program.params]
@@ -335,38 +296,33 @@ def check_rows_of_zeros(compiled, rows, seed):
         np.testing.assert_array_equal(got, want)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}-bit")
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "dtype"),
     [(dim("n"), 75, 91, "float32"), (100, 64, 128, "float64"), (dim("n"), 512, 267, "float32")],
 )
-def test_rows_of_zeros_are_left_out_of_backward_products(target, rows, inputs, outputs, dtype):
+def test_rows_of_zeros_are_left_out_of_backward_products(fenced, target, rows, inputs, outputs, dtype):
     compiled = compile_program(backward_products(rows, inputs, outputs, dtype), target)
-    assert str(compiled).count("skipping zeros") == 2
+    assert str(compiled).count("skips_zeros") == 2
 
     @settings(max_examples=15, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from([rows] if isinstance(rows, int) else [1, 53, 130, 1100]), st.integers(0, 2**32))
     def check(count, seed):
-        check_rows_of_zeros(compiled, count, seed)
+        check_rows_of_zeros(fenced, compiled, count, seed)
 
     check()
 
 
-def test_rows_of_zeros_are_left_out_when_shared(team):
+def test_rows_of_zeros_are_left_out_when_shared(fenced, team):
     compiled = compile_program(backward_products(dim("n"), 128, 192, "float32"), team=team)
     for seed in range(12):
-        check_rows_of_zeros(compiled, 150, seed)
+        check_rows_of_zeros(fenced, compiled, 150, seed)
 
 
-@pytest.mark.parametrize("prefetches_operands", [False, True])
-def test_either_way_to_prefetch_suits_any_sizes(prefetches_operands):
-    class Other(Target):  # which shares no compiled kernel with the host
-        pass
-
-    Other.prefetches_operands = prefetches_operands
+@pytest.mark.parametrize("l2_bytes", [256 << 10, 2 << 20])
+def test_either_way_to_prefetch_suits_any_sizes(fenced, l2_bytes):
     x, *weights = params = [param("float32", s) for s in ((dim("n"), 70), (70, 130), (130, 1100), (1100, 20))]
     program = Program(params, [y := x @ weights[0], y := ops.apply("min", abs(y), 2) @ weights[1], y @ weights[2]])
-    compiled, numbers = compile_program(program, Other(*dataclasses.astuple(HOST))), np.random.default_rng(0)
+    compiled, numbers = compile_program(program, dataclasses.replace(HOST, l2_bytes=l2_bytes)), np.random.default_rng(0)
     for n in (1, 50, 700):
         arrays = [numbers.integers(-2, 3, [resolve(s, {"n": n}) for s in p.shape]).astype("float32") for p in params]
         for got, want in zip(compiled(*(fenced(a, True) for a in arrays)), evaluate(program, *arrays), strict=True):

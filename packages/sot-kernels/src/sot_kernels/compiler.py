@@ -10,35 +10,40 @@ import numpy as np
 
 from sot_kernels.codegen.driver import Driver, Status, emit_measure
 from sot_kernels.codegen.jit import Code, link
-from sot_kernels.codegen.kernels import load_kernel
 from sot_kernels.codegen.pool import pool_functions
-from sot_kernels.codegen.team import Team
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
 from sot_kernels.ir.sizes import Size, resolve
 from sot_kernels.loops.buffers import assign_buffers
 from sot_kernels.loops.fusion import fuse
 from sot_kernels.loops.lowering import lower
-from sot_kernels.loops.steps import Step, format_steps
-from sot_kernels.schedule.axes import schedule
-from sot_kernels.schedule.flattening import flatten
-from sot_kernels.schedule.parallel import share
-from sot_kernels.schedule.tiling import form_bands
+from sot_kernels.loops.steps import Check, Loop
+from sot_kernels.runtime.loader import load_kernel
+from sot_kernels.runtime.thread_pool import ThreadPool
+from sot_kernels.schedule.parallel import parallelize
+from sot_kernels.schedule.pipeline import schedule
+from sot_kernels.schedule.plan import Step
+from sot_kernels.schedule.printing import format_steps
 from sot_kernels.target import Target
 from sot_kernels.transforms.simplify import simplify
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 
-def plan(program: Program) -> list[Step]:
-    """Every pass up to code generation. None of them depends on the target."""
-    return form_bands(flatten(schedule(fuse(lower(assign_buffers(simplify(program)))))))
+def fused_loops(program: Program) -> list[Loop | Check]:
+    """The passes that do not depend on the target."""
+    return fuse(lower(assign_buffers(simplify(program))))
 
 
-def compile_program(program: Program, target: Target | None = None, team: Team | None = None) -> Executable:
+def plan(program: Program, target: Target | None = None) -> list[Step]:
+    """Every pass up to code generation, for one thread."""
+    return schedule(fused_loops(program), target or Target.host())
+
+
+def compile_program(program: Program, target: Target | None = None, team: ThreadPool | None = None) -> Executable:
     """Compile for this processor, or for a `target` whose instructions it also has.
 
-    Without a `team`, the program runs on the calling thread alone.
+    Without a thread pool in `team`, the program runs on the calling thread alone.
     """
     return Executable(program, target or Target.host(), team)
 
@@ -56,12 +61,16 @@ class Executable:
     `sizes` follows `program.size_names`.
     """
 
-    def __init__(self, program: Program, target: Target, team: Team | None = None) -> None:
+    def __init__(self, program: Program, target: Target, team: ThreadPool | None = None) -> None:
         self.program = program
         self._target = target
         self._nonnegative = verify(program)
-        self._steps = share(plan(program)) if team else plan(program)
-        driver = Driver(self._steps, program.size_names, target)
+        loops = fused_loops(program)
+        self._work = sum(loop.work for loop in loops)
+        self._steps = schedule(loops, target)
+        if team:
+            self._steps = parallelize(self._steps, self._work)
+        driver = Driver(self._steps, program.size_names, self._work)
         kernels = {name: load_kernel(kernel, target) for kernel, name in driver.kernels.items()}
         if team and driver.task:
             kernels = {"task": link(driver.task, target, team.functions | kernels), **team.functions}
@@ -70,8 +79,7 @@ class Executable:
     @cached_property
     def measured(self) -> list[Size]:
         """What `measure` computes. A host can skip the call if the program has no named sizes."""
-        work = sum(step.work for step in self._steps)
-        return [*(size for value in (*self.program.params, *self.program.outputs) for size in value.shape), work]
+        return [*(size for value in (*self.program.params, *self.program.outputs) for size in value.shape), self._work]
 
     @cached_property
     def measure(self) -> Code:

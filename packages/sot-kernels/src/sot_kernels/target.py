@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
+
+_USUAL_L2_BYTES = 512 << 10
+_L2_RANGE = 128 << 10, 2 << 20  # a larger cache is shared between cores
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,7 @@ class Target:
     triple: str
     cpu: str
     features: str  # as LLVM spells them: "+avx2,+fma"
+    l2_bytes: int = _USUAL_L2_BYTES  # of one core
 
     @staticmethod
     @functools.cache
@@ -21,7 +27,7 @@ class Target:
             features = llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot ask every operating system
             features = ""
-        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes())
 
     @property
     def is_x86(self) -> bool:
@@ -34,14 +40,22 @@ class Target:
 
     @property
     def has_cheap_masks(self) -> bool:
-        """AVX2 has masked stores too, but AMD's take dozens of cycles."""
+        """AVX2 has masked stores too, but on some cores they take dozens of cycles."""
         return self.vector_bytes == 64
 
     @property
     def prefetches_operands(self) -> bool:
-        """Whether tiles may, for their own product. That slows Intel's cores, which have only `lookahead`."""
-        return self.cpu.startswith("znver")
+        """Whether a product's tiles prefetch its next panel. A large L2 is better spent on the next steps' weights."""
+        return self.is_x86 and self.l2_bytes <= 1 << 20
 
     @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+
+def _l2_bytes() -> int:
+    """Of the first core, so that every run on a machine with two kinds of core plans alike."""
+    with suppress(OSError, ValueError):
+        kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+        return min(max(kibibytes << 10, _L2_RANGE[0]), _L2_RANGE[1])
+    return _USUAL_L2_BYTES

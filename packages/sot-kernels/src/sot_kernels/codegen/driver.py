@@ -15,19 +15,25 @@ from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
-from sot_kernels.codegen.pool import ALIGNMENT
-from sot_kernels.codegen.team import Share
+from sot_kernels.codegen.threads import Share, ceil_div
 from sot_kernels.ir.sizes import Dim, Size, dim
-from sot_kernels.loops.steps import Access, Band, Buffer, Check, Loop, Step
-from sot_kernels.schedule.arena import Arena, plan_arena
+from sot_kernels.loops.steps import Access, Buffer, Check, Loop
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.arena import ALIGNMENT, Arena, plan_arena
 from sot_kernels.schedule.axes import collapsed
-from sot_kernels.schedule.parallel import WORK_WORTH_A_TEAM, granule
-from sot_kernels.target import Target
+from sot_kernels.schedule.lookahead import looks_ahead
+from sot_kernels.schedule.parallel import granule
+from sot_kernels.schedule.plan import For, If, Let, Product, Step, walk
 
 _LARGEST_STACK_ARENA = 4096
 # Beyond this, LLVM takes seconds to keep the sizes in registers, which would save microseconds between the calls.
 _MOST_STEPS_TIMES_SIZES = 3000
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
+_SIZE_FUNCTIONS: dict[str, Callable[[Function, Int, Int], Int]] = {
+    "min": Function.minimum,
+    "max": Function.maximum,
+    "floordiv": lambda _, a, b: a // b,
+}
 
 
 class Status(enum.IntEnum):
@@ -40,14 +46,15 @@ class SizeReader:
     """Computes sizes from an array of int64 that holds the named ones."""
 
     def __init__(self, array: Reg, names: Sequence[str]) -> None:
+        self._fn = array.fn
         self._named = {name: array.at(position, "i64").load("i64") for position, name in enumerate(names)}
 
     def __call__(self, size: Size) -> Int:
         return computed(size, self._named)
 
-    def knowing(self, more: Mapping[str, Reg]) -> SizeReader:
+    def knowing(self, more: Mapping[Dim, Int]) -> SizeReader:
         reader = copy.copy(self)
-        reader._named = {**self._named, **more}
+        reader._named = {**self._named, **{str(name): self._fn.reg(size) for name, size in more.items()}}
         return reader
 
 
@@ -79,24 +86,24 @@ class _Offsets:
 class Driver:
     """`i32 run(ptr* buffers, i64* sizes)`, in `fn`. It calls the pool's functions, and those named in `kernels`.
 
-    If some steps are shared, it is `task` that calls the kernels, and each thread of a team runs that.
+    If some steps are parallel, it is `task` that calls the kernels, and each thread runs that.
     """
 
-    def __init__(self, steps: Sequence[Step], names: Sequence[str], target: Target) -> None:
+    def __init__(self, steps: Sequence[Step], names: Sequence[str], work: Size) -> None:
         self.fn = fn = Function("i32", ["ptr", "ptr"])
         self.kernels: dict[Loop, str] = {}
         self.task: Function | None = None
         size = SizeReader(fn.parameters[1], names)
         arenas = plan_arena(steps, "temporary"), plan_arena(steps, "scratch")
-        members: Int = 1
-        if any(step.is_shared for step in steps):
+        threads: Int = 1
+        if any(isinstance(step, Loop | For) and step.is_parallel for step in walk(steps)):
             self.task = Function("i32", ["ptr", "ptr", "ptr", "i64", "i64"])
-            is_long = fn.reg(size(sum(step.work for step in steps))) > WORK_WORTH_A_TEAM
-            members = is_long.select(fn.call("team_size", "i32").convert("zext", "i64"), 1)
+            is_long = fn.reg(size(work)) > costs.WORK_WORTH_WAKING
+            threads = is_long.select(fn.call("thread_count", "i32").convert("zext", "i64"), 1)
         for function in filter(None, (fn, self.task)):
             function.is_optimised = len(steps) * len(names) <= _MOST_STEPS_TIMES_SIZES
         common, private = (_Offsets(fn, arena, size).end for arena in arenas)
-        nbytes = common + members * private
+        nbytes = common + threads * private
         is_pooled = isinstance(nbytes, Reg) or nbytes > _LARGEST_STACK_ARENA
         memory = fn.call("acquire", "ptr", nbytes) if is_pooled else fn.stack("i8", nbytes)
         if is_pooled:
@@ -109,17 +116,16 @@ class Driver:
             fn.ret(status)
 
         if self.task is None:
-            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share()).emit(steps, leave, target)
+            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share(), leave).emit(steps, size)
             return
-        leave(fn.call("together", "i32", fn.symbol("task"), members, *fn.parameters, memory))
+        leave(fn.call("fork_join", "i32", fn.symbol("task"), threads, *fn.parameters, memory))
         buffers, sizes, memory, *share = self.task.parameters
-        _Calls(self.kernels, SizeReader(sizes, names), arenas, buffers, memory, Share(*share)).emit(
-            steps, self.task.ret, target
-        )
+        size = SizeReader(sizes, names)
+        _Calls(self.kernels, size, arenas, buffers, memory, Share(*share), self.task.ret).emit(steps, size)
 
 
 class _Calls:
-    """What one thread does. The first does the steps that are not shared, while the others wait."""
+    """What one thread does. The first does the steps that are not parallel, while the others wait."""
 
     def __init__(
         self,
@@ -129,70 +135,92 @@ class _Calls:
         buffers: Reg,
         memory: Reg,
         share: Share,
+        leave: Callable[[Int], None],
     ) -> None:
-        self.fn, self._kernels, self._size, self._buffers, self._share = buffers.fn, kernels, size, buffers, share
+        self.fn, self._kernels, self._buffers, self._share, self._leave = buffers.fn, kernels, buffers, share, leave
         common, private = (_Offsets(self.fn, arena, size) for arena in arenas)
-        own = memory.at(common.end + share.member * private.end)
+        own = memory.at(common.end + share.thread * private.end)
         self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
+        self._lookahead: Lookahead | None = None
 
-    def emit(self, steps: Sequence[Step], leave: Callable[[Int], None], target: Target) -> None:
-        self._lookahead = Lookahead(self.fn, target, steps, self._size, self._start)
-        stages = itertools.groupby(steps, lambda step: id(step) if step.is_shared or isinstance(step, Check) else 0)
+    def emit(self, steps: Sequence[Step], size: SizeReader) -> None:
+        if any(map(looks_ahead, walk(steps))):
+            self._lookahead = Lookahead(self.fn, steps, size, self._start)
+        self._stages(steps, size)
+        self._leave(Status.DONE)
+
+    def _stages(self, steps: Sequence[Step], size: SizeReader) -> None:
+        """Steps that all threads come to, with barriers between them."""
+        thread, threads = self._share.thread, self._share.threads
+        stages = itertools.groupby(steps, lambda step: id(step) if step.is_parallel else 0)
         for position, (is_for_all, stage) in enumerate(stages):
-            member, members = self._share.member, self._share.members
-            if position and isinstance(members, Reg):
-                with self.fn.when(members > 1):
+            if position and isinstance(threads, Reg):
+                with self.fn.when(threads > 1):
                     self.fn.call("barrier", "void")
-            with self.fn.when(member.eq(0)) if isinstance(member, Reg) and not is_for_all else nullcontext():
+            with self.fn.when(thread.eq(0)) if isinstance(thread, Reg) and not is_for_all else nullcontext():
                 for step in stage:
-                    self._step(step, leave)
-        leave(Status.DONE)
+                    if self._lookahead and looks_ahead(step):
+                        self._lookahead.prepare(step, self.fn.reg(threads).eq(1))
+                    self._step(step, size)
 
-    def _step(self, step: Step, leave: Callable[[Int], None]) -> None:
+    def _step(self, step: Step, size: SizeReader) -> None:
         if isinstance(step, Check):
-            with self.fn.when(self._start(step.flag).load("i8").eq(0)):
-                leave(Status.CHECK_FAILED)
-        elif isinstance(step, Band):
-            self._band(step)
-        elif step.is_shared and not step.dot:
-            start, stop = self._share.of(self.fn, self._size(step.shape[0]), granule(step))
-            self._call_on_rows(replace(step, is_shared=False), start, stop - start)
-        elif self._lookahead.cursor and self._lookahead.suits(step):
-            self._lookahead.prepare(step, self.fn.reg(self._share.members).eq(1))
-            self._call(replace(step, looks_ahead=True), self._size, self._lookahead.cursor)
-        else:
-            self._call(step, self._size)
+            with self.fn.when(~self._holds(step.flag, size)):
+                self._leave(Status.CHECK_FAILED)
+        elif isinstance(step, If):
+            holds = self._holds(step.condition, size)
+            for condition, branch in ((holds, step.then), (~holds, step.otherwise)):
+                with self.fn.when(condition):
+                    self._stages(branch, size)
+        elif isinstance(step, For):
+            self._for(step, size, self._share.of(self.fn, _turns(step, size)) if step.is_parallel else None)
+        elif isinstance(step, Loop) and step.is_parallel and not isinstance(step, Product):
+            start, stop = self._share.of(self.fn, size(step.shape[0]), granule(step))
+            rows = step.map_accesses(lambda access: access.moved(0, _FIRST))
+            rows = replace(rows, shape=(_ROWS, *step.shape[1:]), is_parallel=False)
+            self._call(rows if rows.reduced else collapsed(rows), size.knowing({_FIRST: start, _ROWS: stop - start}))
+        elif isinstance(step, Loop):
+            self._call(step, size)
 
-    def _band(self, band: Band) -> None:
-        length = band.loops[0].shape[0]
-        is_even = isinstance(length, int) and length % band.height == 0
-        start, stop = (self._share if band.is_shared else Share()).of(self.fn, self._size(length), band.height)
-        with self.fn.loop(stop, start, band.height) as first:
-            rows = band.height if is_even else self.fn.minimum(stop - first, band.height)
-            for loop in band.loops:
-                self._call_on_rows(loop, first, rows)
+    def _for(self, loop: For, size: SizeReader, turns: tuple[Int, Int] | None) -> None:
+        """`turns` is this thread's range, among those of the innermost loop that is divided with this one."""
+        fn, count = self.fn, ceil_div(size(loop.extent), loop.step)
+        each = _turns(loop.inner, size) if turns and loop.inner else 1
+        first, stop = (
+            (fn.maximum(turns[0], 0) // each, fn.minimum(ceil_div(turns[1], each), count)) if turns else (0, count)
+        )
+        with fn.loop(stop, first) as turn:
+            size = size.knowing({loop.start: turn * loop.step})
+            for step in loop.body:
+                if isinstance(step, Let):
+                    size = size.knowing({step.name: _SIZE_FUNCTIONS[step.function](fn, *map(size, step.operands))})
+                elif turns and isinstance(step, For) and step is loop.inner:
+                    self._for(step, size, (turns[0] - turn * each, turns[1] - turn * each))
+                else:
+                    self._step(step, size)
 
-    def _call_on_rows(self, loop: Loop, first: Int, rows: Int) -> None:
-        def moved(access: Access) -> Access:
-            is_local = access.buffer and access.buffer.role == "scratch"
-            return access if is_local else access._replace(offset=access.offset + _FIRST * access.strides[0])
-
-        part = replace(loop.map_accesses(moved), shape=(rows if isinstance(rows, int) else _ROWS, *loop.shape[1:]))
-        size = self._size.knowing({str(_FIRST): self.fn.reg(first), str(_ROWS): self.fn.reg(rows)})
-        self._call(part if loop.reduced else collapsed(part), size)
-
-    def _call(self, loop: Loop, size: SizeReader, *cursor: Reg) -> None:
-        def argument(place: Access) -> Int:
-            offset = size(place.offset)
-            return self._start(place.buffer).at(offset, IN_MEMORY[place.buffer.dtype]) if place.buffer else offset
+    def _call(self, loop: Loop, size: SizeReader) -> None:
+        def address(place: Access) -> Reg:
+            assert place.buffer is not None
+            return self._start(place.buffer).at(size(place.offset), IN_MEMORY[place.buffer.dtype])
 
         call = as_call(loop)
         name = self._kernels.setdefault(call.kernel, f"kernel{len(self._kernels)}")
-        share = (self._share.member, self._share.members) if loop.is_shared else ()
-        self.fn.call(name, "void", *map(argument, call.places), *cursor, *map(size, call.sizes), *share)
+        cursor = [self._lookahead.cursor] if self._lookahead and looks_ahead(loop) else []
+        share = (self._share.thread, self._share.threads) if loop.is_parallel else ()
+        self.fn.call(name, "void", *map(address, call.places), *cursor, *map(size, call.sizes), *share)
+
+    def _holds(self, condition: Dim | Buffer, size: SizeReader) -> Reg:
+        if isinstance(condition, Buffer):
+            return self._start(condition).load("i8").ne(0)
+        return self.fn.reg(size(condition)) >= 0
 
     def _start(self, buffer: Buffer) -> Reg:
         if buffer.role in self._places:
             memory, starts = self._places[buffer.role]
             return memory.at(starts[buffer])
         return self._buffers.at(buffer.position, "ptr").load("ptr")
+
+
+def _turns(loop: For, size: SizeReader) -> Int:
+    return ceil_div(size(loop.extent), loop.step) * (_turns(loop.inner, size) if loop.inner else 1)

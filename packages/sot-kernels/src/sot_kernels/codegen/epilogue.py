@@ -20,14 +20,13 @@ def emit_epilogue(frame: Frame, loop: Loop, block: Reg, pitch: Size, rows: Int, 
     inner = loop.with_axes([-2, -1])
     body = tuple(Instr("load", i.dtype, (), (products,)) if i.op == "dot" else i for i in inner.body)
     origins = {new: frame.origins[old] for old, new in zip(loop.accesses, inner.accesses, strict=True)}
-    emit_block(replace(frame, origins={**origins, products: block}), replace(inner, body=body), rows, columns)
+    emit_block(replace(frame, origins={**origins, products: block}), Loop((), body, inner.stores), rows, columns)
 
 
 def emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
     extents: dict[Size, Int] = {_ROWS: rows, _COLUMNS: columns}
     shape = tuple(extent if isinstance(extent, int) else name for name, extent in extents.items())
-    sized = replace(frame, size=lambda size: extents[size] if size in extents else frame.size(size))
-    emit_loop_or_transposition(sized, replace(loop, shape=shape))
+    emit_loop_or_transposition(frame.knowing(extents), replace(loop, shape=shape))
 
 
 def block_access(dtype: str, pitch: Size) -> Access:

@@ -1,11 +1,11 @@
-"""Loops with a "dot": register tiles fill a small block of products, and the rest of the body is their epilogue."""
+"""Products by panels: register tiles fill a small block of sums, and the rest of the loop's body is their epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
@@ -13,157 +13,151 @@ from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.folding import pattern_of, tabulate
 from sot_kernels.codegen.lookahead import take
 from sot_kernels.codegen.nest import Frame
-from sot_kernels.codegen.panels import Panels, Slab
-from sot_kernels.codegen.prefetching import next_slab, prefetch_epilogue
-from sot_kernels.codegen.team import Share
-from sot_kernels.codegen.tiles import TILE_ROWS, ThinTile, Tile, widths
+from sot_kernels.codegen.panels import KBlock, Panels
+from sot_kernels.codegen.prefetching import next_k_block, prefetch_epilogue
+from sot_kernels.codegen.threads import Share, ceil_div
+from sot_kernels.codegen.tiles import DotTile, Tile, row_ranges
 from sot_kernels.codegen.zeros import Lines
 from sot_kernels.ir.sizes import may_exceed, volume
-from sot_kernels.loops.steps import Depth, Folded, Loop
+from sot_kernels.loops.steps import Depth, Folded
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.costs import BLOCK_ROWS, TILE_ROWS
+from sot_kernels.schedule.plan import Gemm, Product
 
-AnyTile: TypeAlias = Tile | ThinTile
-
-_TILE_HEIGHTS = (TILE_ROWS, 4, 2, 1)
-# By a tile's vectors, and whether it is tabled. Six rows of few sums could not hide the latency, or the table's load.
-# The addresses of tabled rows must all fit in registers.
-_TALLER = {(1, False): 12, (1, True): 8, (2, True): 8}
-_NEAR_STEPS = 15  # the stride of a left operand whose steps share lines
-_THIN_HEIGHTS = (TILE_ROWS, 3, 1)
-_BLOCK_ROWS = 48  # of products that wait for the epilogue, in the first-level cache
-_PANELS_EACH, _ROWS_EACH = 6, 32  # the least that is worth giving to a thread
+_DOT_TILE_HEIGHTS = (TILE_ROWS, 3, 1)
 
 
-def emit_product(frame: Frame, loop: Loop, workspace: Reg | None, cursor: Reg | None) -> set[AnyTile]:
-    """Write the loop, and return the tiles that it calls."""
-    fn, product = frame.fn, _Product(frame, loop, workspace, cursor)
+def emit_gemm(frame: Frame, loop: Product, schedule: Gemm) -> None:
+    fn, gemm = frame.fn, _Gemm(frame, loop, schedule)
     height, width = map(frame.size, loop.shape[-2:])
-    panels = (width + (product.panel - 1)) // product.panel
-    jobs = panels * frame.size(volume(loop.shape[:-2]))
-    of_panels, of_rows = _divided(frame, jobs, height)
-    rows = of_rows.of(fn, height, product.granule)
+    batches = frame.size(volume(loop.shape[:-2]))
+    of_panels, of_rows = _divided(frame.share, batches * ceil_div(width, schedule.panel), height)
+    rows = of_rows.of(fn, height, gemm.granule)
     with frame.batches(loop.shape[:-2]) as (batch, number):
-        for start, columns in product.right.spans(width):
-            with of_panels.claim(fn, number * panels + start // product.panel, jobs):
-                product.emit_panel(batch.moved(-1, start), start, columns, *rows)
-    return product.tiles
+        for start, columns in gemm.right.spans(width, *of_panels.of_batch(fn, number, batches, width, schedule.panel)):
+            gemm.emit_panel(batch, start, columns, *rows)
 
 
-def _divided(frame: Frame, panels: Int, rows: Int) -> tuple[Share, Share]:
+def _divided(share: Share, panels: Int, rows: Int) -> tuple[Share, Share]:
     """Threads take whole panels, unless there are too few to go round evenly: then each packs them all."""
-    share = frame.share
-    if isinstance(share.members, int):
+    if isinstance(share.threads, int):
         return share, share
-    by_panels = (share.members * _PANELS_EACH <= panels) | (share.members * _ROWS_EACH > rows)
+    by_panels = (share.threads * costs.PANELS_EACH <= panels) | (share.threads * costs.ROWS_EACH > rows)
     return share.only_if(by_panels), share.only_if(~by_panels)
 
 
-class _Product:
-    def __init__(self, frame: Frame, loop: Loop, workspace: Reg | None, cursor: Reg | None) -> None:
-        assert loop.dot is not None
-        self.fn, self.loop, self.cursor, self.left = frame.fn, loop, cursor, loop.dot.accesses[0]
-        self.dtype, self.kind = loop.dot.dtype, IN_MEMORY[loop.dot.dtype]
-        self.depth: Depth = loop.dot.attr
-        self.lanes, self.panel = widths(frame.target, self.dtype)
-        self.right = Panels(frame, loop, workspace)
-        self.block = frame.fn.stack(self.kind, _BLOCK_ROWS * self.panel)
-        self.tiles: set[AnyTile] = set()
+class _Block(NamedTuple):
+    """Where tiles put the sums of some rows."""
+
+    start: Reg
+    pitch: Int
+
+
+class _Gemm:
+    def __init__(self, frame: Frame, loop: Product, schedule: Gemm) -> None:
+        self.fn, self.loop, self.schedule, self.left = frame.fn, loop, schedule, loop.product.accesses[0]
+        self.dtype, self.kind = loop.product.dtype, IN_MEMORY[loop.product.dtype]
+        self.depth: Depth = loop.product.attr
+        self.lanes, self.panel = costs.lanes(frame.target, self.dtype), schedule.panel
+        self.right = Panels(frame, loop, schedule)
+        self.block = frame.fn.stack(self.kind, BLOCK_ROWS * self.panel)
         is_narrow = not may_exceed(loop.shape[-1], self.panel // 2)  # or the sums would not fit in registers
         self.pattern = pattern_of(self.depth.folds[0]) if self.depth.folds and is_narrow else ()
         self.granule = len(self.pattern) or TILE_ROWS
-        self.streams = frame.target.prefetches_operands and cursor is None
-        self.leaps = may_exceed(self.depth.left_stride, _NEAR_STEPS) and not self.streams
-        if self.depth.needs_tables:
-            self.row_table = frame.fn.stack("i64", _BLOCK_ROWS)
+        self.is_strided = may_exceed(self.depth.left_stride, costs.NEAR_STRIDE) and schedule.prefetches != "operands"
+        if self.right.has_tables:
+            self.row_table = frame.fn.stack("i64", BLOCK_ROWS)
 
     def emit_panel(self, frame: Frame, start: Int, columns: Int, top: Int, bottom: Int) -> None:
-        fn, depth, height = self.fn, frame.size(self.depth.length), _BLOCK_ROWS - _BLOCK_ROWS % self.granule
-        for slab in self.right.slabs(frame, start, columns):
+        fn, depth, height = self.fn, frame.size(self.depth.length), BLOCK_ROWS - BLOCK_ROWS % self.granule
+        for k_block in self.right.k_blocks(frame, start, columns):
             with fn.loop(bottom, top, height) as first:
                 rows = fn.minimum(bottom - first, height)
-                here, block = frame.moved(-2, first), self._block(depth, first)
+                here = frame.moved(-1, start).moved(-2, first)
                 if self.depth.folds:
                     tabulate(frame, self.depth.folds[0], first, rows, self.row_table)
-                elif self.depth.needs_tables:
-                    tabulate(frame, Folded((_BLOCK_ROWS,), self.left.strides[:1]), 0, rows, self.row_table)
-                for tiles in self._fillings(frame, slab):
-                    self._fill_block(here, slab, block, rows, first - top, tiles)
-                with fn.when(fn.reg(slab.above + slab.length).eq(depth)) if self.right.slab else nullcontext():
-                    emit_epilogue(here, self.loop, block, self.panel, rows, columns)
-
-    def _block(self, depth: Int, first: Int) -> Reg:
-        """Where the sums of some rows are. They outlast a slab only if another follows."""
-        if not (self.right.workspace and self.right.slab):
-            return self.block
-        assert isinstance(self.right.packed, int)
-        lasting = self.right.workspace.at((self.right.packed + first) * self.panel, self.kind)
-        return (self.fn.reg(depth) > self.right.slab).select(lasting, self.block)
-
-    def _fillings(self, frame: Frame, slab: Slab) -> Iterator[Sequence[AnyTile]]:
-        """The tiles that can fill a block, tallest first."""
-        columns = slab.columns
-        if columns == self.right.thin:
-            fitting = [rows for rows in _THIN_HEIGHTS if rows * (self.right.thin + 1) < frame.target.registers]
-            yield [ThinTile(self.dtype, rows, self.right.thin) for rows in fitting]
-            return
-        for tabled in self._walks(slab):
-            for vectors, ragged in self._tile_widths(columns):
-                tile = Tile(self.dtype, self.granule, vectors, ragged, tabled, self.pattern, streams=self.streams)
-                if self.pattern:
-                    yield [tile]
+                elif self.right.has_tables:
+                    tabulate(frame, Folded((BLOCK_ROWS,), self.left.strides[:1]), 0, rows, self.row_table)
+                block, is_pending = self._block(here, first, columns)
+                for tiles in self._tiles(frame, k_block):
+                    for tile_rows, row in row_ranges(fn, rows, list(tiles)):
+                        sums = _Block(block.start.at(row * block.pitch, self.kind), block.pitch)
+                        self._call(tiles[tile_rows], here, k_block, row, sums, first - top + row)
+                if is_pending is False:
                     continue
-                taller = _TALLER.get((vectors, tabled)) if vectors * self.lanes < self.panel else None
-                heights = (taller, *_TILE_HEIGHTS) if taller else _TILE_HEIGHTS
-                leaps = self.leaps and not tabled
-                yield [replace(tile, rows=n, leaps=leaps and n >= TILE_ROWS) for n in heights]
+                if self.schedule.k_block:
+                    is_pending = fn.reg(k_block.start + k_block.length).eq(depth) & is_pending
+                with fn.when(is_pending) if isinstance(is_pending, Reg) else nullcontext():
+                    emit_epilogue(here, self.loop, self._sums(here, first), self.panel, rows, columns)
 
-    def _walks(self, slab: Slab) -> Iterator[bool]:
+    def _block(self, frame: Frame, first: Int, columns: Int) -> tuple[_Block, Reg | bool]:
+        """Where some rows' sums go, and whether the epilogue must move them. Tiles store only whole vectors."""
+        block, result = _Block(self._sums(frame, first), self.panel), self.loop.stores[0].access
+        if not self.schedule.stores_directly:
+            return block, True
+        direct = _Block(frame.origins[result], frame.size(result.strides[-2]))
+        if isinstance(columns, int):
+            return (block, True) if columns % self.lanes else (direct, False)
+        is_ragged = (columns & self.lanes - 1).ne(0)
+        return _Block(*(is_ragged.select(a, b) for a, b in zip(block, direct, strict=True))), is_ragged
+
+    def _sums(self, frame: Frame, first: Int) -> Reg:
+        """The sums outlast a K block only if another follows."""
+        if not self.schedule.k_block:
+            return self.block
+        lasting = frame.scratch["sums"].at(first * self.panel, self.kind)
+        return (self.fn.reg(frame.size(self.depth.length)) > self.schedule.k_block).select(lasting, self.block)
+
+    def _tiles(self, frame: Frame, k_block: KBlock) -> Iterator[dict[int, Tile | DotTile]]:
+        """The tiles that can fill a block, by their height, tallest first. There may be a branch for each set."""
+        if k_block.is_transposed:
+            count = self.schedule.dot_columns
+            fitting = [rows for rows in _DOT_TILE_HEIGHTS if rows * (count + 1) < frame.target.registers]
+            yield {rows: DotTile(self.dtype, rows, count) for rows in fitting}
+            return
+        for tabled in self._addressings(k_block):
+            for vectors, ragged in self._tile_widths(k_block.columns):
+                tile = Tile(self.dtype, self.granule, vectors, ragged, tabled, self.pattern)
+                if self.schedule.prefetches:
+                    tile = replace(tile, prefetches="panel" if self.schedule.prefetches == "operands" else "bytes")
+                heights = [self.granule] if self.pattern else costs.tile_heights(frame.target, vectors, tabled)
+                strided = self.is_strided and not tabled
+                yield {n: replace(tile, rows=n, strided=strided and n >= TILE_ROWS) for n in heights}
+
+    def _addressings(self, k_block: KBlock) -> Iterator[bool]:
         """Whether tiles reach the left operand through tables."""
-        if self.depth.gradient != "right":
+        if self.schedule.skips_zeros != "right":
             yield bool(self.depth.folds)
             return
         for tabled in (False, True):
-            with self.fn.when(self.fn.reg(slab.kept).ne(slab.length).eq(tabled)):
+            with self.fn.when(self.fn.reg(k_block.kept).ne(k_block.length).eq(tabled)):
                 yield tabled
 
     def _tile_widths(self, columns: Int) -> Iterator[tuple[int, bool]]:
         if isinstance(columns, int):
             yield -(-columns // self.lanes), columns % self.lanes != 0
             return
-        needed = (columns + (self.lanes - 1)) / self.lanes
+        needed = self.fn.reg(ceil_div(columns, self.lanes))
         for vectors in range(1, self.panel // self.lanes + 1):
             with self.fn.when(needed.eq(vectors)):
                 yield vectors, True
 
-    def _fill_block(
-        self, frame: Frame, slab: Slab, block: Reg, rows: Int, before: Int, tiles: Sequence[AnyTile]
-    ) -> None:
-        done: Int = 0
-        for tile in tiles:
-            end = rows - (rows - done) % tile.rows
-            if isinstance(end, int) and end == done:
-                continue
-            self.tiles.add(tile)
-            with self.fn.loop(end, done, tile.rows) as row:
-                self._call(tile, frame, slab, row, block.at(row * self.panel, self.kind), before + row)
-            done = end
-
-    def _call(self, tile: AnyTile, frame: Frame, slab: Slab, row: Int, sums: Reg, done: Int) -> None:
-        down, along, depth = frame.size(self.left.strides[-2]), frame.size(self.depth.left_stride), slab.kept
-        origin = frame.origins[self.left].at(slab.above * along, self.kind)
-        left = frame.advance(self.left, origin, -2, row)
-        if isinstance(tile, ThinTile):
-            self.fn.call(tile.name, "void", left, down, depth, sums, slab.right, slab.stride)
+    def _call(self, tile: Tile | DotTile, frame: Frame, k_block: KBlock, row: Int, sums: _Block, done: Int) -> None:
+        down, along, depth = frame.size(self.left.strides[-2]), frame.size(self.depth.left_stride), k_block.kept
+        origin = frame.origins[self.left].at(k_block.start * along, self.kind)
+        left, right = frame.advance(self.left, origin, -2, row), (k_block.right, k_block.stride)
+        if isinstance(tile, DotTile):
+            frame.call(tile, left, down, *right, depth, *sums, k_block.start)
             return
-        if tile.rows >= TILE_ROWS:
+        if tile.rows >= TILE_ROWS and self.schedule.prefetches:
             prefetch_epilogue(frame.moved(-2, row), self.loop, tile.rows, tile.vectors * self.lanes)
         if tile.tabled:
             left, down, along = origin, self.row_table.at(row, "i64"), self.right.depth_table
-        if self.depth.gradient == "left":
+        if self.schedule.skips_zeros == "left":
             depth = self.right.skipper.needed_depth(Lines(left, tile.rows, down, depth))
-        ahead: tuple[Reg, Int] = slab.right, 0
-        if self.streams:
-            ahead = next_slab(frame, self.loop, self.right, slab, done)
-        elif self.cursor and tile.is_busy:
-            ahead = take(self.cursor, depth)
-        operands = left, down, depth, sums, slab.right, slab.stride
-        self.fn.call(tile.name, "void", *operands, along, slab.columns, slab.above, *ahead)
+        ahead: tuple[Reg, Int] = k_block.right, 0
+        if tile.prefetches == "panel":
+            ahead = next_k_block(frame, self.loop, self.schedule, k_block, done)
+        elif tile.prefetches and tile.is_busy:
+            ahead = take(frame.scratch["cursor"], depth)
+        frame.call(tile, left, down, along, *right, depth, k_block.columns, *sums, k_block.start, *ahead, 0)

@@ -3,90 +3,106 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
+from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int
-from sot_kernels.codegen.gemm import AnyTile, emit_product
-from sot_kernels.codegen.jit import Code, link
+from sot_kernels.codegen.few_rows import emit_dots, emit_streamed
+from sot_kernels.codegen.gemm import emit_gemm
 from sot_kernels.codegen.nest import Frame, computed
 from sot_kernels.codegen.stencil import emit_stencil
-from sot_kernels.codegen.team import Share
+from sot_kernels.codegen.threads import Share
+from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
-from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import Dim, Size, dim, dims_in, map_dims
+from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dims
 from sot_kernels.loops.steps import Access, Buffer, Loop
-from sot_kernels.schedule.convolutions import is_stencil
+from sot_kernels.schedule.lookahead import looks_ahead
+from sot_kernels.schedule.plan import Dots, Gemm, Product, Stencil, Streamed
 from sot_kernels.target import Target
 
-_ANY_BUFFER = {dtype: Buffer("temporary", dtype, 0) for dtype in DTYPES}
-_KERNELS_KEPT = 1024
+_POINTER_REGISTERS = 12  # a loop with more accesses reaches neighbouring ones from one pointer
+
+_PRODUCTS: dict[type, Callable[[Frame, Product, Any], None]] = {
+    Gemm: emit_gemm,
+    Streamed: emit_streamed,
+    Dots: emit_dots,
+    Stencil: emit_stencil,
+}
 
 
 @dataclass(frozen=True)
 class Call:
-    """`kernel(*places, *sizes)`, where each place is passed as its address, or as its offset if it has no buffer.
+    """`kernel(*places, *sizes)`, where each place is passed as its address. A product's scratch is among them.
 
-    After the places comes the cursor, if it looks ahead. A shared kernel also takes the number of the thread, and
+    After the places comes the cursor, if it looks ahead. A parallel kernel also takes the number of the thread, and
     how many there are.
     """
 
     kernel: Loop
     places: list[Access]
-    sizes: list[Dim]
+    sizes: list[Size]
 
 
 def as_call(loop: Loop) -> Call:
-    places = {access: position for position, access in enumerate(dict.fromkeys(loop.accesses))}
-    sizes: dict[Dim, Dim] = {}
+    places: dict[Hashable, tuple[Buffer, Access]] = {}
+    sizes: dict[Hashable, tuple[Dim, Size]] = {}
+    is_crowded = len(set(loop.accesses)) > _POINTER_REGISTERS
 
-    def argument(size: Size) -> Size:
-        return sizes.setdefault(size, dim(f"n{len(sizes)}")) if isinstance(size, Dim) else size
+    def argument(size: Size, key: Hashable = None) -> Size:
+        if isinstance(size, int) and key is None:
+            return size
+        return sizes.setdefault(key or size, (dim(f"n{len(sizes)}"), size))[0]
 
     def anonymous(access: Access) -> Access:
-        # The offset has gone into the address, so that field is free to say which argument this is.
-        return Access(
-            access.buffer and _ANY_BUFFER[access.buffer.dtype], places[access], tuple(map(argument, access.strides))
-        )
+        strides = tuple(map(argument, access.strides))
+        if access.buffer is None:  # even a constant offset is an argument, so that the turns of a loop share a kernel
+            return Access(None, argument(access.offset, access), strides)
+        key = access._replace(offset=access.offset - constant_term(access.offset)) if is_crowded else access
+        parameter, first = places.setdefault(key, (_parameter(access.buffer.dtype, len(places)), access))
+        return Access(parameter, access.offset - first.offset, strides)
 
     kernel = loop.map_accesses(anonymous)
-    body = tuple(i._replace(attr=map_dims(argument, i.attr)) if i.op == "dot" else i for i in kernel.body)
     stores = tuple(store._replace(overwrites=False) for store in kernel.stores)
-    workspace = loop.workspace and _ANY_BUFFER[loop.workspace.dtype]
-    kernel = replace(kernel, shape=tuple(map(argument, loop.shape)), body=body, stores=stores, workspace=workspace)
-    return Call(kernel, [*places, *([Access(loop.workspace, 0, ())] if loop.workspace else [])], list(sizes))
+    kernel = replace(kernel, shape=tuple(map(argument, loop.shape)), stores=stores)
+    scratch: list[Access] = []
+    if isinstance(kernel, Product):
+        scratch = [Access(buffer, 0, ()) for _, buffer in kernel.scratch]
+        names = tuple((name, _parameter(x.dtype, -1)) for name, x in kernel.scratch)
+        dot = kernel.product._replace(attr=map_dims(argument, kernel.product.attr))
+        kernel = replace(kernel.with_dot(dot), scratch=names)
+    return Call(kernel, [*(access for _, access in places.values()), *scratch], [size for _, size in sizes.values()])
 
 
 def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[AnyTile]]:
-    places = list(dict.fromkeys(kernel.accesses))
-    names = [dim(f"n{i}") for i in range(len(dims_in((kernel.shape, *places, kernel.dot))))]
-    kinds = ["ptr" if access.buffer else "i64" for access in places]
-    kinds += ["ptr"] * ((kernel.workspace is not None) + kernel.looks_ahead)
-    fn = Function("void", kinds + ["i64"] * (len(names) + 2 * kernel.is_shared))
-    sizes = dict(zip(names, fn.parameters[len(kinds) :], strict=False))
+    """The function, and the register tiles that it calls."""
+    places = len({access.buffer for access in kernel.accesses if access.buffer})
+    scratch = [name for name, _ in kernel.scratch] if isinstance(kernel, Product) else []
+    scratch += ["cursor"] * looks_ahead(kernel)
+    names = [f"n{i}" for i in range(len(dims_in((kernel.shape, *kernel.accesses, kernel.dot))))]
+    pointers = places + len(scratch)
+    fn = Function("void", ["ptr"] * pointers + ["i64"] * (len(names) + 2 * kernel.is_parallel))
+    sizes = dict(zip(names, fn.parameters[pointers:], strict=False))
 
     def size(size: Size) -> Int:
-        if not isinstance(size, Dim):
-            return size
-        return sizes[size] if size in sizes else computed(size, {str(name): reg for name, reg in sizes.items()})
+        return sizes[str(size)] if str(size) in sizes else computed(size, sizes)
 
-    share = Share(*fn.parameters[len(kinds) + len(names) :])
-    frame = Frame(fn, target, size, dict(zip(places, fn.parameters, strict=False)), share)
-    if is_stencil(kernel.patches):
-        emit_stencil(frame, kernel, fn.parameters[len(places)])
-        return fn, set()
-    if kernel.dot:
-        workspace = fn.parameters[len(places)] if kernel.workspace else None
-        return fn, emit_product(frame, kernel, workspace, fn.parameters[len(kinds) - 1] if kernel.looks_ahead else None)
-    emit_loop_or_transposition(frame, kernel)
-    return fn, set()
-
-
-@functools.lru_cache(_KERNELS_KEPT)
-def load_kernel(kernel: Loop, target: Target) -> Code:
-    fn, tiles = emit_kernel(kernel, target)
-    return link(fn, target, {tile.name: _load_tile(tile, target) for tile in tiles})
+    origins = {
+        x: fn.parameters[x.buffer.position].at(size(x.offset), IN_MEMORY[x.buffer.dtype])
+        if x.buffer
+        else sizes[str(x.offset)]
+        for x in kernel.accesses
+    }
+    share = Share(*fn.parameters[pointers + len(names) :])
+    frame = Frame(fn, target, size, origins, share, dict(zip(scratch, fn.parameters[places:], strict=False)), set())
+    if isinstance(kernel, Product):
+        _PRODUCTS[type(kernel.schedule)](frame, kernel, kernel.schedule)
+    else:
+        emit_loop_or_transposition(frame, kernel)
+    return fn, frame.tiles
 
 
 @functools.cache
-def _load_tile(tile: AnyTile, target: Target) -> Code:
-    return link(tile.emit(target), target)
+def _parameter(dtype: str, position: int) -> Buffer:
+    return Buffer("param", dtype, 0, position)

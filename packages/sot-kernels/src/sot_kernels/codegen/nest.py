@@ -13,14 +13,17 @@ import numpy as np
 from sot_kernels.codegen.arithmetic import IN_MEMORY, IN_REGISTERS, compute, identity_of
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.lanes import fewest_lanes, lane_mask, store_first
-from sot_kernels.codegen.team import Share
+from sot_kernels.codegen.threads import Share
+from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Shape, Size
 from sot_kernels.loops.steps import Access, Instr, Loop, Store
-from sot_kernels.schedule.axes import WIDEST_SHUFFLE, scattered_accesses, vector_axis
+from sot_kernels.schedule.axes import rows_summed_together, scattered_accesses, vector_axis
+from sot_kernels.schedule.costs import WIDEST_SHUFFLE
 from sot_kernels.target import Target
 
 _INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
+_MANY_VALUES = 32  # loads and stores: a body with more fills the registers by itself
 _LONG_BODY = 200  # a body this costly has enough parallel work of its own, and is slow to compile
 
 
@@ -33,6 +36,15 @@ class Frame:
     size: Callable[[Size], Int]
     origins: Mapping[Access, Reg]  # each access at the point zero: a pointer, or else the number itself
     share: Share  # of a product. Any other loop is given only its own rows.
+    scratch: Mapping[str, Reg]
+    tiles: set[AnyTile]  # those that have been called
+
+    def call(self, tile: AnyTile, *arguments: Int) -> None:
+        self.tiles.add(tile)
+        self.fn.call(tile.name, "void", *arguments)
+
+    def knowing(self, sizes: Mapping[Size, Int]) -> Frame:
+        return replace(self, size=lambda size: sizes[size] if size in sizes else self.size(size))
 
     def advance(self, access: Access, start: Reg, axis: int, steps: Int) -> Reg:
         if access.strides[axis] == 0:
@@ -82,6 +94,8 @@ class _Nest:
         self.kept = len(loop.shape) - len(loop.reduced)
         self.reductions = [store for store in loop.stores if store.combine]
         self.totals: dict[Store, list[Variable]] = {}
+        self.summed_rows = rows_summed_together(loop)
+        self.first_row: Int = 0
         # Each instruction is computed just inside the last axis on which it depends.
         self.depths: list[int] = []
         for instr in loop.body:
@@ -93,7 +107,8 @@ class _Nest:
         self.lanes = fewest_lanes(frame.target.vector_bytes // (8 if is_double else 4), length, least=2)
         by_lane = scattered_accesses(loop, self.axis) or any(map(_divides_integers, loop.body))
         by_lane = by_lane or (loop.is_scatter and loop.stores[0].access.strides[self.axis] != 1)
-        self.interleave = 1 if by_lane else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
+        is_wide = len(loop.accesses) > _MANY_VALUES
+        self.interleave = 1 if by_lane or is_wide else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
         if isinstance(length, int):
             self.interleave = max(1, min(self.interleave, length // self.lanes))
 
@@ -106,16 +121,29 @@ class _Nest:
             self._finish_point(frame, strip, values)
             return
         if axis == self.kept:
-            self._start_totals(strip)
+            self._start_totals(frame, strip)
         length = frame.size(self.loop.shape[axis])
         if axis == self.axis:
-            for start, inner in self._strips(length):
-                self.descend(frame.moved(axis, start), axis + 1, inner, values)
+            with self._row_blocks(frame):
+                for start, inner in self._strips(length):
+                    self.descend(frame.moved(axis, start), axis + 1, inner, values)
         else:
-            with self.fn.loop(length) as index:
+            first = self.first_row if axis == self.kept else 0
+            if axis == self.kept and self.summed_rows:
+                length = self.fn.minimum(length, first + self.summed_rows)
+            with self.fn.loop(length, first) as index:
                 self.descend(frame.moved(axis, index), axis + 1, strip, values)
         if axis == self.kept and not self.loop.is_scan:
             self._store_totals(frame, strip)
+
+    @contextmanager
+    def _row_blocks(self, frame: Frame) -> Iterator[None]:
+        """A tall sum of columns takes a few rows at a time. Between them, the totals wait in the result."""
+        if not self.summed_rows:
+            yield
+            return
+        with self.fn.loop(frame.size(self.loop.shape[-1]), step=self.summed_rows) as self.first_row:
+            yield
 
     def _strips(self, length: Int) -> Iterator[tuple[Int, _Strip]]:
         """Full strips, and then single vectors, masked so that nothing past the end is touched."""
@@ -142,6 +170,8 @@ class _Nest:
         if instr.op == "load":
             loaded = self._load(frame, instr.accesses[0], strip, IN_MEMORY[instr.dtype], *operands)
             return loaded.ne(0) if instr.dtype == "bool" else loaded
+        if instr.op == "fma":
+            return operands[0].intrinsic("fmuladd", *operands[1:])
         return compute(self.target, instr.op, self.loop.body[instr.args[0]].dtype, instr.dtype, operands)
 
     def _lane_offsets(self, frame: Frame, access: Access, strip: _Strip | None) -> Int:
@@ -237,11 +267,17 @@ class _Nest:
         if self.loop.is_scan:
             self._store_totals(frame, strip)
 
-    def _start_totals(self, strip: _Strip | None) -> None:
+    def _start_totals(self, frame: Frame, strip: _Strip | None) -> None:
         for store in self.reductions:
             dtype = self.loop.body[store.value].dtype
             start = self.fn.reg(identity_of(str(store.combine), dtype), IN_REGISTERS[dtype]).splat(self.lanes)
             self.totals[store] = [Variable(start) for _ in range(strip.vectors if strip else self.interleave)]
+            if isinstance(self.first_row, Reg):
+                with self.fn.when(self.first_row > 0):
+                    load = Instr("load", dtype, (), (store.access,))
+                    earlier = self._instruction(frame, load, strip, {}).splat(self.lanes).parts()
+                    for total, part in zip(self.totals[store], earlier, strict=True):
+                        total.set(part)
 
     def _store_totals(self, frame: Frame, strip: _Strip | None) -> None:
         for store in self.reductions:

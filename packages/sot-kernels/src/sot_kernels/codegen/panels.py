@@ -1,4 +1,4 @@
-"""The right operand of a product, made ready for tiles: a panel of columns, and a slab of its depth, at a time."""
+"""The right operand of a product, made ready for tiles: a panel of columns, and a K block of its depth, at a time."""
 
 from __future__ import annotations
 
@@ -12,37 +12,37 @@ from sot_kernels.codegen.epilogue import block_access, emit_block
 from sot_kernels.codegen.folding import tabulate
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
-from sot_kernels.codegen.tiles import widths
 from sot_kernels.codegen.zeros import Lines, Skipper
-from sot_kernels.loops.steps import Access, Depth, Instr, Loop, Store
-from sot_kernels.schedule.axes import DEEPEST_SLAB, packed_lines, slab_depth, thin_remainder
+from sot_kernels.ir.sizes import estimate
+from sot_kernels.loops.steps import Access, Depth, copy_loop
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.plan import Gemm, Product
 
 
-class Slab(NamedTuple):
-    """Some rows of a panel: where they start and how many they are, where they lie, and where tiles read them."""
+class KBlock(NamedTuple):
+    """Some rows of a panel."""
 
-    above: Int
+    start: Int
     length: Int
-    source: Reg
-    right: Reg
-    stride: Int
-    kept: Int  # the rows that tiles read
     columns: Int
+    source: Reg  # where they lie in the operand
+    right: Reg  # where tiles read them
+    stride: Int
+    kept: Int  # the rows that tiles read, if some are skipped
+    is_transposed: bool = False  # for dot tiles: each column is dense
 
 
 class Panels:
-    def __init__(self, frame: Frame, loop: Loop, workspace: Reg | None) -> None:
-        assert loop.dot is not None
-        self.fn, self.workspace, self.right = frame.fn, workspace, loop.dot.accesses[1]
-        self.dtype, self.kind = loop.dot.dtype, IN_MEMORY[loop.dot.dtype]
-        self.depth: Depth = loop.dot.attr
-        self.lanes, self.panel = widths(frame.target, self.dtype)
-        self.packed, self.slab = packed_lines(loop), slab_depth(loop)
-        self.thin = thin_remainder(loop, self.lanes) if self.packed != 0 and not self.slab else 0
-        if self.depth.needs_tables:
-            self.depth_table = frame.fn.stack("i64", DEEPEST_SLAB)  # the left operand's offset for each row of a slab
-        if self.depth.gradient:
-            self.skipper = self._skipper(frame, loop.dot.accesses[0], *map(frame.size, loop.shape))
+    def __init__(self, frame: Frame, loop: Product, schedule: Gemm) -> None:
+        self.fn, self.schedule, self.right = frame.fn, schedule, loop.product.accesses[1]
+        self.dtype, self.kind = loop.product.dtype, IN_MEMORY[loop.product.dtype]
+        self.depth: Depth = loop.product.attr
+        self.lanes = costs.lanes(frame.target, self.dtype)
+        self.has_tables = bool(self.depth.folds) or schedule.skips_zeros == "right"
+        if self.has_tables:  # of the left operand's offset for each row of a K block
+            self.depth_table = frame.fn.stack("i64", schedule.k_block or estimate(self.depth.length))
+        if schedule.skips_zeros:
+            self.skipper = self._skipper(frame, loop.product.accesses[0], *map(frame.size, loop.shape))
 
     def _skipper(self, frame: Frame, left: Access, rows: Int, columns: Int) -> Skipper:
         depth = frame.size(self.depth.length)
@@ -50,59 +50,63 @@ class Panels:
             lines = Lines(frame.origins[left], rows, frame.size(left.strides[0]), depth)
         else:
             lines = Lines(frame.origins[left], depth, frame.size(self.depth.left_stride), rows)
-        if self.depth.gradient == "left":
+        if self.schedule.skips_zeros == "left":
             return Skipper(lines, self.kind, self.lanes)
         right = Lines(frame.origins[self.right], depth, frame.size(self.depth.right_stride), columns)
         skipper = Skipper(right, self.kind, self.lanes)
         skipper.allow(lines)
         return skipper
 
-    def spans(self, width: Int) -> Iterator[tuple[Int, Int]]:
-        """The start and width of each. Where the whole width is known, so is every part."""
+    def spans(self, width: Int, first: Int, stop: Int) -> Iterator[tuple[Int, Int]]:
+        """The start and width of each panel in a range of columns. If the whole width is known, so is each panel's."""
+        fn, panel, dots = self.fn, self.schedule.panel, self.schedule.dot_columns
         if isinstance(width, Reg):
-            with self.fn.loop(width, step=self.panel) as start:
-                yield start, self.fn.minimum(width - start, self.panel)
+            with fn.loop(stop, first, panel) as start:
+                yield start, fn.minimum(width - start, panel)
             return
-        rest = width % self.panel
+        rest = width % panel
         if width > rest:
-            with self.fn.loop(width - rest, step=self.panel) as start:
-                yield start, self.panel
-        if rest > self.thin:
-            yield width - rest, rest - self.thin
-        if self.thin:
-            yield width - self.thin, self.thin
+            with fn.loop(fn.minimum(stop, width - rest), first, panel) as start:
+                yield start, panel
+        if rest:
+            with fn.loop(stop, fn.maximum(first, width - rest), panel):
+                if rest > dots:
+                    yield width - rest, rest - dots
+                if dots:
+                    yield width - dots, dots
 
-    def slabs(self, frame: Frame, start: Int, columns: Int) -> Iterator[Slab]:
-        depth = frame.size(self.depth.length)
-        if not self.slab:
+    def k_blocks(self, frame: Frame, start: Int, columns: Int) -> Iterator[KBlock]:
+        depth, step = frame.size(self.depth.length), self.schedule.k_block
+        if not step:
             yield self._prepared(frame, start, columns, 0, depth)
             return
-        with self.fn.loop(depth, step=self.slab) as above:
-            yield self._prepared(frame, start, columns, above, self.fn.minimum(depth - above, self.slab))
+        with self.fn.loop(depth, step=step) as first:
+            yield self._prepared(frame, start, columns, first, self.fn.minimum(depth - first, step))
 
-    def _prepared(self, frame: Frame, start: Int, columns: Int, above: Int, length: Int) -> Slab:
-        stride = frame.size(self.depth.right_stride)
-        right = source = frame.origins[self.right].at(self._channels(frame, above) * stride, self.kind)
-        kept = length
-        if self.workspace and self.packed != 0:
-            right, stride = self.workspace, self.panel
-            if isinstance(columns, int):
-                stride = -(-columns // self.lanes) * self.lanes
-            kept = self._pack(frame, source, start, length, columns, right, stride)
-        if self.depth.gradient == "left":
-            self.skipper.allow(Lines(right, length, stride, columns))
-        if columns == self.thin:
-            right, stride = self._turned(frame, right)
+    def _prepared(self, frame: Frame, start: Int, columns: Int, first: Int, length: Int) -> KBlock:
+        stride, origin = frame.size(self.depth.right_stride), frame.origins[self.right]
+        origin = frame.advance(
+            self.right, origin, -1, start * frame.size(self.depth.length) if self.depth.is_packed else start
+        )
+        source = origin.at(self._channels(frame, first) * stride, self.kind)
+        k_block = KBlock(first, length, columns, source, source, stride, length)
+        if self.schedule.packs:
+            pitch = columns + -columns % self.lanes if isinstance(columns, int) else self.schedule.panel
+            packed = frame.scratch["packed"]
+            kept = self._pack(frame, source, start, length, columns, packed, pitch)
+            k_block = k_block._replace(right=packed, stride=pitch, kept=kept)
+        if self.schedule.skips_zeros == "left":
+            self.skipper.allow(Lines(k_block.right, length, k_block.stride, columns))
         if self.depth.folds:
-            tabulate(frame, self.depth.folds[1], above, length, self.depth_table)
-        return Slab(above, length, source, right, stride, kept, columns)
+            tabulate(frame, self.depth.folds[1], first, length, self.depth_table)
+        return self._transposed(frame, k_block) if columns == self.schedule.dot_columns else k_block
 
     def _channels(self, frame: Frame, lines: Int) -> Int:
         return lines // frame.size(self.depth.patches.taps) if self.depth.patches else lines
 
     def _pack(self, frame: Frame, origin: Reg, start: Int, lines: Int, columns: Int, panel: Reg, pitch: int) -> Int:
         """Returns how many lines the panel has."""
-        if self.depth.gradient == "right":
+        if self.schedule.skips_zeros == "right":
             given = Lines(origin, lines, frame.size(self.depth.right_stride), columns)
             step = frame.size(self.depth.left_stride)
             return self.skipper.pack_needed(given, panel, pitch, self.depth_table, step)
@@ -114,16 +118,14 @@ class Panels:
             self._copy(frame, {source: origin, block_access(self.dtype, pitch): panel}, lines, columns)
         return lines
 
-    def _turned(self, frame: Frame, panel: Reg) -> tuple[Reg, Int]:
-        """Copy each column of a thin panel, which is one vector wide, into a row after it."""
-        depth = self.depth.length
-        pitch = -(-depth // self.lanes) * self.lanes if isinstance(depth, int) else depth
-        source, rows = block_access(self.dtype, 1), panel.at(frame.size(depth) * self.lanes, self.kind)
-        origins = {source._replace(strides=(1, self.lanes)): panel, block_access(self.dtype, pitch): rows}
-        self._copy(frame, origins, self.thin, frame.size(depth))
-        return rows, frame.size(pitch)
+    def _transposed(self, frame: Frame, k_block: KBlock) -> KBlock:
+        """Copy each column of a packed panel, which is one vector wide, into a row."""
+        lines, rows = self.schedule.k_block or self.depth.length, frame.scratch["transposed"]
+        pitch = lines + -lines % self.lanes if isinstance(lines, int) else lines
+        source = block_access(self.dtype, 1)._replace(strides=(1, self.lanes))
+        origins = {source: k_block.right, block_access(self.dtype, pitch): rows}
+        self._copy(frame, origins, k_block.columns, k_block.length)
+        return k_block._replace(right=rows, stride=frame.size(pitch), is_transposed=True)
 
     def _copy(self, frame: Frame, origins: dict[Access, Reg], rows: Int, columns: Int) -> None:
-        source, target = origins
-        copy = Loop((), (Instr("load", self.dtype, (), (source,)),), (Store(target, 0),))
-        emit_block(replace(frame, origins=origins), copy, rows, columns)
+        emit_block(replace(frame, origins=origins), copy_loop((), *origins), rows, columns)

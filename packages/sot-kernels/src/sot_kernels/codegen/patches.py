@@ -12,7 +12,7 @@ from sot_kernels.codegen.nest import Frame
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import dense_strides, inner_product
 from sot_kernels.loops.steps import Depth
-from sot_kernels.schedule.axes import WIDEST_SHUFFLE
+from sot_kernels.schedule.costs import WIDEST_SHUFFLE
 
 _ROWS_AHEAD = 2
 

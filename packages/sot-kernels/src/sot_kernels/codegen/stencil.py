@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from sot_kernels.codegen.emitter import Int, Reg, Variable
+from sot_kernels.codegen.emitter import Int, Variable
 from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.lanes import fewest_lanes
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.sizes import Size
-from sot_kernels.loops.steps import Loop
-from sot_kernels.schedule.convolutions import STENCIL_ROWS, stencil_block
+from sot_kernels.schedule.convolutions import stencil_pitch
+from sot_kernels.schedule.costs import STENCIL_ROWS
+from sot_kernels.schedule.plan import Product, Stencil
 
 
-def emit_stencil(frame: Frame, loop: Loop, workspace: Reg) -> None:
-    _Stencil(frame, loop, workspace).emit(frame)
+def emit_stencil(frame: Frame, loop: Product, schedule: Stencil) -> None:
+    _Stencil(frame, loop, schedule).emit(frame)
 
 
 class _Stencil:
-    def __init__(self, frame: Frame, loop: Loop, workspace: Reg) -> None:
-        assert loop.dot is not None
-        self.fn, self.loop, self.workspace, self.dot = frame.fn, loop, workspace, loop.dot
-        self.image = Image(frame, loop.dot.dtype, loop.dot.attr)
+    def __init__(self, frame: Frame, loop: Product, schedule: Stencil) -> None:
+        self.fn, self.loop, self.sums, self.dot = frame.fn, loop, frame.scratch["sums"], loop.product
+        self.image = Image(frame, loop.product.dtype, loop.product.attr)
         self.down, self.across = (Slide(1, 1), *self.image.patches.slides)[-2:]
-        self.planes, self.pitch = stencil_block(self.image.patches)
+        self.planes, self.pitch = schedule.planes, stencil_pitch(self.image.patches)
         self.height, self.lanes = _even_height(self.down.length), fewest_lanes(self.image.lanes, self.across.length)
 
     def emit(self, frame: Frame) -> None:
@@ -36,7 +36,7 @@ class _Stencil:
             # From the right, so that what a vector spills into the next row is overwritten afterwards.
             with fn.loop(frame.size(self.down.length), step=self.height) as top, fn.loop(strips) as strip:
                 self._emit_tiles(block, planes, top, (strips - 1 - strip) * self.lanes)
-            emit_epilogue(block, loop, self.workspace, self.pitch, planes, frame.size(loop.shape[-1]))
+            emit_epilogue(block, loop, self.sums, self.pitch, planes, frame.size(loop.shape[-1]))
 
     def _emit_tiles(self, frame: Frame, planes: Int, top: Int, left: Int) -> None:
         """The same few rows of one vector of windows, in each plane."""
@@ -63,7 +63,7 @@ class _Stencil:
                     for row, tap in readers[line]:
                         sums[row].set(factors[tap].intrinsic("fmuladd", pixels, sums[row].get()))
             width = frame.size(self.across.length)
-            target = self.workspace.at(plane * frame.size(self.pitch) + top * width + left, kind)
+            target = self.sums.at(plane * frame.size(self.pitch) + top * width + left, kind)
             for row, total in enumerate(sums):
                 target.at(row * width, kind).store(total.get())
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Literal, TypeAlias
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.lanes import lane_mask
-from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.costs import LINE_BYTES, TILE_ROWS
 from sot_kernels.target import Target
 
-TILE_ROWS = 6
-LINE_BYTES = 64
 PARTS_AHEAD = 4  # tiles that share the prefetching of the next panel
 
 _ROWS_AHEAD = 8  # of the left operand
@@ -24,37 +24,39 @@ _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` by `vectors` sums, which replace those in the block or are added to them.
+    """`rows` by `vectors` sums of outer products, which replace those in a block or are added to them.
 
-    Each step of a busy tile prefetches a plain run of bytes from `ahead`, unless it streams.
+    Each step of the depth may prefetch from the address `ahead`:
+    - "bytes": one line of a plain run;
+    - "panel": one line of the next panel, and one of the next tile's left operand;
+    - "rows": as many addresses, `gap` bytes apart, as a row of the tile has lines.
     """
 
     dtype: str
     rows: int
     vectors: int
-    ragged: bool  # the last vector of the right operand is masked
-    tabled: bool  # the left operand has a table of offsets in place of each stride
+    ragged: bool = False  # the last vector of the right operand is masked
+    tabled: bool = False  # the left operand has a table of offsets in place of each stride
     pattern: tuple[int, ...] = ()  # the offset of each row from the first, if that is the same in every tile
-    leaps: bool = False  # each step reads another line of the left operand, as when that is transposed
-    streams: bool = False  # it prefetches the rows of a slab from `ahead`, and the next tile's left operand
+    strided: bool = False  # each step reads another line of the left operand, as when that is transposed
+    prefetches: Literal["bytes", "panel", "rows"] | None = None
 
     @property
     def name(self) -> str:
-        kinds = "_ragged" * self.ragged + "_tabled" * self.tabled + "_patterned" * bool(self.pattern)
-        return (
-            f"tile_{self.dtype}_{self.rows}x{self.vectors}{kinds}{'_leaping' * self.leaps}{'_streaming' * self.streams}"
-        )
+        return _name("tile", *astuple(self)[:5], bool(self.pattern), self.strided, self.prefetches)
 
     @property
     def is_busy(self) -> bool:
         return self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1
 
+    def lines(self, target: Target) -> int:
+        return -(-self.vectors * target.vector_bytes // LINE_BYTES)
+
     def emit(self, target: Target) -> Function:
         walk = "ptr" if self.tabled else "i64"
-        fn = Function("void", ["ptr", walk, "i64", "ptr", "ptr", "i64", walk, "i64", "i64", "ptr", "i64"])
-        left, down, depth, block, right, right_stride, along, columns, adds, ahead, ahead_stride = fn.parameters
-        kind, (lanes, panel) = IN_MEMORY[self.dtype], widths(target, self.dtype)
-        lines = -(-panel * DTYPES[self.dtype].itemsize // LINE_BYTES)  # in a row of a panel
+        fn = Function("void", ["ptr", walk, walk, "ptr", "i64", "i64", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64"])
+        left, down, along, right, right_stride, depth, columns, block, pitch, adds, *ahead = fn.parameters
+        kind, lanes = IN_MEMORY[self.dtype], costs.lanes(target, self.dtype)
         masks: list[Reg | None] = [None] * self.vectors
         if self.ragged:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
@@ -68,20 +70,15 @@ class Tile:
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            if self.is_busy and not self.streams:
-                ahead.at(k * ahead_stride).prefetch(2)
-                if self.leaps:
-                    rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
-            elif self.is_busy and not self.tabled:
-                step = fn.reg(k)
-                next_line = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * ahead_stride, kind)
-                next_line.at((step & lines - 1) * LINE_BYTES if lines > 1 else 0).prefetch(2)
-                # A lower tile is the last. A narrower one is slow enough for the processor's own prefetcher.
-                if self.rows >= TILE_ROWS and lines > 1:
-                    left.at(((step & _ROWS_AHEAD - 1) + self.rows) * down + across - _LAG * along, kind).prefetch(2)
-        places = joined(
-            [block.at(row * panel + i * lanes, kind) for row in range(self.rows) for i in range(len(masks))]
-        )
+            self._prefetch_right(target, fn.reg(k), *ahead)
+            if self.is_busy and self.strided:
+                rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
+            # A lower tile is the last. A narrower one is slow enough for the processor's own prefetcher.
+            is_full = self.rows >= TILE_ROWS and target.vector_bytes * target.registers > 8 * LINE_BYTES
+            if self.is_busy and self.prefetches == "panel" and is_full and not self.tabled:
+                left.at(((k & _ROWS_AHEAD - 1) + self.rows) * down + across - _LAG * along, kind).prefetch(2)
+        starts = [block.at(row * pitch, kind) for row in range(self.rows)]
+        places = joined([start.at(i * lanes, kind) for start in starts for i in range(self.vectors)])
         results = joined([total.get() for totals in sums for total in totals])
         with fn.when(adds.ne(0)):
             places.store(results + places.load(kind, lanes))
@@ -89,10 +86,21 @@ class Tile:
         places.store(results)
         return fn
 
+    def _prefetch_right(self, target: Target, step: Reg, ahead: Reg, stride: Reg, gap: Reg) -> None:
+        if self.prefetches == "rows":
+            for line in range(self.lines(target)):
+                ahead.at(step * stride).at(line * gap).prefetch(2)
+        elif self.prefetches == "bytes" and self.is_busy:
+            ahead.at(step * stride).prefetch(2)
+        elif self.prefetches == "panel" and self.is_busy and not self.tabled:
+            lines = -(-target.vector_bytes * target.registers // (8 * LINE_BYTES))
+            row = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * stride, IN_MEMORY[self.dtype])
+            row.at((step & lines - 1) * LINE_BYTES if lines > 1 else 0).prefetch(2)
+
     def _column(self, rows: Sequence[Reg], across: Reg, kind: str) -> Iterator[Reg]:
         if not self.pattern:
             return (row.at(across, kind) for row in rows)
-        # An address with an index register would cost Intel's cores one more operation for each product.
+        # An address with an index register would cost some cores one more operation for each product.
         first = across.fn.op("ptr", 1, 'call ptr asm "", "=r,0"(ptr {})', rows[0].at(across, kind))
         return (first.at(offset, kind) for offset in self.pattern)
 
@@ -101,53 +109,131 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class ThinTile:
-    """For too few columns to fill a vector: the lanes run along the depth, in which both operands are dense."""
+class DotTile:
+    """`rows` by `columns` dot products: the lanes run along the depth, in which both operands are dense."""
 
     dtype: str
     rows: int
     columns: int
+    prefetches: Literal["left", "right"] | None = "left"  # the operand whose next tile is asked for
 
     @property
     def name(self) -> str:
-        return f"thin_tile_{self.dtype}_{self.rows}x{self.columns}"
+        return _name("dot_tile", *astuple(self))
 
     def emit(self, target: Target) -> Function:
-        fn = Function("void", ["ptr", "i64", "i64", "ptr", "ptr", "i64"])
-        left, row_stride, depth, block, right, column_stride = fn.parameters
-        kind, (lanes, panel) = IN_MEMORY[self.dtype], widths(target, self.dtype)
+        fn = Function("void", ["ptr", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64"])
+        left, row_stride, right, column_stride, depth, block, pitch, adds = fn.parameters
+        kind, lanes = IN_MEMORY[self.dtype], costs.lanes(target, self.dtype)
         rows = [left.at(row * row_stride, kind) for row in range(self.rows)]
         columns = [right.at(column * column_stride, kind) for column in range(self.columns)]
-        places = itertools.product(range(self.columns), range(self.rows))
-        sums = {place: Variable(fn.reg(0, kind).splat(lanes)) for place in places}
+        sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in columns] for _ in rows]
 
         def add_products(k: Int, mask: Reg | None) -> None:
             lefts = [row.at(k, kind).load(kind, lanes, mask) for row in rows]
             for j, column in enumerate(columns):
                 vector = column.at(k, kind).load(kind, lanes, mask)
-                for i, factor in enumerate(lefts):
-                    sums[j, i].set(factor.intrinsic("fmuladd", vector, sums[j, i].get()))
+                for factor, totals in zip(lefts, sums, strict=True):
+                    totals[j].set(factor.intrinsic("fmuladd", vector, totals[j].get()))
 
         whole = depth & -lanes
         with fn.loop(whole, step=lanes) as k:
             add_products(k, None)
-            for row in rows:
-                row.at(self.rows * row_stride + k, kind).prefetch(2)
+            if self.prefetches == "left":
+                for row in rows:
+                    row.at(self.rows * row_stride + k, kind).prefetch(2)
+            elif self.prefetches:  # in the order of memory, if the columns lie end to end
+                for j in range(self.columns):
+                    right.at(self.columns * (2 * column_stride + k) + j * lanes, kind).prefetch(2)
         with fn.when(whole < depth):
             add_products(whole, lane_mask(fn, lanes, depth - whole))
-        for (j, i), total in sums.items():
-            block.at(i * panel + j, kind).store(_across_lanes(total.get()))
+        results = []
+        for i, totals in enumerate(sums):
+            place = block.at(i * pitch, kind)
+            for part in _across_lanes([total.get() for total in totals]):
+                results.append((place, part))
+                place = place.at(part.lanes, kind)
+        with fn.when(adds.ne(0)):
+            for place, part in results:
+                place.store(part + place.load(kind, part.lanes))
+            fn.ret()
+        for place, part in results:
+            place.store(part)
         return fn
 
 
-def widths(target: Target, dtype: str) -> tuple[int, int]:
-    """The columns in a vector, and in a panel: as many vectors as leave registers for six rows of sums."""
-    lanes = target.vector_bytes // DTYPES[dtype].itemsize
-    return lanes, lanes * target.registers // 8
+@dataclass(frozen=True)
+class Gemv:
+    """One row, or very few, times a whole matrix. Here the factors stay in registers, and the sums in memory.
+
+    The depth is cut into a few parts that are read side by side, each in the order of memory.
+    """
+
+    dtype: str
+    rows: int
+
+    @property
+    def name(self) -> str:
+        return _name("gemv", *astuple(self))
+
+    def emit(self, target: Target) -> Function:
+        fn = Function("void", ["ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64"])
+        left, down, along, right, stride, depth, columns, block, pitch = fn.parameters
+        kind, lanes = IN_MEMORY[self.dtype], costs.lanes(target, self.dtype)
+        sums, whole = [block.at(row * pitch, kind) for row in range(self.rows)], columns & -lanes
+
+        def add_rows(steps: Sequence[Int], prefetches: bool) -> None:
+            lines = [right.at(k * stride, kind) for k in steps]
+            starts = [left.at(row * down, kind) for row in range(self.rows)]
+            factors = [[start.at(k * along, kind).load(kind).splat(lanes) for k in steps] for start in starts]
+            for first, stop, mask in ((0, whole, None), (whole, columns, lane_mask(fn, lanes, columns - whole))):
+                with fn.loop(stop, first, lanes) as column:
+                    vectors = [line.at(column, kind).load(kind, lanes, mask) for line in lines]
+                    for start, row in zip(sums, factors, strict=True):
+                        total = start.at(column, kind).load(kind, lanes)
+                        for factor, vector in zip(row, vectors, strict=True):
+                            total = factor.intrinsic("fmuladd", vector, total)
+                        start.at(column, kind).store(total)
+                    for line in lines if prefetches else ():
+                        line.at(column + stride, kind).prefetch(2)
+
+        with fn.loop(columns, step=lanes) as column:
+            joined([start.at(column, kind) for start in sums]).store(fn.reg(0, kind).splat(lanes))
+        part = depth // costs.STREAMS
+        for has_gaps in (False, True):  # the processor's own prefetcher is best, but cannot jump from row to row
+            with fn.when(columns.ne(stride).eq(has_gaps)), fn.loop(part) as k:
+                add_rows([k + stream * part for stream in range(costs.STREAMS)], has_gaps)
+        with fn.loop(depth, part * costs.STREAMS) as k:
+            add_rows([k], prefetches=False)
+        return fn
 
 
-def _across_lanes(total: Reg) -> Reg:
-    while total.lanes > 2:
-        half = total.lanes // 2
-        total = total.shuffled(range(half)) + total.shuffled(range(half, 2 * half))
-    return total.lane(0) + total.lane(1)
+AnyTile: TypeAlias = Tile | DotTile | Gemv
+
+
+def row_ranges(fn: Function, rows: Int, heights: Sequence[int]) -> Iterator[tuple[int, Int]]:
+    """Loop over some rows with tiles of each height in turn. Gives the height and the first row."""
+    done: Int = 0
+    for height in heights:
+        end = rows - (rows - done) % height
+        if not (isinstance(end, int) and end == done):
+            with fn.loop(end, done, height) as row:
+                yield height, row
+        done = end
+
+
+def _name(*parts: object) -> str:
+    return "_".join(str(int(part) if isinstance(part, bool) else part) for part in parts)
+
+
+def _across_lanes(vectors: Sequence[Reg]) -> list[Reg]:
+    """The sum of each vector's lanes, side by side in a few shorter vectors. Two vectors share each addition."""
+    count = min(1 << len(vectors).bit_length() - 1, vectors[0].lanes)
+    merged, width = vectors[:count], vectors[0].lanes  # each sum is spread over `width` lanes
+    while width > 1:
+        width //= 2
+        pairs = list(itertools.zip_longest(merged[::2], merged[1::2]))
+        low = [lane for lane in range(merged[0].lanes * min(len(merged), 2)) if not lane & width]
+        high = [lane + width for lane in low]
+        merged = [a.shuffled(low, b) + a.shuffled(high, b) if len(low) > 1 else a.lane(0) + a.lane(1) for a, b in pairs]
+    return [*merged, *(_across_lanes(vectors[count:]) if vectors[count:] else ())]

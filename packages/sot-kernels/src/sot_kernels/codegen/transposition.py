@@ -1,4 +1,4 @@
-"""Copies that read along one axis and write along another: square tiles, turned over in registers."""
+"""Copies that read along one axis and write along another: square tiles, transposed in registers."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ def _emit_tile(frame: Frame, loop: Loop, read_axis: int, lanes: int, height: Int
     across, down = (None if count == lanes else lane_mask(fn, lanes, count) for count in (width, height))
     # At an edge the last row is read again, and the last column stored again, which needs no branches.
     starts = [frame.advance(source, frame.origins[source], -1, fn.minimum(row, height - 1)) for row in range(lanes)]
-    columns = _turned([start.load(kind, lanes, across) for start in starts])
+    columns = _transposed([start.load(kind, lanes, across) for start in starts])
     for mask in store_masks(frame.target, down, height):
         for column in reversed(range(lanes)):  # so the last store to each place is the right one
             start = frame.advance(target, frame.origins[target], read_axis, fn.minimum(column, width - 1))
             start.store(columns[column], mask)
 
 
-def _turned(rows: list[Reg]) -> list[Reg]:
+def _transposed(rows: list[Reg]) -> list[Reg]:
     """Interleaving the two halves, as many times as the count has factors of two, transposes a square."""
     lanes, half = len(rows), len(rows) // 2
     orders = [[first + i // 2 + i % 2 * lanes for i in range(lanes)] for first in (0, half)]

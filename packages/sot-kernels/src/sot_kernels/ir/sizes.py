@@ -68,6 +68,10 @@ def resolve(size: Size, values: Mapping[str, int]) -> int:
     return size.resolve(values) if isinstance(size, Dim) else size
 
 
+def constant_term(size: Size) -> int:
+    return _terms(size).get((), 0)
+
+
 def estimate(size: Size) -> int:
     """A number by which to rank sizes. Nothing may rely on it to be right."""
     if isinstance(size, int):

@@ -11,13 +11,12 @@ from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_
 from sot_kernels.ir.values import Value, whole, window
 from sot_kernels.loops.buffers import BufferAssignment, unshaped
 from sot_kernels.loops.layouts import Layout, axis_maps, even_runs, flat_stride, layout_of
-from sot_kernels.loops.steps import Access, Body, Buffer, Check, Depth, Folded, Instr, Loop, Patches, Store
+from sot_kernels.loops.steps import Access, Body, Buffer, Check, Depth, Folded, Instr, Loop, Patches, Store, copy_loop
 
 # An index along one axis of a value: a multiple of each loop variable, then a constant.
 _Index: TypeAlias = Shape
 _Buffers: TypeAlias = dict[Value, Buffer]
 
-_FEW_ROWS = 2  # up to here, dot products beat packing a transposed matrix
 _NARROW_ROW = 40  # up to here, filling whole rows beats filling their ends
 
 
@@ -33,7 +32,7 @@ def lower(assignment: BufferAssignment) -> list[Loop | Check]:
                 steps.append(Check(buffers[value]))
     for target, value in assignment.late_updates.items():
         length = buffers[target].length
-        steps.append(_copy((length,), Access(buffers[value], 0, (1,)), Access(buffers[target], 0, (1,)), value.dtype))
+        steps.append(copy_loop((length,), Access(buffers[value], 0, (1,)), Access(buffers[target], 0, (1,))))
     return steps
 
 
@@ -209,8 +208,7 @@ def _product(
     a = Access(buffers[left.root], left.offset, (*left.strides[:-1], 0))
     b = Access(buffers[right.root], right.offset, (*right.strides[:-2], 0, right.strides[-1]))
     target, dtype = _target(buffers, value), value.dtype
-    rows, columns = value.shape[-2:]
-    if folds or (columns != 1 and (depth.right_stride != 1 or b.strides[-1] == 1 or may_exceed(rows, _FEW_ROWS))):
+    if value.shape[-1] != 1:  # one column is a plain sum
         yield Loop(value.shape, (Instr("dot", dtype, (), (a, b), depth),), (Store(target, 0, overwrites=True),))
         return
     steps = zip((a, b, target), (depth.left_stride, depth.right_stride, 0), strict=True)
@@ -245,7 +243,7 @@ def _lower_conv(buffers: _Buffers, value: Value) -> Iterator[Loop]:
 
 def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
     copy = Access(Buffer("temporary", value.dtype, value.size), 0, dense_strides(value.shape))
-    yield _copy(value.shape, source, copy, value.dtype)
+    yield copy_loop(value.shape, source, copy)
     return copy
 
 
@@ -279,8 +277,4 @@ def _staged(loop: Loop) -> list[Loop]:
     strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
     stage = Access(Buffer("temporary", dtype, volume(shape)), 0, strides)
     first = replace(loop, stores=(store._replace(access=stage),))
-    return [first, _without_unit_axes(_copy(shape, stage, store.access, dtype))]
-
-
-def _copy(shape: Shape, source: Access, target: Access, dtype: str) -> Loop:
-    return Loop(shape, (Instr("load", dtype, (), (source,)),), (Store(target, 0, overwrites=True),))
+    return [first, _without_unit_axes(copy_loop(shape, stage, store.access))]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
-from sot_kernels.ir.sizes import Shape, Size, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, volume
 from sot_kernels.loops.layouts import flat_stride
 
 
@@ -33,12 +33,16 @@ class Access(NamedTuple):
     offset: Size
     strides: Shape
 
+    def moved(self, axis: int, steps: Size) -> Access:
+        return self._replace(offset=self.offset + steps * self.strides[axis])
+
 
 class Instr(NamedTuple):
     """One scalar step of a loop's body. `args` are positions of earlier ones.
 
     Besides the elementwise primitives there are:
     - "const": `attr` holds its bits;
+    - "fma": `args[0] * args[1] + args[2]`, which may be rounded once or twice;
     - "index": the number that its access describes;
     - "load": its access, displaced by `args[0]` elements if there is an argument;
     - "dot": the sum of products of its two accesses, each advancing as `attr`, a `Depth`, says.
@@ -97,12 +101,7 @@ class Depth(NamedTuple):
     right_stride: Size  # between channels, if there are patches
     patches: Patches | None = None
     folds: tuple[Folded, Folded] | None = None  # the left operand's rows and depth, whose own strides are then 0
-    gradient: Literal["left", "right"] | None = None  # the operand that is searched for rows of zeros
-
-    @property
-    def needs_tables(self) -> bool:
-        """Of offsets into the left operand. It does too if steps of the depth may be left out."""
-        return bool(self.folds) or self.gradient == "right"
+    is_packed: bool = False  # the right operand lies in panels, one after another, and each of their rows is dense
 
 
 class Store(NamedTuple):
@@ -121,9 +120,7 @@ class Loop:
     body: tuple[Instr, ...]
     stores: tuple[Store, ...]
     reduced: frozenset[int] = frozenset()
-    workspace: Buffer | None = None  # where a "dot" packs its right operand, and keeps unfinished sums
-    is_shared: bool = False  # among threads
-    looks_ahead: bool = False  # its tiles prefetch for later steps
+    is_parallel: bool = False  # threads divide it
 
     @cached_property
     def accesses(self) -> list[Access]:
@@ -135,7 +132,12 @@ class Loop:
 
     @cached_property
     def writes(self) -> set[Buffer]:
-        return {buffer for buffer in (self.workspace, *(store.access.buffer for store in self.stores)) if buffer}
+        return {store.access.buffer for store in self.stores if store.access.buffer}
+
+    @property
+    def gathered(self) -> set[Buffer | None]:
+        """The buffers that it reads at places which depend on data."""
+        return {instr.accesses[0].buffer for instr in self.body if instr.op == "load" and instr.args}
 
     @cached_property
     def dot(self) -> Instr | None:
@@ -163,7 +165,10 @@ class Loop:
         """A rough count of scalar instructions."""
         return volume(self.shape) * (self.cost + (self.dot.attr.length if self.dot else 0))
 
-    def map_accesses(self, change: Callable[[Access], Access]) -> Loop:
+    def with_dot(self, dot: Instr) -> Self:
+        return replace(self, body=tuple(dot if instr.op == "dot" else instr for instr in self.body))
+
+    def map_accesses(self, change: Callable[[Access], Access]) -> Self:
         body = tuple(i._replace(accesses=tuple(map(change, i.accesses))) if i.accesses else i for i in self.body)
         return replace(self, body=body, stores=tuple(s._replace(access=change(s.access)) for s in self.stores))
 
@@ -173,6 +178,22 @@ class Loop:
         reduced = frozenset(new for new, old in enumerate(axes) if old in self.reduced)
         return replace(moved, shape=tuple(shape or [self.shape[axis] for axis in axes]), reduced=reduced)
 
+    def split(self, axis: int, lengths: Shape) -> Loop:
+        """Make several axes of one that is not reduced."""
+
+        def spread(access: Access) -> Access:
+            steps = (access.strides[axis] * stride for stride in dense_strides(lengths))
+            return access._replace(strides=(*access.strides[:axis], *steps, *access.strides[axis + 1 :]))
+
+        reduced = frozenset(other + (len(lengths) - 1) * (other > axis) for other in self.reduced)
+        shape = (*self.shape[:axis], *lengths, *self.shape[axis + 1 :])
+        return replace(self.map_accesses(spread), shape=shape, reduced=reduced)
+
+
+def copy_loop(shape: Shape, source: Access, target: Access) -> Loop:
+    assert source.buffer is not None
+    return Loop(shape, (Instr("load", source.buffer.dtype, (), (source,)),), (Store(target, 0, overwrites=True),))
+
 
 @dataclass(frozen=True)
 class Check:
@@ -180,7 +201,7 @@ class Check:
 
     flag: Buffer
     work: ClassVar[Size] = 0
-    is_shared: ClassVar[bool] = False
+    is_parallel: ClassVar[bool] = True  # every thread stops
 
     @property
     def reads(self) -> set[Buffer]:
@@ -189,33 +210,6 @@ class Check:
     @property
     def writes(self) -> set[Buffer]:
         return set()
-
-
-@dataclass(frozen=True)
-class Band:
-    """Loops that share their first axis, and take turns on `height` rows of it while those are in the cache.
-
-    Their scratch holds only the current rows.
-    """
-
-    loops: tuple[Loop, ...]
-    height: int
-    is_shared: bool = False
-
-    @property
-    def work(self) -> Size:
-        return sum(loop.work for loop in self.loops)
-
-    @property
-    def reads(self) -> set[Buffer]:
-        return {buffer for loop in self.loops for buffer in loop.reads}
-
-    @property
-    def writes(self) -> set[Buffer]:
-        return {buffer for loop in self.loops for buffer in loop.writes}
-
-
-Step: TypeAlias = Loop | Check | Band
 
 
 class Body:
@@ -233,32 +227,3 @@ class Body:
 
     def finish(self) -> tuple[Instr, ...]:
         return tuple(self._instrs)
-
-
-def format_steps(steps: Sequence[Step]) -> str:
-    names: dict[Hashable, str] = {None: ""}
-
-    def name(buffer: Buffer | None) -> str:
-        return names.setdefault(buffer, f"{buffer.role}{len(names)}" if buffer else "")
-
-    def place(access: Access) -> str:
-        return f"{name(access.buffer)}[{access.offset}; {', '.join(map(str, access.strides))}]"
-
-    def lines(step: Step) -> Iterator[str]:
-        if isinstance(step, Check):
-            yield f"check {name(step.flag)}"
-        elif isinstance(step, Band):
-            yield f"band of {step.height} rows:"
-            yield from (f"    {line}" for loop in step.loops for line in lines(loop))
-        else:
-            yield f"loop {list(step.shape)}" + (f" reducing {sorted(step.reduced)}:" if step.reduced else ":")
-            for position, instr in enumerate(step.body):
-                operands = [*(f"%{arg}" for arg in instr.args), *map(place, instr.accesses)]
-                if instr.op == "dot" and instr.attr.gradient:
-                    operands.append(f"skipping zeros on the {instr.attr.gradient}")
-                yield f"    %{position} = {instr.op}.{instr.dtype} {', '.join(operands)}".rstrip()
-            for store in step.stores:
-                how = store.combine or ("" if store.shift is None else f"at %{store.shift} add")
-                yield f"    {place(store.access)} {how}= %{store.value}"
-
-    return "\n".join(line for step in steps for line in lines(step))

@@ -13,9 +13,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from sot_kernels.ir.sizes import Dim, estimate
-from sot_kernels.loops.steps import Buffer, Step
+from sot_kernels.loops.steps import Buffer
+from sot_kernels.schedule.plan import Step
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 _Lifetimes: TypeAlias = Mapping[Buffer, range]
 
@@ -77,4 +78,4 @@ def _shared_slots(buffers: Sequence[Buffer], lifetimes: _Lifetimes) -> list[list
 
 
 def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
+    return nbytes + -nbytes % ALIGNMENT

@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sot_kernels.ir.primitives import Slide
-from sot_kernels.ir.sizes import Size, may_exceed, volume
+from sot_kernels.ir.sizes import Size, estimate, may_exceed, volume
 from sot_kernels.loops.layouts import flat_stride
 from sot_kernels.loops.steps import Access, Depth, Loop, Patches
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.plan import Stencil, Step
+from sot_kernels.schedule.products import as_gemm, scheduled
+from sot_kernels.target import Target
 
-STENCIL_ROWS = 8  # of windows that a stencil sums together
-
-_TALLEST_STENCIL = 15
-_FEW_FILTERS = 4
 _WIDEST_VECTOR = 16
-_STENCIL_BLOCK = 4096  # elements, for the first-level cache
-_USUAL_PLANES = 4  # when their size is not known yet
 
 
-def as_products(loop: Loop) -> Loop:
+def schedule_convolution(loop: Loop, target: Target) -> Iterator[Step]:
+    loop = _as_products(loop)
+    if loop.patches and _is_stencil(loop.patches):
+        pitch = stencil_pitch(loop.patches)
+        planes = max(1, costs.STENCIL_BLOCK // estimate(pitch))
+        yield scheduled(loop, Stencil(planes), sums=planes * pitch)
+    else:
+        yield as_gemm(loop, target)
+
+
+def stencil_pitch(patches: Patches) -> Size:
+    """How far apart the planes of a stencil's sums are: its last rows and its last vector may overshoot."""
+    overshoot = (costs.STENCIL_ROWS - 1) * (len(patches.slides) - 1) * patches.lengths[-1] + _WIDEST_VECTOR
+    pitch = volume(patches.lengths) + overshoot
+    return pitch + -pitch % _WIDEST_VECTOR if isinstance(pitch, int) else pitch
+
+
+def _as_products(loop: Loop) -> Loop:
     """Give the loop the axes batch, group, filter and window, without any of the first two that is 1."""
     assert loop.dot is not None
     dot, depth = loop.dot, loop.dot.attr
@@ -33,32 +49,21 @@ def as_products(loop: Loop) -> Loop:
     is_plain = _is_the_image_itself(patches)
     right = right._replace(strides=(right.strides[0], patches.channels * depth.right_stride, 0, int(is_plain)))
     product = dot._replace(accesses=(left, right), attr=Depth(*depth[:3]) if is_plain else depth)
-    mapped = loop.map_accesses(regrouped)
-    body = tuple(product if instr.op == "dot" else instr for instr in mapped.body)
+    mapped = loop.map_accesses(regrouped).with_dot(product)
     shape = (patches.batch, patches.groups, patches.filters, volume(patches.lengths))
-    axes = [0, 1, 3] if is_stencil(product.attr.patches) and patches.filters == 1 else [0, 1, 2, 3]
-    return replace(mapped, shape=shape, body=body).with_axes([a for a in axes if a in axes[-2:] or shape[a] != 1])
+    axes = [0, 1, 3] if _is_stencil(product.attr.patches) and patches.filters == 1 else [0, 1, 2, 3]
+    return replace(mapped, shape=shape).with_axes([a for a in axes if a in axes[-2:] or shape[a] != 1])
 
 
-def is_stencil(patches: Patches | None) -> bool:
+def _is_stencil(patches: Patches | None) -> bool:
     """So few filters read each channel that gathering its patches would cost more than multiplying them."""
     return (
         patches is not None
         and patches.channels == 1
         and len(patches.slides) <= 2
-        and not may_exceed(patches.filters, _FEW_FILTERS)
-        and not any(may_exceed(slide.taps, _TALLEST_STENCIL) for slide in patches.slides[:-1])
+        and not may_exceed(patches.filters, costs.STENCIL_FILTERS)
+        and not any(may_exceed(slide.taps, costs.TALLEST_STENCIL) for slide in patches.slides[:-1])
     )
-
-
-def stencil_block(patches: Patches) -> tuple[int, Size]:
-    """How many planes of a stencil's sums wait for the epilogue, and how far apart: the last rows may overshoot."""
-    plane = volume(patches.lengths)
-    overshoot = (STENCIL_ROWS - 1) * (len(patches.slides) - 1) * patches.lengths[-1] + _WIDEST_VECTOR
-    if not isinstance(plane, int) or not isinstance(overshoot, int):
-        return _USUAL_PLANES, plane + overshoot
-    pitch = -(-(plane + overshoot) // _WIDEST_VECTOR) * _WIDEST_VECTOR
-    return max(1, _STENCIL_BLOCK // pitch), pitch
 
 
 def _is_the_image_itself(patches: Patches) -> bool:

@@ -6,41 +6,39 @@ of a column, a sum along the row. Those move into loops of their own, before and
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import dense_strides, may_exceed, volume
-from sot_kernels.loops.steps import Access, Body, Buffer, Check, Instr, Loop, Store
+from sot_kernels.loops.steps import Access, Body, Buffer, Instr, Loop, Store
+from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, vector_axis
 
-_LANES = 16
-_SHORT_ROW = 64
-_FEW_ROWS = 64
-_COST_OF_A_PASS = 8
+_LANES = 16  # of the widest target
 
 
-def flatten(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
-    return [new for step in steps for new in (_split(step) if isinstance(step, Loop) and _pays(step) else [step])]
+def flatten(loop: Loop) -> Iterable[Loop]:
+    return _split(loop) if _pays(loop) else [loop]
 
 
 def idle_share(loop: Loop) -> float:
-    """Of the lanes, if the loop has many short rows."""
+    """The fraction of the lanes that is idle, if the loop has many short rows."""
     if loop.dot or len(loop.shape) < 2 or vector_axis(loop) != len(loop.shape) - 1:
         return 0
     rows, length = loop.shape[-2:]
-    if not isinstance(length, int) or length > _SHORT_ROW or not may_exceed(rows, _FEW_ROWS):
+    if not isinstance(length, int) or length > costs.SHORT_ROW or not may_exceed(rows, costs.MANY_SHORT_ROWS):
         return 0
     return 1 - length / (length + -length % _LANES)
 
 
 def _pays(loop: Loop) -> bool:
-    if loop.is_scan or loop.is_scatter or any(instr.op == "load" and instr.args for instr in loop.body):
+    if loop.is_scan or loop.is_scatter or loop.gathered:
         return False
-    if idle_share(loop) * loop.cost <= _COST_OF_A_PASS:
+    if idle_share(loop) * loop.cost <= costs.COST_OF_A_PASS:
         return False
     early = _early(loop)
     cost = sum(instr.cost for position, instr in enumerate(loop.body) if position not in early)
-    return idle_share(loop) * cost > _COST_OF_A_PASS
+    return idle_share(loop) * cost > costs.COST_OF_A_PASS
 
 
 def _is_flat(loop: Loop, access: Access) -> bool:
@@ -57,7 +55,7 @@ def _early(loop: Loop) -> set[int]:
     for position, instr in enumerate(loop.body):
         args = [arg for arg in instr.args if loop.body[arg].op != "const"]
         follows = bool(args) and all(arg in early and readers[arg] == {position} for arg in args)
-        if (follows and instr.cost < _COST_OF_A_PASS) or not all(_is_flat(loop, x) for x in instr.accesses):
+        if (follows and instr.cost < costs.COST_OF_A_PASS) or not all(_is_flat(loop, x) for x in instr.accesses):
             early.add(position)
     return early
 

@@ -5,29 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sot_kernels.ir.sizes import may_exceed
-from sot_kernels.loops.steps import Band, Check, Loop, Step
+from sot_kernels.ir.sizes import Size, may_exceed
+from sot_kernels.loops.steps import Loop
+from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import transposed_axis, vector_axis
-
-WORK_WORTH_A_TEAM = 1 << 21  # of a program: waking a thread takes some tens of microseconds
-
-_WORK_WORTH_SHARING = 1 << 16  # of a step, when the threads are awake
-_WIDEST_STRIP = 64
+from sot_kernels.schedule.plan import For, If, Product, Step
 
 
-def share(steps: Sequence[Step]) -> list[Step]:
-    if not may_exceed(sum(step.work for step in steps), WORK_WORTH_A_TEAM):
-        return list(steps)
-    return [step if isinstance(step, Check) else replace(step, is_shared=_is_divisible(step)) for step in steps]
+def parallelize(steps: Sequence[Step], work: Size) -> list[Step]:
+    return list(map(_marked, steps) if may_exceed(work, costs.WORK_WORTH_WAKING) else steps)
 
 
 def granule(loop: Loop) -> int:
     """Threads take multiples of this many rows, which keeps their vectors whole."""
-    return _WIDEST_STRIP if 0 in (vector_axis(loop), transposed_axis(loop), len(loop.shape) - 1) else 1
+    return costs.WIDEST_STRIP if 0 in (vector_axis(loop), transposed_axis(loop), len(loop.shape) - 1) else 1
 
 
-def _is_divisible(step: Loop | Band) -> bool:
-    return (isinstance(step, Band) or bool(step.dot) or _has_rows(step)) and may_exceed(step.work, _WORK_WORTH_SHARING)
+def _marked(step: Step) -> Step:
+    if isinstance(step, If):
+        return If(step.condition, tuple(map(_marked, step.then)), tuple(map(_marked, step.otherwise)))
+    if isinstance(step, For):
+        return replace(step, is_parallel=step.is_independent)
+    if isinstance(step, Loop) and (isinstance(step, Product) or _has_rows(step)):
+        return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))
+    return step
 
 
 def _has_rows(loop: Loop) -> bool:

@@ -87,18 +87,18 @@ def _joined_images(conv: Value, image: Value, filters: Value) -> Value | None:
     return transpose(reshape(result, result.shape[1:]), swap)
 
 
-def _turned_product(product: Value, left: Value, right: Value) -> Value | None:
+def _transposed_product(product: Value, left: Value, right: Value) -> Value | None:
     """Few columns become few rows, if the left operand lies that way already. A few outer products are elementwise."""
     *batch, rows, columns = range(len(product.shape))
     swap = (*batch, columns, rows)
-    is_turned = (left.op, left.attrs) == ("transpose", (swap,)) and may_exceed(product.shape[rows], _FEW_COLUMNS)
-    deepest = _SHALLOW if is_turned and may_exceed(product.shape[columns], _WIDE) else 1
+    is_transposed = (left.op, left.attrs) == ("transpose", (swap,)) and may_exceed(product.shape[rows], _FEW_COLUMNS)
+    deepest = _SHALLOW if is_transposed and may_exceed(product.shape[columns], _WIDE) else 1
     if isinstance(depth := left.shape[-1], int) and depth <= deepest:
         terms = (narrow(left, columns, k, 1) * narrow(right, rows, k, 1) for k in range(depth))
         return sum(terms, const(0, product.dtype))  # as any sum starts from 0.0, and so is never -0.0
-    if is_turned and product.shape[columns] != 1 and not may_exceed(product.shape[columns], _FEW_COLUMNS):
+    if is_transposed and product.shape[columns] != 1 and not may_exceed(product.shape[columns], _FEW_COLUMNS):
         return transpose(transpose(right, swap) @ left.operands[0], swap)
     return None
 
 
-_WIDENINGS = {"conv": _joined_images, "matmul": _turned_product}
+_WIDENINGS = {"conv": _joined_images, "matmul": _transposed_product}

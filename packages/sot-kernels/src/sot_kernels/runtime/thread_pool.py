@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 
-from sot_kernels.codegen.emitter import Function, Int, Reg
+from sot_kernels.codegen.emitter import Function
 from sot_kernels.codegen.jit import Code, link
 from sot_kernels.target import Target
 
@@ -17,7 +14,7 @@ _REQUIRED = ("GOMP_parallel", "GOMP_barrier", "omp_get_max_threads", "omp_get_th
 _SPIN_CONTROL = ("kmp_get_blocktime", "kmp_set_blocktime")
 
 
-class Team:
+class ThreadPool:
     """The threads of Intel's or LLVM's OpenMP library. Each run takes as many as `omp_get_max_threads` allows.
 
     GNU's library is refused, with an AttributeError: it hangs in a child that was forked after it had run.
@@ -29,51 +26,21 @@ class Team:
 
     @cached_property
     def functions(self) -> dict[str, Code]:
-        """`i32 team_size()`, `void barrier()`, and `i32 together(task, i64 size, ptr, ptr, ptr)`.
+        """`i32 thread_count()`, `void barrier()`, and `i32 fork_join(task, i64 size, ptr, ptr, ptr)`.
 
-        The last calls `i32 task(ptr, ptr, ptr, i64 member, i64 members)` on at most `size` threads, and gives what
+        The last calls `i32 task(ptr, ptr, ptr, i64 thread, i64 threads)` on at most `size` threads, and gives what
         the first of them returned.
         """
-        member = link(_emit_member(), Target.host(), self._imports)
-        together = link(_emit_together(), Target.host(), {**self._imports, "member": member})
+        worker = link(_emit_worker(), Target.host(), self._imports)
+        fork_join = link(_emit_fork_join(), Target.host(), {**self._imports, "worker": worker})
         return {
-            "team_size": self._imports["omp_get_max_threads"],
+            "thread_count": self._imports["omp_get_max_threads"],
             "barrier": self._imports["GOMP_barrier"],
-            "together": together,
+            "fork_join": fork_join,
         }
 
 
-@dataclass(frozen=True)
-class Share:
-    """The part of some work that falls to one thread."""
-
-    member: Int = 0
-    members: Int = 1
-
-    def of(self, fn: Function, length: Int, granule: int = 1) -> tuple[Int, Int]:
-        """The start and stop of its range."""
-        if isinstance(self.members, int):
-            return 0, length
-        count = (length + (granule - 1)) // granule
-        start, stop = (count * member // self.members * granule for member in (self.member, self.member + 1))
-        return start, fn.minimum(stop, length)
-
-    def only_if(self, condition: Reg) -> Share:
-        """Otherwise, all of the work."""
-        return Share(condition.select(self.member, 0), condition.select(self.members, 1))
-
-    @contextmanager
-    def claim(self, fn: Function, job: Int, jobs: Int) -> Iterator[None]:
-        """Code that runs if this job, of so many, is in its range."""
-        if isinstance(self.members, int):
-            yield
-            return
-        start, stop = self.of(fn, jobs)
-        with fn.when(fn.reg(job - start).within(stop - start)):
-            yield
-
-
-def _emit_together() -> Function:
+def _emit_fork_join() -> Function:
     fn = Function("i32", ["ptr", "i64", "ptr", "ptr", "ptr"])
     task, size, *arguments = fn.parameters
     with fn.when(size.eq(1)):
@@ -83,20 +50,20 @@ def _emit_together() -> Function:
         words.at(position, "ptr").store(word)
     usual_spin = fn.call("kmp_get_blocktime", "i32")
     fn.call("kmp_set_blocktime", "void", fn.reg(_SPIN_MILLISECONDS, "i32"))
-    fn.call("GOMP_parallel", "void", fn.symbol("member"), words, size.convert("trunc", "i32"), fn.reg(0, "i32"))
+    fn.call("GOMP_parallel", "void", fn.symbol("worker"), words, size.convert("trunc", "i32"), fn.reg(0, "i32"))
     fn.call("kmp_set_blocktime", "void", usual_spin)
     fn.ret(words.load("i32"))
     return fn
 
 
-def _emit_member() -> Function:
+def _emit_worker() -> Function:
     fn = Function("void", ["ptr"])
     (words,) = fn.parameters
     task, *arguments = (words.at(position, "ptr").load("ptr") for position in range(1, 5))
-    member, members = (
+    thread, threads = (
         fn.call(f"omp_get_{what}", "i32").convert("zext", "i64") for what in ("thread_num", "num_threads")
     )
-    status = fn.call(task, "i32", *arguments, member, members)
-    with fn.when(member.eq(0)):
+    status = fn.call(task, "i32", *arguments, thread, threads)
+    with fn.when(thread.eq(0)):
         words.store(status)
     return fn

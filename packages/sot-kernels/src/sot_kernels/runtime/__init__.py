@@ -1,0 +1,1 @@
+"""What compiled programs need in a process: the loader, memory and threads."""

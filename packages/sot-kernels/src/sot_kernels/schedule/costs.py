@@ -1,0 +1,95 @@
+"""The cost model: every tuning constant, and the estimates that choose between schedules.
+
+A choice depends on the target's vector width, registers and cache sizes, and never on its vendor. A symbolic size
+counts as large, unless the choice is put off until the program runs.
+"""
+
+from __future__ import annotations
+
+from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.target import Target
+
+LINE_BYTES = 64
+
+# Plain loops.
+WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are loaded and their lanes shuffled
+FEW_TAPS = 5  # a reduced axis this short would leave most lanes idle
+NARROW_TRANSPOSITION = 4  # an axis this short is not worth a square tile
+SMALL_TRANSPOSITION = 4096  # elements that can be read across their rows without missing the cache
+SUMMED_ROWS = 8  # a sum of columns reads this many rows side by side, which the hardware prefetcher can follow
+
+# Loops over short rows.
+SHORT_ROW = 64
+MANY_SHORT_ROWS = 64
+COST_OF_A_PASS = 8  # over memory, in the units of a primitive's cost
+
+# Tiles of rows, on which several loops take turns.
+ROW_TILE_ELEMENTS = 4096  # a few operands of this size fit in L1
+SMALL_LOOP = 32768  # elements that stay in the cache without tiling
+
+# Matrix products.
+TILE_ROWS = 6
+BLOCK_ROWS = 48  # of sums that wait in L1 for the epilogue
+ROWS_WORTH_PACKING = 24  # fewer read the right operand too seldom to repay a copy
+DEPTH_FOR_A_DOT_COLUMN = 32  # repays adding up the lanes of each sum
+WORTH_SEARCHING = 64  # the least rows, columns and depth of a product that looks for rows of zeros
+FAR_STRIDE, WORTH_TRANSPOSING = 512, 256  # the left operand's stride along the depth; the least depth and columns
+NEAR_STRIDE = 15  # up to here, neighbouring steps of the depth share cache lines
+FEW_FILTERS, L1_K_BLOCK = 64, 144  # with this few filters, packing patches into L2 costs more than it saves
+PANELS_EACH, ROWS_EACH = 6, 32  # the least that is worth giving to a thread
+
+# Products with few rows, which are bound by reading the right operand.
+STREAMED_ROWS, DOT_ROWS = 32, 8
+DEPTH_FOR_A_STREAMED_ROW = 4  # a shallower product is bound by writing its result
+STREAMED_K_BLOCK = 16
+STREAMS = 4  # that one core reads side by side, to have the most lines on their way
+STREAMED_SUMS = 16384  # elements
+
+# Depthwise convolutions.
+STENCIL_ROWS = 8  # of windows that are summed together
+TALLEST_STENCIL = 15
+STENCIL_FILTERS = 4  # for each channel
+STENCIL_BLOCK = 4096  # elements that wait in L1 for the epilogue
+
+# Prefetching for later steps.
+LOOKAHEAD_WORK = 1 << 19  # the least work of a product that does so
+LOOKAHEAD_BYTES = range(4 << 10, 512 << 10)  # the buffers that are worth it, and that L2 can hold until their turn
+
+# Threads.
+WORK_WORTH_WAKING = 1 << 21  # of a program: waking a thread takes some tens of microseconds
+WORK_WORTH_DIVIDING = 1 << 16  # of a step, when the threads are awake
+WIDEST_STRIP = 64  # elements that one pass of a loop's body covers
+
+_DEEPEST_K_BLOCK = 1024
+# By a tile's vectors, and whether it reads through tables. Six rows of so few sums could not hide the latency.
+_TALLER_TILES = {(1, False): 12, (1, True): 8, (2, True): 8}
+
+
+def lanes(target: Target, dtype: str) -> int:
+    return target.vector_bytes // DTYPES[dtype].itemsize
+
+
+def panel_width(target: Target, dtype: str) -> int:
+    """The columns of a product that are computed together: as many vectors as leave registers for six rows."""
+    return lanes(target, dtype) * target.registers // 8
+
+
+def tile_heights(target: Target, vectors: int, is_tabled: bool = False) -> tuple[int, ...]:
+    """The rows of the register tiles that fill a block of this width, tallest first."""
+    taller = _TALLER_TILES.get((vectors, is_tabled)) if vectors < target.registers // 8 else None
+    return (*filter(None, [taller]), TILE_ROWS, 4, 2, 1)
+
+
+def gemv_rows(target: Target) -> int:
+    """The most rows whose factors for every stream fit in half of the registers."""
+    return target.registers // (2 * STREAMS)
+
+
+def deepest_k_block(target: Target) -> int:
+    """The rows of a packed panel, which takes at most a quarter of L2."""
+    return min(_DEEPEST_K_BLOCK, target.l2_bytes // (4 * target.vector_bytes * target.registers // 8))
+
+
+def cached_elements(target: Target, dtype: str) -> int:
+    """The size of an operand that stays in L2 beside the others."""
+    return target.l2_bytes // (8 * DTYPES[dtype].itemsize)

@@ -1,0 +1,27 @@
+"""From fused loops to the steps that the code generator is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from sot_kernels.loops.steps import Check, Loop
+from sot_kernels.schedule.axes import ordered, with_transpositions_first
+from sot_kernels.schedule.convolutions import schedule_convolution
+from sot_kernels.schedule.flattening import flatten
+from sot_kernels.schedule.lookahead import plan_lookahead
+from sot_kernels.schedule.plan import Step
+from sot_kernels.schedule.products import schedule_matmul
+from sot_kernels.schedule.tiling import tile_rows
+from sot_kernels.target import Target
+
+
+def schedule(loops: Sequence[Loop | Check], target: Target) -> list[Step]:
+    return plan_lookahead(tile_rows([step for loop in loops for step in _scheduled(loop, target)]))
+
+
+def _scheduled(step: Step, target: Target) -> Iterable[Step]:
+    if not isinstance(step, Loop):
+        return [step]
+    if step.dot:
+        return (schedule_convolution if step.patches else schedule_matmul)(step, target)
+    return (part for loop in with_transpositions_first(ordered(step)) for part in flatten(loop))

@@ -1,0 +1,173 @@
+"""The steps of a scheduled program. They nest, and say all that the code generator needs to know."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from sot_kernels.ir.sizes import Dim, Size, dim
+from sot_kernels.loops.steps import Buffer, Check, Instr, Loop
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A panel of columns at a time, and a K block of that: register tiles go down all the rows."""
+
+    panel: int
+    k_block: int = 0  # 0 stands for the whole depth
+    packs: bool = False  # each K block of a panel is copied to the scratch "packed"
+    dot_columns: int = 0  # the last columns, which are too few for a vector, and are summed along the depth
+    skips_zeros: Literal["left", "right"] | None = None  # the operand that is searched for rows of zeros
+    prefetches: Literal["operands", "later steps"] | None = None
+    stores_directly: bool = False  # there is no epilogue, so tiles write the result themselves
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """For few rows: the right operand is read once, in the order of memory, and added to the scratch "sums"."""
+
+    k_block: int
+    capacity: int  # of the scratch, in elements
+
+
+@dataclass(frozen=True)
+class Dots:
+    """For few rows and a transposed right operand: lanes run along the depth, in which both operands are dense."""
+
+    capacity: int  # of the scratch "sums", in elements
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """For filters that read one channel each: planes of sums wait for the epilogue in the scratch "sums"."""
+
+    planes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(Loop):
+    """A loop with a "dot", whose last two axes are the rows and the columns. The rest of its body is the epilogue."""
+
+    schedule: Gemm | Streamed | Dots | Stencil
+    scratch: tuple[tuple[str, Buffer], ...] = ()
+
+    @property
+    def product(self) -> Instr:
+        assert self.dot is not None
+        return self.dot
+
+    @cached_property
+    def writes(self) -> set[Buffer]:
+        return {*(s.access.buffer for s in self.stores if s.access.buffer), *(buffer for _, buffer in self.scratch)}
+
+
+@dataclass(frozen=True)
+class Let:
+    """Names a size that is no polynomial, for the steps after it."""
+
+    name: Dim
+    function: str  # a key of `SIZE_FUNCTIONS`
+    operands: tuple[Size, Size]
+    is_parallel: bool = False
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return set()
+
+    writes = reads
+
+
+@dataclass(frozen=True)
+class For:
+    """`for start in range(0, extent, step)`. Its scratch holds only the current tile.
+
+    If it is parallel, threads divide its turns, and those of the independent loops that nest in it, as one range. Any
+    other step around those inner loops is repeated by each thread that comes by, and so may write only scratch.
+    """
+
+    start: Dim
+    extent: Size
+    step: int
+    body: tuple[Step, ...]
+    is_independent: bool = True  # its turns may run in any order
+    is_parallel: bool = False
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        return {buffer for step in self.body for buffer in step.reads}
+
+    @cached_property
+    def writes(self) -> set[Buffer]:
+        return {buffer for step in self.body for buffer in step.writes}
+
+    @property
+    def inner(self) -> For | None:
+        """The loop whose turns are divided together with this one's."""
+        last = self.body[-1]
+        return last if isinstance(last, For) and last.is_independent else None
+
+
+@dataclass(frozen=True)
+class If:
+    """Chooses a schedule when the program runs: by a size that is at least 0, or by the bool in a buffer."""
+
+    condition: Dim | Buffer
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+    is_parallel: bool = field(default=True, init=False)  # every thread takes the branch
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        flags = [self.condition] if isinstance(self.condition, Buffer) else []
+        return {*flags, *(buffer for step in (*self.then, *self.otherwise) for buffer in step.reads)}
+
+    @cached_property
+    def writes(self) -> set[Buffer]:
+        return {buffer for step in (*self.then, *self.otherwise) for buffer in step.writes}
+
+
+Step: TypeAlias = Loop | Check | Let | For | If
+
+SIZE_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "floordiv": operator.floordiv}
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step, and then those inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, For | If):
+            yield from walk(step.body if isinstance(step, For) else (*step.then, *step.otherwise))
+
+
+class Nest:
+    """Builds nested steps with `with` blocks. Sizes that are known stay plain ints."""
+
+    def __init__(self, prefix: str) -> None:
+        self.steps: list[Step] = []
+        self._prefix, self._names = prefix, 0
+
+    def let(self, function: str, a: Size, b: Size) -> Size:
+        if isinstance(a, int) and isinstance(b, int):
+            return SIZE_FUNCTIONS[function](a, b)
+        self.steps.append(Let(name := self._fresh(), function, (a, b)))
+        return name
+
+    @contextmanager
+    def tiles(self, extent: Size, step: int = 1, is_independent: bool = True) -> Iterator[tuple[Size, Size]]:
+        """The start and the length of each tile of an axis."""
+        outer, self.steps, start = self.steps, [], self._fresh()
+        if isinstance(extent, int) and extent <= step:
+            yield 0, extent
+        elif step == 1 or (isinstance(extent, int) and extent % step == 0):
+            yield start, step
+        else:
+            yield start, self.let("min", extent - start, step)
+        self.steps = [*outer, For(start, extent, step, tuple(self.steps), is_independent)]
+
+    def _fresh(self) -> Dim:
+        self._names += 1
+        return dim(f"@{self._prefix}{self._names}")

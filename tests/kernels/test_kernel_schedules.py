@@ -1,0 +1,91 @@
+"""Each special schedule is chosen where it should be, and gives what the evaluator gives, behind guard pages."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
+from sot_kernels.compiler import plan
+from sot_kernels.ir.sizes import resolve
+from sot_kernels.schedule.bounds import verify_steps
+
+
+def examples(count):
+    return settings(max_examples=count, derandomize=True, deadline=None, database=None)
+
+
+def whole_numbers(program, sizes):
+    """Every order of summation gives exactly the same result on these."""
+    numbers = np.random.default_rng(0)
+    return [numbers.integers(-3, 4, [resolve(n, sizes) for n in x.shape]).astype(x.dtype) for x in program.params]
+
+
+@pytest.fixture(scope="session")
+def check(fenced):
+    def check(program, target, expected, all_sizes=({},), pool=None, tolerance=0, make_arrays=whole_numbers):
+        # With a small cache, small operands already need the schedules for large ones.
+        target = dataclasses.replace(target, l2_bytes=128 << 10)
+        compiled = compile_program(program, target, pool)
+        assert expected in str(compiled)
+        for sizes in all_sizes:
+            verify_steps(plan(program, target), sizes)
+            arrays = [fenced(array, at_end=True) for array in make_arrays(program, sizes)]
+            wanted = evaluate(program, *arrays, **sizes)
+            outputs = [fenced(np.full_like(array, 99), at_end=True) for array in wanted]
+            compiled.run_at([array.ctypes.data for array in (*arrays, *outputs)], sizes)
+            for got, want in zip(outputs, wanted, strict=True):
+                scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+                np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
+        return outputs
+
+    return check
+
+
+def linear(rows, depth, columns, is_transposed, dtype="float32", batch=()):
+    shapes = (*batch, rows, depth), (*batch, *((columns, depth) if is_transposed else (depth, columns))), (columns,)
+    x, w, bias = params = [param(dtype, shape) for shape in shapes]
+    swap = (*range(len(batch)), len(batch) + 1, len(batch))
+    return Program(params, [ops.apply("max", x @ (ops.transpose(w, swap) if is_transposed else w) + bias, 0)])
+
+
+@examples(6)
+@given(
+    rows=st.integers(1, 8),
+    depth=st.sampled_from([37, 64, 130]),
+    columns=st.sampled_from([131, 192, 1100]),
+    is_transposed=st.booleans(),
+    dtype=st.sampled_from(["float32", "float64"]),
+    batch=st.sampled_from([(), (2,)]),
+)
+def test_few_rows_read_the_right_operand_where_it_lies(
+    check, target, rows, depth, columns, is_transposed, dtype, batch
+):
+    check(linear(rows, depth, columns, is_transposed, dtype, batch), target, "Dots" if is_transposed else "Streamed")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_number_of_rows_picks_the_kernel_at_run_time(check, target, is_transposed):
+    counts = [{"rows": rows} for rows in (1, 2, 3, 5, 8, 9, 13, 31, 32, 33)]
+    check(linear(dim("rows"), 70, 333, is_transposed), target, "if -1*rows", counts)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_threads_divide_the_columns_of_few_rows(check, team, is_transposed):
+    counts = [{"rows": rows} for rows in (1, 7, 40)]
+    check(linear(dim("rows"), 70, 333, is_transposed, batch=(2,)), Target.host(), "parallel product", counts, team)
+
+
+@examples(4)
+@given(
+    rows=st.sampled_from([dim("rows"), 500]),
+    columns=st.sampled_from([70, 256]),
+    combine=st.sampled_from(["add", "max"]),
+    dtype=st.sampled_from(["float32", "int64"]),
+)
+def test_tall_sums_of_columns_take_a_few_rows_at_a_time(check, target, rows, columns, combine, dtype):
+    x = param(dtype, (2, rows, columns))
+    program = Program([x], [ops.reduce(combine, x * 2, [1]), ops.reduce("or", x > 2, [1]), x + 1])
+    check(program, target, "reducing [2]", [{"rows": rows} for rows in (1, 16, 37)])
