@@ -23,7 +23,7 @@ from sot_guards import Table
 
 _OPTIONS = Options.of()
 _NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-# An object is built, or shown, far more often than it computes.
+# These methods are often given tensors, and seldom compute with them.
 _HOUSEKEEPING = frozenset(
     {"__init__", "__new__", "__del__", "__getattr__", "__setattr__", "__repr__", "__str__", "__hash__"}
 )

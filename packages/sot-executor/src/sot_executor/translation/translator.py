@@ -1,4 +1,4 @@
-"""The process's cache, and what it calls on a miss."""
+"""The process's code cache, and the translator that it calls on a miss."""
 
 from __future__ import annotations
 
@@ -155,7 +155,7 @@ def table_for(target: Callable[..., Any]) -> Table:
 
 
 def _parameter_names(target: object, args: tuple[object, ...]) -> list[str]:
-    """For printing guards."""
+    """The names of the positional arguments, for printing guards."""
     layer = args[0] if target is paddle.nn.Layer.__call__ and args else target
     code = code_of(cpython.class_attribute(type(layer), "forward")) or code_of(target)
     is_bound = issubclass(type(target), (MethodType, paddle.nn.Layer))

@@ -1,4 +1,4 @@
-"""The caches of `functools`. A hit in one is a read, and a miss is a break: only its C code can make an entry."""
+"""The caches of `functools`. A hit is a guarded read. A miss is a graph break, since only C can add an entry."""
 
 from __future__ import annotations
 

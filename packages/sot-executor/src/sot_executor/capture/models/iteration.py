@@ -1,4 +1,4 @@
-"""Iterators and generators. The `parts` of a built-in iterator turn each real item into its value."""
+"""Iterators and generators. The `parts` of a built-in iterator are a cursor, which maps each real item to its value."""
 
 from __future__ import annotations
 
@@ -83,21 +83,21 @@ def get_reversed(t: Trace, sequence: Value, /) -> Result:
     if not (classes.lookup(t, cls, "__getitem__") and classes.lookup(t, cls, "__len__")):
         t.fail(reversed, sequence)
     if cls is tuple:
-        return t.make(reversed, sequence, parts=_in_step(reversed(items(t, sequence))))
+        return t.make(reversed, sequence, parts=_in_lockstep(reversed(items(t, sequence))))
     return apply(t, iterators.Backwards, sequence)
 
 
-def _in_step(tracked: Iterator[Value]) -> Cursor:
+def _in_lockstep(tracked: Iterator[Value]) -> Cursor:
     return lambda _: next(tracked)
 
 
 def _over_sequence(method: Any) -> Model:
     begin = iter if method.__name__ == "__iter__" else reversed
-    return lambda t, sequence, /: t.make(method, sequence, parts=_in_step(begin(items(t, sequence))))
+    return lambda t, sequence, /: t.make(method, sequence, parts=_in_lockstep(begin(items(t, sequence))))
 
 
-def _over_atom(method: Any) -> Model:
-    return lambda t, atom, /: t.make(method, const(t.pin(fields.plain(t, atom))), parts=const)
+def _over_literal(method: Any) -> Model:
+    return lambda t, literal, /: t.make(method, const(t.pin(fields.plain(t, literal))), parts=const)
 
 
 def _over_set(method: Any) -> Model:
@@ -129,7 +129,7 @@ def _over_mapping(method: Any) -> Model:
 
 
 models.add_missing(methods("__iter__ __reversed__", list, tuple, deque), _over_sequence)
-models.add_missing(methods("__iter__ __reversed__", str, bytes, range), _over_atom)
+models.add_missing(methods("__iter__ __reversed__", str, bytes, range), _over_literal)
 models.add_missing(methods("__iter__", set, frozenset), _over_set)
 models.add_missing(methods("__iter__ __reversed__", dict, OrderedDict, *_VIEWS), _over_mapping)
 models.add(methods("__iter__", *_ITERATORS, GeneratorType), lambda t, iterator, /: iterator)
@@ -173,7 +173,7 @@ def _advance(t: Trace, iterator: Value, default: Value | None = None, /) -> Valu
             raise opaque(next)
         iterator.parts = _Lookahead(t, iterator)
     cursor = iterator.parts
-    if isinstance(cursor, _Lookahead) and (t.is_edited(cursor.container) or not _is_sound(iterator.obj)):
+    if isinstance(cursor, _Lookahead) and (t.is_edited(cursor.container) or not _is_valid(iterator.obj)):
         raise reasons.OPAQUE_OBJECT(what="an iterator over a container that has changed")
     item = t.edit(iterator, next, iterator, const(DONE))
     if item is not DONE:
@@ -186,7 +186,7 @@ def _advance(t: Trace, iterator: Value, default: Value | None = None, /) -> Valu
     return default
 
 
-def _is_sound(iterator: Any) -> bool:
+def _is_valid(iterator: Any) -> bool:
     try:
         iterator.__reduce__()
     except RuntimeError:
@@ -280,7 +280,7 @@ def close(t: Trace, shell: Value, /) -> Result:
     return apply(t, protocols.close_generator, shell)
 
 
-def _look_alike(builtin: Any, cls: Any) -> Model:
+def _polyfilled(builtin: Any, cls: Any) -> Model:
     signature = inspect.signature(cls.__init__)
 
     def model(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
@@ -310,7 +310,7 @@ _NUMBERS: dict[Any, dict[str, cpython.Types]] = {
 }
 if sys.version_info >= (3, 12):
     _NUMBERS[itertools.batched] = {"n": _INT}
-_LOOK_ALIKES = {
+_POLYFILL_CLASSES = {
     enumerate: iterators.Enumerate,
     zip: iterators.Zip,
     map: iterators.Map,
@@ -318,8 +318,8 @@ _LOOK_ALIKES = {
     **combinators.STANDS_FOR,
     **sieves.STANDS_FOR,
 }
-for _builtin, _cls in _LOOK_ALIKES.items():
-    models.add([_builtin], _look_alike(_builtin, _cls))
+for _builtin, _cls in _POLYFILL_CLASSES.items():
+    models.add([_builtin], _polyfilled(_builtin, _cls))
 
 
 @models(vars(itertools.chain)["from_iterable"])
@@ -343,7 +343,7 @@ consumers.add(
         *(list, tuple, set, frozenset, deque, tuple.__new__, list.extend, str.join, set.update, opcodes.unpack),
         *methods("__call__ __instancecheck__", type, abc.ABCMeta),
         *methods("union intersection difference symmetric_difference issubset issuperset isdisjoint", set, frozenset),
-        *(protocols.call_descriptor, vars(itertools.chain)["from_iterable"], *_LOOK_ALIKES),
+        *(protocols.call_descriptor, vars(itertools.chain)["from_iterable"], *_POLYFILL_CLASSES),
     ],
     True,
 )

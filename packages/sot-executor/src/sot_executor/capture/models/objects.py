@@ -28,7 +28,7 @@ from sot_executor.capture.vm.registry import Model, Result, methods, models, sub
 from sot_guards import Argument
 
 _EXCEPTIONS = [cls for cls in vars(builtins).values() if isinstance(cls, type) and issubclass(cls, BaseException)]
-# These take their arguments apart, and keep the pieces in fields of their own.
+# These exceptions parse their arguments into fields of their own.
 _PARSING_EXCEPTIONS = (OSError, SyntaxError, ImportError, UnicodeError, SystemExit, BaseExceptionGroup)
 _PROXIES = cpython.Types(*weakref.ProxyTypes)
 _INSTANCE_CHECKS = {isinstance: "__instancecheck__", issubclass: "__subclasscheck__"}
@@ -348,5 +348,5 @@ def abstract_subclass_check(t: Trace, cls: Value, subject: Value, /) -> Value:
     t.pin(subject)
     answer = t.run(abc.ABCMeta.__subclasscheck__, (cls, subject))
     if answer or subject.is_fresh:
-        return const(answer)  # a yes is remembered for good, and nobody can have registered a new class
+        return const(answer)  # `abc` caches a yes for ever, and a new class cannot have been registered
     return const(t.pin(t.query(abc.ABCMeta.__subclasscheck__, cls, subject)))

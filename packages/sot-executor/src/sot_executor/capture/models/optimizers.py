@@ -88,7 +88,7 @@ def set_warmup(t: Trace, flag: Value, /) -> Value:
 
 @models(vars(lr.LRScheduler)["__call__"])
 def scheduled_rate(t: Trace, scheduler: Value, /) -> Result:
-    """It is symbolic from the start, since it is there to vary."""
+    """A scheduler's rate is bound to vary, so it is symbolic from the start."""
     rate = get_attribute(t, scheduler, const("last_lr"))
     if isinstance(rate, Value) and isinstance(rate.origin, Source):
         t.profile.mark_dynamic(rate.origin)

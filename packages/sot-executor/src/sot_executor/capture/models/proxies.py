@@ -1,4 +1,4 @@
-"""What is behind a weak proxy, a mapping proxy, or a class's `__dict__`."""
+"""Weak proxies and mapping proxies, a class's `__dict__` among them. Operations go to the object behind."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ for _name, _model in {
 
 
 def _followed(polyfill: Callable[..., Any]) -> Model:
-    """Not a substitute, which would refuse a weak proxy for looking like an iterator."""
+    """A model that enters a polyfill. As a substitute, it would refuse a weak proxy, which has `__next__`."""
     return lambda t, /, *args, **kwargs: enter(t, t.fixed(polyfill), args, kwargs)
 
 

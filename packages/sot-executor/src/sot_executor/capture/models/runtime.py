@@ -119,7 +119,7 @@ def _warnings_may_raise() -> bool:
 
 @callers(Dispatcher)
 def call_translated(t: Trace, callee: Value, args: list[Value], kwargs: Keywords) -> Result:
-    """Translated code that calls translated code takes it in, unless the inner one asked for something else."""
+    """A translated function that is called during a translation is inlined, if its options allow that."""
     if not t.pin(t.query(_may_inline, callee, const(t.options))):
         raise reasons.OPAQUE_CALL(name="a function that is translated with other options")
     return call(t, t.query(_target_of, callee), args, kwargs)

@@ -1,4 +1,4 @@
-"""Numbers, strings and the other atoms, and the pure functions of them."""
+"""Numbers, strings and other literals, and the pure functions of them."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _BINARY_METHODS = frozenset(
     [f"__{side}{name}__" for name in _OPERATOR_NAMES for side in ("", "r")]
     + [f"__{name}__" for name in "eq ne lt le gt ge".split()]
 )
-# These have models of their own, change their object, or make something that is not an atom.
+# These have models of their own, change their object, or make something that is not a literal.
 _NOT_FOLDED = frozenset(
     "__new__ __init__ __setstate__ __setattr__ __delattr__ __getattribute__ __iter__ __reversed__ __reduce__ "
     "__reduce_ex__ set_place dump tofile finditer scanner join".split()
@@ -60,7 +60,7 @@ _NOT_FOLDED = frozenset(
 
 
 def compute(t: Trace, function: Callable[..., Any], left: Value, right: Value) -> Value:
-    """An operator between two atoms, whose types have been guarded."""
+    """An operator between two literals, whose types have been guarded."""
     symbols = t.symbols
     on_ints = type(left.obj) is int is type(right.obj) and function in _ON_SIZES
     fails = on_ints and not right.obj and function in (operator.floordiv, operator.mod)
@@ -91,7 +91,7 @@ def _as_number(t: Trace, value: Value) -> Value:
     return fields.plain(t, value) if inherits else value
 
 
-def _atom_method(method: Any) -> Model:
+def _literal_method(method: Any) -> Model:
     owner, name = getattr(method, "__objclass__", None), method.__name__
     declines = name in _BINARY_METHODS and (owner, name) not in _NEVER_DECLINE
     keeps_sizes = owner is int and vars(operator).get(name) in _ON_SIZES
@@ -119,15 +119,15 @@ def _defers(t: Trace, owner: Any, other: Value) -> bool:
     return owner not in PADDLE_ATOMS and protocol is not None and t.is_(protocol, None)
 
 
-def _methods_of_atoms() -> Iterator[Any]:
-    for cls in {base for atom in ATOMS for base in atom.__mro__[:-1]}:
+def _methods_of_literals() -> Iterator[Any]:
+    for cls in {base for literal in ATOMS for base in literal.__mro__[:-1]}:
         for name, member in vars(cls).items():
             member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)  # noqa: PLW2901
             if name not in _NOT_FOLDED and type(member) in (*C_METHODS, ClassMethodDescriptorType, BuiltinFunctionType):
                 yield member
 
 
-models.add_missing(_methods_of_atoms(), _atom_method)
+models.add_missing(_methods_of_literals(), _literal_method)
 models.add_missing(
     [
         *(

@@ -1,4 +1,4 @@
-"""Lists, tuples, deques and `paddle.Size`. A change is made to the real object and to its values alike."""
+"""Lists, tuples, deques and `paddle.Size`. Each change is made both to the real object and to its tracked items."""
 
 from __future__ import annotations
 
@@ -174,7 +174,7 @@ models.add_missing(methods("__getitem__", *_SEQUENCES), _get_item)
 
 
 def _built(t: Trace, result: Any, members: list[Value], *operands: Value) -> Value:
-    """A tuple that an operator leaves as it was is not copied."""
+    """The result of `+` or `*`, which for tuples can be one of the operands itself."""
     if result is NotImplemented:
         return const(result)
     return next((operand for operand in operands if operand.obj is result), None) or _BUILDERS[type(result)](t, members)

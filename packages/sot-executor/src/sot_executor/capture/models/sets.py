@@ -1,4 +1,4 @@
-"""Sets. The order of a set depends on how it was built, so that of constants is left to the real one."""
+"""Sets. The order of a set depends on how it was built, so it is always read from the real set."""
 
 from __future__ import annotations
 

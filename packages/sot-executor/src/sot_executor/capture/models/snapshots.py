@@ -1,4 +1,4 @@
-"""What `locals()` gives."""
+"""The dict that `locals()` returns."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import apply, opaque
 from sot_executor.capture.vm.registry import Result, models
 
-_MOST_KEYS = 64  # to compare one by one, since each comparison starts the sort again
+_MAX_KEYS = 64  # to compare one by one, since each comparison starts the sort again
 _KEY: Any = type(functools.cmp_to_key(operator.sub))
 
 
@@ -33,7 +33,7 @@ def arrange(t: Trace, positions: Value, keys: Value, reverse: Value) -> Result:
     except (TypeError, ValueError):
         raise reasons.OPAQUE_OBJECT(what="a sort that fails") from None
     except reasons.Stop:
-        if len(order) > _MOST_KEYS or type(is_reversed) is not bool or is_tensor(keys.obj[0]):
+        if len(order) > _MAX_KEYS or type(is_reversed) is not bool or is_tensor(keys.obj[0]):
             raise
         return apply(t, containers.arrange_step_by_step, positions, keys, reverse)
     _store(t, positions, order)

@@ -1,4 +1,4 @@
-"""Atoms: objects that are nothing but their value, so that guards compare them by equality."""
+"""Literals: immutable objects with no parts, such as numbers and dtypes, which guards compare by equality."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_atom_type(cls: type) -> bool:
 
 
 def is_literal(obj: object) -> bool:
-    """Whether `obj` is an atom, or is immutable and made of atoms."""
+    """Whether `obj` is a literal, or a tuple or frozenset of literals."""
     if type(obj) is tuple or type(obj) is frozenset:
         return all(map(is_literal, obj))
     return is_atom_type(type(obj))

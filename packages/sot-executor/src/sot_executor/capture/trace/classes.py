@@ -1,4 +1,4 @@
-"""What classes hold, and how they are related."""
+"""Guarded reads and writes of classes' attributes, and subclass tests."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ def fields_of(value: Value) -> dict[str, Value | None]:
 
 
 def with_fields(value: Value, /, **known: Value | None) -> Value:
-    """Whoever makes an object from values that may vary says where in it they went."""
+    """Note which values a new object holds in its fields, so that they stay symbolic when read back."""
     fields_of(value).update(known)
     return value
 

@@ -1,4 +1,4 @@
-"""Pure C functions: run once on guarded arguments, or again on each hit if some of them vary."""
+"""Constant folding of pure C functions. If an argument is symbolic, the guards call the function on each hit."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def source_for(t: Trace, value: Value) -> Source:
 
 
 def adopt(t: Trace, value: Value) -> Value:
-    """Describe a new object that a pure function made from constants."""
+    """Track the contents of a new object that a pure function made from constants."""
     obj, cls = value.obj, type(value.obj)
 
     def part(key: Any, item: Any) -> Value:

@@ -1,4 +1,4 @@
-"""The entries of dicts and the members of sets, learnt key by key."""
+"""The entries of dicts and the members of sets, guarded key by key as they are read."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _MAX_COMPARED = 16  # known keys of a container that takes a symbolic one: each 
 
 @dataclass(slots=True)
 class Entries:
-    """Values by token, with None for a key known to be absent. Order is the real container's."""
+    """What is known of a dict or a set: values by `token`, and None for an absent key. The real one has the order."""
 
     values: dict[Hashable, Value | None] = field(default_factory=dict)
     keys: dict[Hashable, Value] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Entries:
     complete: bool = False
     growth: int | None = 0  # how many keys this call has added, less those removed; None if no guard says
     original: tuple[Any, ...] | None = None  # the keys before the first change
-    layout: tuple[int, ...] | None = None  # of a set from outside, likewise; empty once it does not matter
+    layout: tuple[int, ...] | None = None  # the hash table of a set before the first change; empty if it is irrelevant
 
 
 def storage_of(cls: type) -> Any:
@@ -72,7 +72,7 @@ def entries(container: Value) -> Entries:
 def new_dict(t: Trace, pairs: Iterable[tuple[Value, Value]]) -> Value:
     tracked, flat = Entries(complete=True), []
     for key, value in pairs:
-        name = token(t, key)
+        name = _token_among(t, tracked, key)
         tracked.keys.setdefault(name, key)
         tracked.values[name] = value
         flat += [key, value]
@@ -80,7 +80,7 @@ def new_dict(t: Trace, pairs: Iterable[tuple[Value, Value]]) -> Value:
 
 
 def token(t: Trace, key: Value) -> Hashable:
-    """A stand-in that is equal where the key is. Hashing the key itself then runs no user code."""
+    """A stand-in for `key` that is equal where it is, and whose hash runs no user code. This guards the key."""
     if key.known and type(key.obj) is str:
         return key.obj
     cls = t.type_of(key)
@@ -107,10 +107,9 @@ def token(t: Trace, key: Value) -> Hashable:
     raise reasons.OPAQUE_OBJECT(what=f"a {cpython.name_of(cls)} as a key")
 
 
-def _token_in(t: Trace, container: Value, key: Value) -> Hashable:
+def _token_among(t: Trace, tracked: Entries, key: Value) -> Hashable:
     """As `token`, but a key that varies, as a hook's id does, is only compared with the other keys in use."""
-    tracked = entries(container)
-    if not _stays_symbolic(t, container, key):
+    if not _stays_symbolic(t, tracked, key):
         name = token(t, key)
         for other in tracked.symbolic.values():
             _compare(t, other, const(name))
@@ -121,10 +120,9 @@ def _token_in(t: Trace, container: Value, key: Value) -> Hashable:
     return key.obj  # type: ignore[no-any-return]
 
 
-def _stays_symbolic(t: Trace, container: Value, key: Value) -> bool:
+def _stays_symbolic(t: Trace, tracked: Entries, key: Value) -> bool:
     if type(key.obj) not in _SYMBOLIC_KEYS or not t.symbols.varies(key):
         return False
-    tracked = entries(container)
     if len(tracked.values) > _MAX_COMPARED or not all(type(name) in _PLAIN_TOKENS for name in tracked.values):
         return False
     return key.obj in tracked.symbolic or key.obj not in tracked.values
@@ -178,7 +176,7 @@ def _token_of_real(key: Any) -> Hashable:
 
 def get(t: Trace, container: Value, key: Value) -> Value | None:
     """The value under `key`, or for a member of a set, PRESENT."""
-    tracked, name = entries(container), _token_in(t, container, key)
+    tracked, name = entries(container), _token_among(t, entries(container), key)
     if name not in tracked.values and not tracked.complete:
         tracked.values[name] = _read(t, container, key, name)
     return tracked.values.get(name)
@@ -191,7 +189,7 @@ def get_named(t: Trace, container: Value, name: str) -> Value | None:
 
 def expect_count(t: Trace, counts: Value, key: Value) -> None:
     """Before `counts[key] += 1` on a `defaultdict(int)`: make the count symbolic, and 0 if the key is absent."""
-    tracked, name = entries(counts), _token_in(t, counts, key)
+    tracked, name = entries(counts), _token_among(t, entries(counts), key)
     if name not in tracked.values and not tracked.complete:
         tracked.values[name] = count = t.query(dict.get, counts, key, const(0))
         tracked.growth = None
@@ -200,7 +198,7 @@ def expect_count(t: Trace, counts: Value, key: Value) -> None:
 
 def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
     """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
-    name, tracked = _token_in(t, container, key), _before_change(container)
+    name, tracked = _token_among(t, entries(container), key), _before_change(container)
     is_constant = is_literal(key.obj) and name not in tracked.symbolic
     if not is_constant and get(t, container, key) is None:
         tracked.keys[name] = key
@@ -215,7 +213,7 @@ def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> N
 def remove(t: Trace, container: Value, remover: Any, key: Value) -> None:
     """`remover` must raise if the key is absent."""
     get(t, container, key)
-    name, tracked = _token_in(t, container, key), _before_change(container)
+    name, tracked = _token_among(t, entries(container), key), _before_change(container)
     t.edit(container, remover, container, key)
     tracked.values[name] = None
     tracked.keys.pop(name, None)
@@ -249,7 +247,10 @@ def read_all(t: Trace, container: Value) -> Entries:
     if len(original) > MAX_ITEMS:
         raise reasons.OPAQUE_OBJECT(what=f"a {storage.__name__} of {len(original)} items")
     for key in _listed_keys(t, container, original):
-        name = _token_in(t, container, key) if key.parts is not None and issubclass(storage, dict) else token(t, key)
+        if key.parts is not None and issubclass(storage, dict):
+            name = _token_among(t, tracked, key)
+        elif (name := token(t, key)) in tracked.symbolic:
+            t.pin(tracked.symbolic[name])
         if name not in tracked.values:
             tracked.values[name] = _read(t, container, key, name, listed=True)
         if tracked.values[name] is not None:
@@ -295,14 +296,14 @@ def note_layout(container: Value) -> None:
 
 
 def pin_layout(t: Trace, container: Value) -> None:
-    """Equal sets in the same order can have different tables, and then what is made of them has different orders."""
+    """Guard a set's hash table, which decides the order of the sets that are made from it."""
     note_layout(container)
     if layout := entries(container).layout:
         t.assume(Equals(Call(cpython.layout_of_set, (container.source,)), layout))
 
 
 def key_value(tracked: Entries, key: Any) -> Value:
-    """The value for a key of the real container, all of which has been read."""
+    """The value that stands for a key of the real container, after `read_all`."""
     if type(key) in _SYMBOLIC_KEYS and key in tracked.symbolic:
         return tracked.symbolic[key]
     return const(key) if is_literal(key) else tracked.keys[_token_of_real(key)]

@@ -1,4 +1,4 @@
-"""Scratch containers: empty when the call starts, filled by it, and then replaced, as a cache for one step is.
+"""Dead stores into a container that starts empty and is replaced before the call ends, as a memo for one step is.
 
 If nothing else holds such a container, nobody can see what went into it. A hit then skips the filling, and the
 tensors that were put there need not leave the graph.
@@ -17,12 +17,12 @@ from sot_executor.capture.polyfills import opcodes
 from sot_executor.capture.trace.value import Origin, Statement
 from sot_guards import Call, Constant, Guard, Is, Item, Source
 
-# Weak references would not show in a count, and these types take none.
+# These types take no weak references, which a reference count would miss.
 _KINDS = cpython.Types(dict, list)
 _REPLACING = (dict.__setitem__, dict.__delitem__)
 _FILLING = (*_REPLACING, list.append, list.extend)
 # These store their arguments, and do not look inside.
-_BLIND = (
+_STORING = (
     *_FILLING,
     opcodes.build_tuple,
     opcodes.build_list,
@@ -33,13 +33,13 @@ _BLIND = (
 
 
 def holds_empty_container(holder: dict[Any, Any], key: Hashable) -> bool:
-    """Its items would die sooner or later than they should, if it had any and a hit skipped its changes."""
+    """Only an empty container will do: skipping changes to another would change when its items die."""
     found = dict.get(holder, key)
     return type(found) in _KINDS and not found
 
 
 def is_unshared(holder: dict[Any, Any], key: Hashable) -> bool:
-    """The two references are the holder's and that of the argument."""
+    """Whether only `holder` refers to the container. The second reference is the argument of `getrefcount`."""
     return holds_empty_container(holder, key) and sys.getrefcount(dict.get(holder, key)) == 2
 
 
@@ -57,7 +57,7 @@ class Scratch:
 
     @property
     def guard(self) -> Guard:
-        """It must come before any guard that reads the container, and so holds it."""
+        """This guard counts references, so it must come before any guard that reads the container."""
         return Is(Call(is_unshared, (self.holder, Constant(self.key))), self.was_unshared)
 
     def filling(self, effects: Iterable[Statement]) -> list[Statement]:
@@ -65,12 +65,12 @@ class Scratch:
         return [effect for effect in effects if _is_among(effect, _FILLING) and effect.args[0] == source]
 
     def is_dropped_unseen(self, statements: Sequence[Statement], results: Iterable[Origin]) -> bool:
-        """Given all that a hit would do and return, without the filling."""
+        """Whether the container is replaced before anything can see it. `statements` leave out its filling."""
         before = list(itertools.takewhile(lambda statement: not self._is_replaced_by(statement), statements))
         used = [*results, *(arg for each in statements for arg in (*each.args, *each.kwargs.values()))]
         return (
             len(before) < len(statements)
-            and all(_is_among(statement, _BLIND) for statement in before)
+            and all(_is_among(statement, _STORING) for statement in before)
             and self.source not in _with_operands(used)
         )
 

@@ -49,12 +49,6 @@ class Symbols:
 
     # What varies
 
-    def has_varied(self, key: object, now: object) -> bool:
-        return self._profile.is_dynamic(key, now)
-
-    def is_foretold(self, key: Any) -> bool:
-        return key[1] in self._profile.marked_axes(key[0]) and self._dynamic is None
-
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
         cls = type(value.obj)
@@ -68,7 +62,7 @@ class Symbols:
         return True
 
     def let_vary(self, value: Value, depth: int = 0) -> None:
-        """For a number or a string whose type has been guarded."""
+        """Make symbolic a number or a string whose type has been guarded."""
         value.typed = True
         value.parts = Poly.of(self.symbol(value.source, value.obj)) if type(value.obj) is int else Varying(depth)
 
@@ -229,7 +223,7 @@ class Symbols:
         return hint(size)
 
     def setting(self, size: Size) -> Size:
-        """For what kernels need as a constant: it is static if only `dynamic=True` has made it symbolic."""
+        """An attribute of an op, such as a stride. It is made static if only `dynamic=True` made it symbolic."""
         size = self.simplify(size)
         sources = [self.sources[symbol] for symbol in size.symbols()] if isinstance(size, Poly) else []
         is_plain = self._dynamic and not any(isinstance(source, (Dimension, Call)) for source in sources)

@@ -1,4 +1,4 @@
-"""`Trace`: reading and guarding are one act here, and so are doing and recording."""
+"""The state of one translation. Its methods guard what they read, and record what they do."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ class Trace:
         self.profile = Profile(history, self.dynamic)
         self.symbols = Symbols(self.assume, self.profile, self.dynamic)
         self.tape = Tape()
-        self.outcome: Any = NULL  # the result of what this instruction has done for real, if anything
+        self.outcome: Any = NULL  # the result of this instruction's call, once made: it must not be repeated
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.class_writes: dict[str, dict[int, Value]] = {}
         self.new_classes: dict[int, dict[str, Value]] = {}
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # the states of those that this call made
         self.suspended_in_handlers: list[Any] = []  # the states of those that have clean-up to run if dropped
-        self.before_first_edit: Callable[[Value], None] = lambda _: None  # of an object from outside
+        self.before_first_edit: Callable[[Value], None] = lambda _: None  # is told of each object from outside
         self._guards: list[Guard] = []
         self._assumed: set[Guard] = set()
         self._ranked: dict[Source, list[int]] = {}
@@ -90,14 +90,14 @@ class Trace:
         self._last[make] = None
 
     def guards(self) -> list[Guard]:
-        """All that was assumed, and that no change would have been seen through another name."""
+        """All that was assumed, and that no object that was changed is an alias of another that was read."""
         guards = [*self._guards, *self._no_new_aliases(), *(make(self) for make in self._last)]
         for position in sorted(self._ahead, reverse=True):
             guards.insert(position, self._ahead[position])
         return guards
 
     def track(self, source: Source, obj: Any) -> Value:
-        """The value at `source`, with nothing yet assumed but which earlier value it is."""
+        """The value at `source`. All that this guards is that it aliases an earlier value, if it does."""
         value = self._by_source.get(source)
         if value is None:
             cls = type(obj)
@@ -142,7 +142,7 @@ class Trace:
         return self.fixed(self.type_of(value))
 
     def pin(self, value: Value) -> Any:
-        """The object, which from here on is the same on every call: for an atom, an equal one."""
+        """Specialise on the object and return it. A literal is guarded by equality, and anything else by identity."""
         obj = value.obj
         if value.known:
             return obj
@@ -158,7 +158,7 @@ class Trace:
         return obj
 
     def specialise_literal(self, value: Value) -> Any:
-        """As `pin`, for an atom or a tuple of them, in one guard."""
+        """As `pin`, for a literal or a tuple of literals, with a single guard."""
         self.assume(Is(value.source, value.obj) if type(value.obj) is bool else Equals(value.source, value.obj))
         return value.obj
 
@@ -177,14 +177,14 @@ class Trace:
         return value.obj is obj
 
     def query(self, function: Callable[..., Any], *args: Value) -> Value:
-        """Ask about something that this call has not changed. Guards ask again on every hit."""
+        """Call a pure function of objects that this call has not changed. Guards call it again on every hit."""
         if fresh := next((arg for arg in args if arg.is_fresh), None):
             raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(fresh.obj))}")
         obj = function(*(arg.obj for arg in args))
         return self.track(Call(function, tuple(map(self.symbols.source_of, args))), obj)
 
     def rely_on_identity(self, value: Value) -> None:
-        """Note that `value` has been told from others by its identity, as the key of a dict is."""
+        """Note that `value` was compared by identity, as a key of a dict can be, so it must stay distinct."""
         if not value.is_fresh:
             self._keys[id(value)] = value
 
@@ -219,7 +219,7 @@ class Trace:
         return Statement(function, origins, {name: arg.origin for name, arg in kwargs.items()})
 
     def make(self, function: Callable[..., Any], *args: Value, parts: Any = None) -> Value:
-        """A new object, which a hit makes again only if it outlives the call."""
+        """A new object, which a hit makes again only if it escapes."""
         return Value(self.run(function, args), self.statement(function, args), parts)
 
     def member(self, owner: Value, obj: Any, function: Callable[..., Any], *args: Value) -> Value:
@@ -229,7 +229,7 @@ class Trace:
         return Value(obj, statement)
 
     def edit(self, target: Value, function: Callable[..., Any], *args: Value) -> Any:
-        """Make a call that changes `target`, now and on every hit where that can be seen."""
+        """Make a call that changes `target`. A hit repeats it, unless `target` is new and does not escape."""
         if not (target.is_fresh or self.is_edited(target)):
             self.before_first_edit(target)
         self.outcome = result = self.run(function, args)
@@ -288,6 +288,6 @@ def _error_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Bas
 
 
 def _as_new(error: BaseException) -> BaseException:
-    """Without what it got from being raised here, and not in the program."""
+    """The error without the traceback and the context that it got from being raised inside the tracer."""
     cpython.rechain(error, sys.exception(), None)
     return error.with_traceback(None)

@@ -1,4 +1,4 @@
-"""A value is a real object, together with the way to get its counterpart on a later call."""
+"""Traced values: each is a real object, with its origin, which says how a cache hit gets its counterpart."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ Origin: TypeAlias = Source | Statement | TensorRef | Poly
 
 
 class Value:
-    """Origins never hold values, so each object dies when it would in eager code.
+    """An object that the traced program holds. Origins never hold values, so it dies when it would in eager code.
 
-    `obj` may steer a decision only as far as `typed` and `known` allow: `Trace` sets them as it guards.
+    The tracer may branch on `obj` only as far as `typed` and `known` allow. `Trace` sets them as it adds guards.
     """
 
     __slots__ = ("__weakref__", "_origin", "fields", "known", "obj", "parts", "typed")
