@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from paddle import nn, optimizer
 
 import sot
+from sot_executor.backends.choices import wrapping
 from sot_executor.paddle_abi import engine
 from sot_executor.tools.check import Checker
 
@@ -399,10 +400,9 @@ def test_a_backend_that_tries_the_graph_leaves_no_trace():
         )
 
 
-def test_check_and_export_leave_the_step_alone(tmp_path, monkeypatch):
+def test_check_and_export_leave_the_step_alone(tmp_path):
     checker = Checker()
-    monkeypatch.setattr("sot_executor.translation.runner.wrappers", [checker])
-    with sot.override(export=tmp_path):
+    with wrapping(checker), sot.override(export=tmp_path):
         train(make_optimizer=optimizer.SGD)
     assert (checker.runs, checker.first_difference) == (3, None)
     assert "run_backward" in runpy.run_path(str(tmp_path / "graph0.py"), run_name="__main__")

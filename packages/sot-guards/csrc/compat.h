@@ -65,4 +65,67 @@ extend_c_recursion_budget(int entries)
 #endif
 }
 
+/* Clear the exception that is set, and return it: a new reference. */
+static inline PyObject *
+take_exception(void)
+{
+#if PY_VERSION_HEX >= 0x030C0000
+    return PyErr_GetRaisedException();
+#else
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyException_SetTraceback(error, traceback != NULL ? traceback : Py_None);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+#endif
+}
+
+/* The reverse. This steals error, and leaves its context as it is. */
+static inline void
+restore_exception(PyObject *error)
+{
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error,
+                  PyException_GetTraceback(error));
+}
+
+static inline bool
+is_finalizing(void)
+{
+#if PY_VERSION_HEX >= 0x030D0000
+    return Py_IsFinalizing();
+#else
+    return _Py_IsFinalizing();
+#endif
+}
+
+/* Every use of the internal headers, which only interrupts.c asks for. */
+#ifdef Py_BUILD_CORE
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#include <internal/pycore_interp.h>
+#include <internal/pycore_runtime.h>
+#pragma GCC diagnostic pop
+
+/* Where the runtime keeps the id of the thread that handles signals. */
+static inline unsigned long *
+main_thread_id(void)
+{
+    return &_PyRuntime.main_thread;
+}
+
+static inline unsigned long
+gil_switch_count(void)
+{
+#if PY_VERSION_HEX >= 0x030C0000
+    return PyInterpreterState_Get()->ceval.gil->switch_number;
+#else
+    return _PyRuntime.ceval.gil.switch_number;
+#endif
+}
+
+#endif
+
 #endif

@@ -12,6 +12,37 @@ call_target(const Call *call)
                                call->keywords);
 }
 
+/* As cache_serve, with an empty table that is then dropped. An entry runs to
+   its end, but a translator can deliver an interrupt on the way. */
+static PyObject *
+translate_again(const Dispatcher *dispatcher, const Call *call)
+{
+    PyObject *table = PyObject_CallMethod((PyObject *)dispatcher->cache,
+                                          "new_table", "s", "an interrupted call");
+    if (table == NULL) {
+        return NULL;
+    }
+    PyObject *once = PyObject_CallFunction(
+        (PyObject *)&Dispatcher_Type, "OONO",
+        dispatcher->cache, dispatcher->target, table, dispatcher->options);
+    if (once == NULL) {
+        return NULL;
+    }
+    PyObject *result = cache_serve((Dispatcher *)once, call);
+    Py_DECREF(once);
+    return result;
+}
+
+static PyObject *
+serve(Dispatcher *dispatcher, const Call *call)
+{
+    PyObject *result = cache_serve(dispatcher, call);
+    if (result == declined && interrupts_pending()) {
+        Py_SETREF(result, translate_again(dispatcher, call));
+    }
+    return result;
+}
+
 /* The trampoline. This steals result, which may be NULL. */
 static PyObject *
 follow_tail_calls(PyObject *result)
@@ -25,7 +56,8 @@ follow_tail_calls(PyObject *result)
             .nargsf = (size_t)count,
             .count = count,
         };
-        result = cache_serve(tail->dispatcher, &call);
+        result = interrupts_pending() ? translate_again(tail->dispatcher, &call)
+                                      : serve(tail->dispatcher, &call);
         if (result == declined) {
             Py_SETREF(result, call_target(&call));
         }
@@ -51,14 +83,14 @@ dispatcher_vectorcall(PyObject *callable, PyObject *const *args, size_t nargsf,
     if (token < 0) {
         return NULL;
     }
+    bool was_holding = interrupts_hold();
     PyObject *result = frames_remaining() < FRAMES_FOR_AN_ENTRY
-                       ? Py_NewRef(declined) : cache_serve(self, &call);
-    if (result == declined) {
+                       ? Py_NewRef(declined) : serve(self, &call);
+    bool is_declined = result == declined;
+    result = interrupts_release(was_holding, follow_tail_calls(result));
+    if (is_declined && result != NULL) {
         /* This target is the user's own, so its result is never an order. */
         Py_SETREF(result, call_target(&call));
-    }
-    else {
-        result = follow_tail_calls(result);
     }
     stack_leave(token);
     return result;

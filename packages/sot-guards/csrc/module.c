@@ -69,7 +69,8 @@ populate(PyObject *module)
             return -1;
         }
     }
-    if (add_sentinel(module, "MISSING", &missing) < 0
+    if (interrupts_init(module) < 0
+        || add_sentinel(module, "MISSING", &missing) < 0
         || add_sentinel(module, "DECLINED", &declined) < 0
         || intern("start", &bound_names[0]) < 0
         || intern("stop", &bound_names[1]) < 0

@@ -297,6 +297,20 @@ extern PyTypeObject TailCall_Type;
    The result is the sentinel declined if the target should run instead. */
 PyObject *cache_serve(Dispatcher *dispatcher, const Call *call);
 
+/* interrupts.c: a dispatcher holds back Ctrl-C and its kin. */
+
+int interrupts_init(PyObject *module);
+
+/* Return whether they were held already, for interrupts_release. */
+bool interrupts_hold(void);
+
+/* This steals result, which may be NULL, and returns it; or if an interrupt
+   has arrived, raises that instead. */
+PyObject *interrupts_release(bool was_holding, PyObject *result);
+
+/* Run the handlers of signals that have arrived, and keep what they raise. */
+bool interrupts_pending(void);
+
 /* stack.c: recursion through dispatchers uses the C stack. */
 
 /* Return a token for stack_leave, or -1 with RecursionError set. */

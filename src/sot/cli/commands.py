@@ -67,13 +67,14 @@ def check(options: argparse.Namespace) -> int:
     checkers: list[Checker] = []
 
     def compare() -> None:
+        from sot_executor.backends.choices import wrapping
         from sot_executor.tools.check import Checker
-        from sot_executor.translation import runner
 
         checkers.append(Checker())
-        runner.wrappers.append(checkers[0])
+        scope.enter_context(wrapping(checkers[0]))
 
-    status = run_script(options.script, compare)
+    with contextlib.ExitStack() as scope:
+        status = run_script(options.script, compare)
     sys.stderr.write(f"sot check: {checkers[0]}\n" if checkers else _NO_PADDLE)
     return status or int(any(checker.first_difference for checker in checkers))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -48,3 +49,27 @@ BUILT_IN = {
     "native": BuiltIn(_compile_native, _not_native),
     "pir": BuiltIn(lambda *args: _pir().compile_pir(*args), lambda graph: _pir().replayed_nodes(graph)),
 }
+
+_wrappers: list[Callable[[FunctionGraph, Compiled], Compiled]] = []
+
+
+@contextlib.contextmanager
+def wrapping(wrapper: Callable[[FunctionGraph, Compiled], Compiled]) -> Iterator[None]:
+    """Meanwhile, in every thread, pass what a backend compiles through `wrapper`."""
+    _wrappers.append(wrapper)
+    try:
+        yield
+    finally:
+        _wrappers.remove(wrapper)
+
+
+def resolve(choice: str | Backend) -> Backend:
+    backend = BUILT_IN[choice].compile if isinstance(choice, str) else choice
+
+    def compile_and_wrap(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
+        compiled = backend(graph, example_inputs)
+        for wrapper in _wrappers if callable(compiled) else ():
+            compiled = wrapper(graph, compiled)
+        return compiled
+
+    return compile_and_wrap

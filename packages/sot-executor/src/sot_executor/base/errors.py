@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import traceback
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -59,16 +57,3 @@ class SotExtraInfo:
 def asks_for_break(error: BaseException) -> bool:
     """Read the mark without leaving one on an exception that goes on to the user."""
     return bool(getattr(vars(error).get(_MARK), "need_breakgraph", False))
-
-
-def is_interrupt(error: BaseException) -> bool:
-    """Whether it says nothing about the code that it was raised in: Ctrl-C, or a timeout from a signal's handler."""
-    if not isinstance(error, Exception):
-        return True
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def let_interrupt_pass(error: Exception) -> None:
-    if is_interrupt(error):
-        raise error

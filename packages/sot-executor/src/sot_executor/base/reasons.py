@@ -131,6 +131,11 @@ FALLIBLE_AFTER_WRITE = _reason(
     Scope.NOTHING,
     "{op} can fail, and an earlier write to an input could not be taken back",
 )
+HANDLER_AFTER_WRITE = _reason(
+    "handler-after-write",
+    Scope.NOTHING,
+    "this `try` may catch an interrupt or a MemoryError, and an earlier write to an input could not be taken back",
+)
 RESHAPED_INPUT = _reason(
     "reshaped-input",
     Scope.NOTHING,

@@ -9,11 +9,11 @@ from typing import Any
 from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph, Var
 from sot_executor.graph.comparison import difference
-from sot_executor.translation.runner import GraphRunner
+from sot_executor.translation.rollback import Rollback, copies_of
 
 
 class Checker:
-    """A wrapper for `runner.wrappers`. The program gets the compiled results, as it would without it."""
+    """A wrapper for `backends.choices.wrapping`. The program gets the compiled results, as it would without it."""
 
     def __init__(self) -> None:
         self.graphs = self.runs = 0
@@ -24,20 +24,21 @@ class Checker:
             return self.first_difference or f"no difference from replay (graphs: {self.graphs}, runs: {self.runs})"
         return "no compiled graph ran: a graph is compiled when it is needed a second time"
 
-    def __call__(self, runner: GraphRunner, compiled: Compiled) -> Compiled:
-        graph = runner.graph
+    def __call__(self, graph: FunctionGraph, compiled: Compiled) -> Compiled:
         if compiled is graph.replay:
             return compiled
         self.graphs += 1
+        rollback = Rollback(graph)
 
         def run(*inputs: Any) -> Sequence[Any]:
-            copies = runner.copies_of(inputs)
+            copies = copies_of(graph, inputs)
             changed = [(copy, original) for copy, original in zip(copies, inputs, strict=True) if copy is not original]
             if self.first_difference or _overlap([original for _, original in changed]):
                 return compiled(*inputs)
-            saved = runner.save(inputs)
+            saved = rollback.save(inputs)
             expected = graph.replay(*copies)
-            runner.restore(saved)
+            if not rollback.restore(saved):
+                return compiled(*inputs)
             outputs = compiled(*inputs)
             self.runs += 1
             results = zip(graph.outputs, expected, outputs, strict=True)

@@ -1,4 +1,4 @@
-"""The function that a cache hit calls: the graph, then the Python effects, then the way out."""
+"""The function that a cache hit calls: the graph, then the Python effects, then the return or side exit."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sot_executor.base.errors import is_interrupt
+from sot_executor.backends.choices import resolve
 from sot_executor.base.script import Script, tuple_of
 from sot_executor.capture.polyfills import opcodes
-from sot_executor.capture.resume.resumer import Continuation
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Origin, Statement, TensorRef, Value
-from sot_executor.graph import FunctionGraph, Poly, Var, verify
+from sot_executor.graph import FunctionGraph, Input, Poly, Var, verify
 from sot_executor.graph.standalone import write_script
 from sot_executor.ops.modes import GRAD
 from sot_executor.reporting import events
 from sot_executor.reporting.counters import counts
 from sot_executor.reporting.reporter import CODE, GRAPHS, Reporter
+from sot_executor.translation import headroom
 from sot_executor.translation.runner import GraphRunner
-from sot_guards import DECLINED, Argument, Constant, CustomCode, Source
+from sot_guards import DECLINED, Constant, CustomCode, Source, interrupts
 
 _DISPLAYS: Mapping[Any, Callable[[list[str]], str]] = {
     opcodes.build_tuple: tuple_of,
@@ -94,37 +94,48 @@ class Emitter:
             self._reporter.tell(events.Captured(graph, name, _began_with_gradients(graph)))
             if t.settings.export:
                 write_script(graph, t.settings.export)
-        runner = GraphRunner(graph, backend, self._reporter, script.namespace)
+        runner = GraphRunner(
+            graph, resolve(backend), self._reporter, script.namespace, t.failure_site, t.tape.wrote_input
+        )
         if not isinstance(backend, str):
-            runner.compile_on_copies(examples)
-        inputs, results = [self._expression(source) for source in sources], tuple_of(var.name for var in outputs)
-        if runner.changes_state:
-            script.line(
-                f"saved = {script.constant(runner.save, 'save')}({tuple_of(inputs if runner.saves_inputs else ())})"
-            )
+            runner.compile_with_users_backend(examples)
+        self._write_run(runner, graph, dict(zip(graph.inputs, map(self._expression, sources), strict=True)))
+
+    def _write_run(self, runner: GraphRunner, graph: FunctionGraph, names: Mapping[Input, str]) -> None:
+        script, rollback = self.script, runner.rollback
+        inputs, results = tuple_of(names.values()), tuple_of(var.name for var in graph.outputs)
+        declined, saved = script.constant(DECLINED, "declined"), "[]" if rollback.is_empty else "saved"
+        if not runner.can_be_given_up:
+            self._write_memory_check(graph, names, declined)
+        if not rollback.is_empty:
+            script.line(f"saved = {script.constant(rollback.save, 'save')}({inputs if rollback.reads_inputs else ()})")
         with script.block("try"):
-            script.line(f"{results} = run({', '.join(inputs)})")
+            script.line(f"{results} = run({', '.join(names.values())})")
         with script.block("except BaseException as error"):
-            saved = "saved" if runner.changes_state else "[]"
-            if size and t.resumed:
-                self._write_interruption(t.resumed, f"{script.constant(runner.restore, 'restore')}({saved})")
-            script.line(f"outputs = {script.constant(runner.recover, 'recover')}(error, {saved}, {tuple_of(inputs)})")
-            with script.block(f"if outputs is {script.constant(DECLINED, 'declined')}"):
+            script.line(f"outputs = {script.constant(runner.recover, 'recover')}(error, {saved}, {inputs})")
+            with script.block(f"if outputs is {declined}"):
                 script.line("return outputs")
             script.line(f"{results} = outputs")
+        if self._t.is_protected and runner.can_be_given_up:
+            # Raising it later would pass a handler that the ops were written under.
+            with script.block(f"if {script.constant(interrupts.is_pending, 'is_interrupted')}()"):
+                script.line(f"return {script.constant(runner.give_up, 'give_up')}({saved})")
 
-    def _write_interruption(self, resumed: Continuation, restore: str) -> None:
-        """The frames that were resumed may be inside `try` or `with`."""
-        script = self.script
-        values = tuple_of(self._expression(Argument(index)) for index in range(resumed.count))
-        with script.block(f"if {script.constant(is_interrupt, 'is_interrupt')}(error)"):
-            script.line(restore)
-            script.line(f"return {script.constant(resumed.interrupted, 'interrupted')}(error, {values})")
+    def _write_memory_check(self, graph: FunctionGraph, names: Mapping[Input, str], declined: str) -> None:
+        peak, largest = headroom.memory_needed(graph)
+        if any(peak) or peak[()] > headroom.SMALLEST_CHECKED:
+            total, one = (
+                " + ".join("*".join([str(scale), *(names[symbol] for symbol in term)]) for term, scale in size.items())
+                for size in (peak, largest)
+            )
+            has_room = f"{self.script.constant(headroom.has_room, 'has_room')}({total}, {one})"
+            with self.script.block(f"if {total} > {headroom.SMALLEST_CHECKED} and not {has_room}"):
+                self.script.line(f"return {declined}")
 
 
 def _began_with_gradients(graph: FunctionGraph) -> bool:
     """Only changes of the mode are recorded, so the first one tells what it was before."""
-    return next((not node.args[0] for node in graph.nodes if node.op == GRAD.op), bool(GRAD.get()))
+    return next((not node.arguments["setting"] for node in graph.nodes if node.op == GRAD.op), bool(GRAD.get()))
 
 
 def _visible_effects(t: Trace, results: Sequence[Origin]) -> list[Statement]:

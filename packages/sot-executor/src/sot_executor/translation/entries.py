@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from sot_executor.base import reasons
 from sot_executor.base.cpython import rechain, reraise, set_handled_exception
-from sot_executor.base.errors import GraphBreakError, InternalError, is_interrupt, let_interrupt_pass
+from sot_executor.base.errors import GraphBreakError, InternalError
 from sot_executor.base.reasons import Scope
 from sot_executor.capture import probes
 from sot_executor.capture.models.recomputation import with_function_translated
@@ -22,12 +22,12 @@ from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm import generators, look_alikes, raising
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import user_location
-from sot_executor.capture.vm.machine import Ending, Raised, Returned, Stopped
+from sot_executor.capture.vm.machine import Ending, Interrupted, Raised, Returned, Stopped
 from sot_executor.reporting import events
 from sot_executor.reporting.reporter import GUARDS, Reporter
 from sot_executor.translation.emit import Emitter
 from sot_executor.translation.shortcuts import quicker
-from sot_guards import CustomCode, Translation
+from sot_guards import CustomCode, Translation, interrupts
 
 GAVE_UP = "gave up"  # in a table's history: calls like the last one run whole in the interpreter
 
@@ -53,7 +53,7 @@ class EntryBuilder:
         t = self.t
         if isinstance(ending, Returned):
             return Returned(*look_alikes.replace(t, [ending.value]))
-        if isinstance(ending, Raised) or (step := ending.step) is None:
+        if not isinstance(ending, Stopped) or (step := ending.step) is None:
             return ending
         args = look_alikes.replace(t, step.args)
         kwargs = dict(zip(step.kwargs, look_alikes.replace(t, step.kwargs.values()), strict=True))
@@ -62,7 +62,9 @@ class EntryBuilder:
 
     def of(self, ending: Ending) -> Translation:
         t = self.t
-        self._in_mid_instruction = isinstance(ending, Stopped) and ending.step is not None
+        self._in_mid_instruction = isinstance(ending, Interrupted) or (
+            isinstance(ending, Stopped) and bool(ending.step)
+        )
         try:
             ending = self._without_look_alikes(ending)
             self._abandoned += [shell.obj for shell in generators.make_real(t)]
@@ -70,6 +72,8 @@ class EntryBuilder:
                 rechain(ending.error, t.outer_handled.obj, raising.handled_object(t))
             if t.handled is not t.outer_handled:
                 t.effect(set_handled_exception, t.handled)
+            if isinstance(ending, Interrupted):
+                return Translation((), None, self._throwing(ending.error), cacheable=False)
             if isinstance(ending, Returned):
                 return self._returned(ending.value)
             return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
@@ -77,10 +81,6 @@ class EntryBuilder:
             return Translation(
                 (), None, functools.partial(_abort, self.resumer, self._real_frames(), error), cacheable=False
             )
-        except BaseException as error:
-            if not is_interrupt(error):
-                raise
-            return Translation((), None, self._throwing(error), cacheable=False)
 
     def _returned(self, value: Value) -> Translation:
         result = value.obj
@@ -94,8 +94,6 @@ class EntryBuilder:
 
     def _stopped(self, ending: Stopped) -> Translation:
         stop, step, error = ending.stop, ending.step, ending.error
-        if error is not None and is_interrupt(error):
-            return Translation((), None, self._throwing(error), cacheable=False)
         where = user_location(self.t.frames)
         if stop.reason is reasons.FAILING_OP:
             assert error is not None
@@ -105,7 +103,7 @@ class EntryBuilder:
             self.history[where] = True
             if first or self.t.options.fullgraph or not self.layouts:
                 return Translation((), None, self._throwing(error), cacheable=False)
-        forbidden = probes.forbid(stop.reason.scope, [layout.program.code for layout in self.layouts])
+        forbidden = probes.forbid(stop.reason.scope, [frame.function.obj.__code__ for frame in self.t.frames])
         self.reporter.stop(stop if self.layouts else _at_the_root(stop), where, error, forbidden)
         if not self.layouts:
             return Translation(self.t.guards(), None)
@@ -152,6 +150,8 @@ class EntryBuilder:
     def _entry(
         self, finish: Callable[[], Any], needed: list[Value], last_line: Callable[[Emitter], str]
     ) -> Translation:
+        if interrupts.is_pending():  # then the table may be one that the dispatcher drops
+            return Translation((), None, finish, cacheable=False)
         code: CustomCode | None = None
         try:
             emitter = Emitter(self.t, self.reporter, needed)
@@ -159,7 +159,6 @@ class EntryBuilder:
         except (GraphBreakError, InternalError, Warning):
             raise
         except Exception as error:
-            let_interrupt_pass(error)
             stop = reasons.INTERNAL_ERROR(error=f"{type(error).__name__}: {error}")
             self.reporter.stop(stop, user_location(self.t.frames), cause=error)
         guards = self.t.guards()

@@ -96,7 +96,7 @@ def _announce(request: Request, reporter: Reporter) -> None:
 def _trace(t: Trace, request: Request, deadline: float) -> Translation:
     target, call = request.target, None
     if isinstance(target, Continuation):
-        resumer, t.resumed = target.resumer, target
+        resumer = target.resumer
         named = enumerate(zip(_live_names(target), request.args, strict=True))
         t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
     else:

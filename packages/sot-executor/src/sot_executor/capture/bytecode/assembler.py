@@ -18,6 +18,7 @@ from sot_executor.capture.bytecode.spellings import JUMP_IF_NONE, NULL_ABOVE_CAL
 from sot_executor.capture.resume.frame import NULL, Frame
 
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_RESUME_UNCHECKED = 2  # it skips the check for signals, which would raise outside the frame's handlers
 _LONG_LOCATION = 14
 _UNITS_PER_LOCATION = 8
 _UNPACK_PAIR = [("UNPACK_SEQUENCE", 2), ("CACHE", 0)]
@@ -113,7 +114,7 @@ class _Prologue:
         if generator:
             self.emit("RETURN_GENERATOR")
             self.emit("POP_TOP")
-        self.emit("RESUME")
+        self.emit("RESUME", _RESUME_UNCHECKED)
 
     def emit(self, name: str, arg: int = 0) -> None:
         self.bytes += _encode([(name, arg)])

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import dis
-import functools
+import weakref
 from types import CodeType
 
 from sot_executor.capture import polyfills
 from sot_executor.capture.bytecode.program import Handler, Instr, Op, Program
 from sot_executor.capture.bytecode.spellings import PREFIXES, SPELLINGS
+from sot_executor.capture.bytecode.try_blocks import find_try_blocks
+
+# By identity, since code objects from different files can be equal.
+_programs: dict[int, tuple[Program, weakref.ref[CodeType]]] = {}
 
 
 def decode(code: CodeType) -> Program:
-    # Code objects from different files can compare equal, so the identity is part of the key.
-    return _decode(code, id(code))
+    programs, key = _programs, id(code)
+    if key not in programs:
+        programs.setdefault(key, (_decode(code.replace()), weakref.ref(code, lambda _: programs.pop(key, None))))
+    return programs[key][0]
 
 
-@functools.lru_cache(maxsize=4096)
-def _decode(code: CodeType, _identity: int) -> Program:
+def _decode(code: CodeType) -> Program:
     listing = list(dis.get_instructions(code))
     # What precedes RESUME sets up cells and generators, which the executor does as it makes a frame.
     body = next(index for index, instr in enumerate(listing) if instr.opname == "RESUME")
@@ -50,7 +55,12 @@ def _decode(code: CodeType, _identity: int) -> Program:
         position, handler = source.positions or dis.Positions(), handlers.get(source.offset)
         for index, (op, arg) in enumerate(micros):
             restartable = index == 0 or micros[index - 1][0] is Op.APPLY
-            instrs.append(Instr(op, arg, entrance, index == 0, restartable, position, handler))
+            target = arg if op is Op.JUMP else arg.target if op is Op.BRANCH else None
+            jumps_back = target is not None and target <= source.offset and "NO_INTERRUPT" not in source.opname
+            instrs.append(Instr(op, arg, entrance, index == 0, restartable, position, handler, target, jumps_back))
         entrance = keywords = None
     names = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
-    return Program(code, instrs, index_at, names, cell_slots, entries, polyfills.owns(code))
+    program = Program(code, instrs, index_at, names, cell_slots, entries, polyfills.owns(code))
+    if entries:
+        program.try_blocks = find_try_blocks(program)
+    return program

@@ -89,19 +89,33 @@ class Instr:
     restartable: bool  # whether the frame can be handed over here: it is first, or follows an APPLY
     position: dis.Positions
     handler: Handler | None
+    target: int | None  # the offset that it may jump to
+    jumps_back: bool
+
+
+class TryBlocks(NamedTuple):
+    """Sets of indices into `Program.instrs`."""
+
+    protected: frozenset[int] = frozenset()  # the body of any `try` or `with`
+    catching: frozenset[int] = frozenset()  # the body of a `try` whose `except` may catch an interrupt or a MemoryError
+    starts: frozenset[int] = frozenset()  # the first instruction of each such body
+    ends: frozenset[int] = frozenset()  # and the one that follows its last call or loop
+    entering: frozenset[int] = frozenset()  # calls of `__enter__`
+    cleanup: frozenset[int] = frozenset()  # handlers, `finally` clauses, and calls of `__exit__`
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Program:
     """A decoded code object. Jump targets are byte offsets, which `index_at` turns into indices."""
 
-    code: CodeType
+    code: CodeType  # a copy, so that caches keyed by programs let the original die
     instrs: list[Instr]
     index_at: dict[int, int]
     slot_names: tuple[str, ...]  # locals, cells and free variables, numbered as CPython does
     cell_slots: tuple[int, ...]  # the slots that get a new cell on entry
     exception_entries: list[Any]  # as `dis` gives them
     hidden: bool  # one of our polyfills: users never see its frame
+    try_blocks: TryBlocks = field(default_factory=TryBlocks)
     assembled: dict[object, CodeType] = field(default_factory=dict)
 
     def __repr__(self) -> str:

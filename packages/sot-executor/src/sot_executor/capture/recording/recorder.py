@@ -61,8 +61,6 @@ class _Recording:
 
     def run(self) -> Value:
         t, node, op = self.t, self.node, self.op
-        if t.interrupt is not None:
-            raise t.interrupt
         modes.guard_for_op(t)
         node.writes, node.random = op.written(node.arguments), ask(op.random, node.arguments)
         self._guard_against_refusal()

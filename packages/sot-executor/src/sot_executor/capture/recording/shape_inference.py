@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sot_executor.base import reasons
-from sot_executor.base.errors import asks_for_break, let_interrupt_pass
+from sot_executor.base.errors import asks_for_break
 from sot_executor.capture.recording import contents
 from sot_executor.capture.trace.tape import Tape
 from sot_executor.capture.trace.trace import Trace
@@ -82,7 +82,6 @@ def _apply_rule(t: Trace, op: Op, arguments: Mapping[str, Any]) -> list[Shape | 
     try:
         found = ask(op.shape, arguments, t.symbols)
     except Exception as error:  # a rule that cannot cope costs speed, never correctness
-        let_interrupt_pass(error)
         if asks_for_break(error):
             raise
         return None

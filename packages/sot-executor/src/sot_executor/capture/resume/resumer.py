@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +12,9 @@ from sot_executor.base.cpython import reraise, set_handled_exception, traceback_
 from sot_executor.capture.bytecode.program import Literal, Op
 from sot_executor.capture.polyfills.opcodes import leaving_generator
 from sot_executor.capture.resume.frame import NULL, Frame, Layout, flatten, unflatten
+from sot_executor.capture.resume.interrupts import is_cleaning_up, take_due
 from sot_executor.capture.resume.real_frames import Action, StandIns, add_traceback, beneath, rest_of
-from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation
-
-INTERRUPT = "interrupt"  # in a table's history: what the first op is to raise
+from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation, interrupts
 
 # Together within what a dispatcher makes sure of before it runs an entry.
 _FRAMES_THAT_ALWAYS_FIT, _FRAMES_FOR_A_STEP = 8, 20
@@ -42,7 +40,7 @@ class Resumer:
         `action` is the call that the innermost frame is waiting for, if it is waiting.
         """
         while action or len(frames) > keep:
-            action = action or _next_action(frames)
+            action = action or functools.partial(interrupts.call, _next_action(frames))
             first = _first_that_fits(len(frames))
             call = beneath(frames[first:], action)
             result, failed = _attempt(call, [frame for frame in frames if frame.running])
@@ -77,19 +75,8 @@ class Continuation:
     resumer: Resumer
     layouts: tuple[Layout, ...]
 
-    @property
-    def count(self) -> int:
-        """How many values it is called with."""
-        return len(flatten(unflatten(self.layouts, itertools.repeat(None)))[1])
-
     def __call__(self, *values: object) -> Any:
         return self.resumer.run_later(unflatten(self.layouts, values), len(self.layouts) - 1)
-
-    def interrupted(self, error: BaseException, values: tuple[object, ...]) -> TailCall:
-        """A hit's graph has been cut short. Translate up to its first op, and let that raise `error` in the frames."""
-        cache, table = self.resumer.cache, self.resumer.cache.new_table(self.resumer.table.name)
-        table.history[INTERRUPT] = error
-        return TailCall(cache.dispatcher(self, table, self.resumer.options), values)
 
 
 class Exit:
@@ -97,6 +84,7 @@ class Exit:
 
     def __init__(self, resumer: Resumer, layouts: tuple[Layout, ...], keep: int) -> None:
         self.resumer, self.layouts, self.keep = resumer, layouts, keep
+        self._call = interrupts.call_shielded if is_cleaning_up(layouts) else interrupts.call
 
     @functools.cached_property
     def _here(self) -> Any:
@@ -117,7 +105,9 @@ class Exit:
         return self.resumer.run_later(unflatten(self.layouts, values), self.keep)
 
     def step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        action = functools.partial(function, *args, **kwargs)
+        if (interrupt := take_due(self.layouts)) is not None:  # the step may wait for ever
+            return self.resumer.throw(unflatten(self.layouts, values), 0, interrupt)()
+        action = functools.partial(self._call, functools.partial(function, *args, **kwargs))
         if self.keep == len(self.layouts) and not _first_that_fits(self.keep):
             return TailCall(_STEP_IN_PLACE, (self, values, action))
         return self.resumer.run_later(unflatten(self.layouts, values), self.keep, action)

@@ -9,7 +9,6 @@ from typing import Any
 import paddle
 
 from sot_executor.base import cpython, reasons
-from sot_executor.base.errors import let_interrupt_pass
 from sot_executor.capture.polyfills.opcodes import build_list, build_tuple
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.atoms import NUMPY_SCALARS, is_atom_type, is_literal
@@ -58,8 +57,7 @@ def fold(
         source = Call(function, tuple(source_for(t, arg) for arg in args))
         try:
             result = function(*(arg.obj for arg in args))
-        except Exception as error:
-            let_interrupt_pass(error)
+        except Exception:
             result = None  # it is raised again below, with the values that cause it guarded
         if type(result) in (int, float, str, bool):
             return t.symbols.derived(source, result, depth)

@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 
 from sot_env import Settings
 from sot_executor.base import cpython, reasons
-from sot_executor.base.errors import let_interrupt_pass
 from sot_executor.base.options import Options
 from sot_executor.capture.resume.frame import NULL, Frame
-from sot_executor.capture.resume.resumer import INTERRUPT, Continuation
+from sot_executor.capture.resume.interrupts import Site
 from sot_executor.capture.trace.atoms import SINGLETONS, is_atom_type
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
@@ -34,8 +33,8 @@ class Trace:
         self.settings = settings
         self.options = options
         self.frames: list[Frame[Value]] = []
-        self.resumed: Continuation | None = None
-        self.interrupt: BaseException | None = history.pop(INTERRUPT, None)
+        self.failure_site: Site | None = None  # the op that raises what a hit cannot blame on any one op
+        self.is_protected = False  # whether that op is within a `try` or a `with` of the user's
         self.effects: list[Statement] = []  # changes to what existed before the call
         self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
@@ -199,7 +198,6 @@ class Trace:
         except (MemoryError, RecursionError) as error:  # guards cannot tell whether a later call will have room
             raise reasons.OPAQUE_OBJECT(what=f"a call that raises {type(error).__name__}") from None
         except Exception as error:
-            let_interrupt_pass(error)
             caught = error
         for arg in args:
             if isinstance(arg.parts, Poly):  # what the error says about it is read as a constant

@@ -56,7 +56,7 @@ def suspend(t: Trace, frame: Frame[Value]) -> None:
     assert frame.running is not None
     state: GeneratorState = frame.running.shell.parts
     state.handled, frame.running = frame.running.handled, None
-    if _has_clean_up(frame):
+    if frame.pc - 1 in frame.program.try_blocks.protected:  # so closing it would run some of its code
         t.suspended_in_handlers.append(state)
 
 
@@ -83,16 +83,3 @@ def make_real(t: Trace) -> list[Value]:
         else:
             t.edit(shell, fill_shell, shell, *rest)
     return abandoned
-
-
-def _has_clean_up(frame: Frame[Value]) -> bool:
-    """Whether closing it here would run any of its code. Since 3.12 the compiler adds handlers that do not count."""
-    program, handler = frame.program, frame.current.handler
-    while handler is not None:
-        first = program.instrs[program.index_at[handler.target]]
-        if first.op is Op.ENTER_HANDLER:
-            return True
-        if first.handler == handler:
-            break
-        handler = first.handler
-    return False

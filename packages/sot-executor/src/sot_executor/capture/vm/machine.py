@@ -15,6 +15,7 @@ from sot_executor.capture.trace.value import Thrown, Value, const
 from sot_executor.capture.vm import generators, lifetimes, raising
 from sot_executor.capture.vm.calls import call
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
+from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
 
 MAX_INSTRUCTIONS = 3_000_000
 MAX_OPS = 50_000
@@ -42,7 +43,14 @@ class Stopped:
     outcome: Any = NULL  # what the step has already given
 
 
-Ending: TypeAlias = Returned | Raised | Stopped
+@dataclass(frozen=True, slots=True)
+class Interrupted:
+    """The instruction that is under way is to raise `error`, which came from outside the program."""
+
+    error: BaseException
+
+
+Ending: TypeAlias = Returned | Raised | Stopped | Interrupted
 
 
 class Machine:
@@ -52,6 +60,7 @@ class Machine:
         self._count = 0
         self._mortals = lifetimes.Mortals(t)
         t.before_first_edit = self._mortals.watch
+        self._safe_points = SafePoints(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
@@ -69,8 +78,15 @@ class Machine:
                 del error, context
             except Stop as stop:
                 return self._stopped(stop.with_traceback(None))
-            except BaseException as error:
+            except Interrupt as interrupt:
+                return Interrupted(interrupt.error)
+            except Exception as error:
                 return self._crashed(error)
+            except BaseException as error:  # from a trace function, say: the dispatcher holds back all others
+                self._rewind()
+                for frame in self.t.frames[-1:]:
+                    frame.pc += 1
+                return Interrupted(error)
 
     def _interpret(self, request: Request) -> Ending:
         t, frames = self.t, self.t.frames
@@ -89,7 +105,11 @@ class Machine:
                     raise reasons.ABANDONED_GENERATOR()
                 if self._mortals.chains and instr.first and self._mortals.any_dropped():
                     raise reasons.FINALISER()
+                if frame.program.exception_entries:
+                    self._safe_points.before_instruction(frame)
             frame.pc += 1
+            if instr.jumps_back and not frame.program.hidden:
+                self._safe_points.poll()
             request = HANDLERS[instr.op](t, frame, instr.arg)
 
     def _serve(self, request: Invoke | Leave | Propagate) -> Ending | None:
@@ -101,8 +121,14 @@ class Machine:
             self._call = request
             if len(t.frames) >= MAX_DEPTH:
                 raise reasons.LIMIT(limit=f"{MAX_DEPTH} nested calls")
+            self._safe_points.before_call()
+            nodes, had_written = len(t.tape.nodes), t.tape.wrote_input
             result = call(t, *request)
+            if len(t.tape.nodes) > nodes and not t.tape.nodes[-1].stateful:
+                self._safe_points.after_op(had_written)
             if isinstance(result, Frame):
+                if not (result.program.hidden or result.running):
+                    self._safe_points.poll()
                 t.frames.append(result)
                 return None
         else:
@@ -128,7 +154,7 @@ class Machine:
         self._rewind()
         return Stopped(stop)
 
-    def _crashed(self, error: BaseException) -> Stopped:
+    def _crashed(self, error: Exception) -> Stopped:
         t = self.t
         summary = f"{type(error).__name__}: {error}"
         if asks_for_break(error) and self._call is not None:

@@ -1,0 +1,56 @@
+"""The places where a translation raises an interrupt, and the splits that give a hit such a place within each `try`."""
+
+from __future__ import annotations
+
+from sot_executor.base import reasons
+from sot_executor.capture.resume import interrupts
+from sot_executor.capture.resume.frame import Frame
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value
+from sot_executor.capture.vm.locations import is_users
+from sot_guards.interrupts import take
+
+
+class Interrupt(Exception):
+    """Ends the translation: the instruction that is under way raises `error`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class SafePoints:
+    def __init__(self, t: Trace) -> None:
+        self._t = t
+        self._aim = interrupts.take_aim()
+        self._best = (-1, 0)  # how well the op at `t.failure_site` is protected
+
+    def poll(self, depth: int | None = None) -> None:
+        """Clean-up in the first `depth` frames makes an interrupt wait."""
+        if self._aim is None and (error := interrupts.take_due(self._t.frames[:depth])) is not None:
+            raise Interrupt(error)
+
+    def before_call(self) -> None:
+        if self._aim is not None and self._aim == interrupts.site_of(self._t.frames) and (error := take(0)) is not None:
+            raise Interrupt(error)
+
+    def after_op(self, had_written: bool) -> None:
+        """Nobody knows which op a hit's graph was running when it failed, so we pick the one with the most handlers."""
+        t = self._t
+        frames = [frame for frame in t.frames if frame.pc - 1 in frame.program.try_blocks.protected]
+        frames = [frame for frame in frames if is_users(frame.program.code)]
+        catching = sum(frame.pc - 1 in frame.program.try_blocks.catching for frame in frames)
+        is_better = not had_written and (catching, len(frames)) > self._best
+        if is_better and not interrupts.is_cleaning_up(t.frames):
+            self._best = (catching, len(frames))
+            t.failure_site, t.is_protected = interrupts.site_of(t.frames), bool(frames)
+        if frames:
+            self.poll()
+
+    def before_instruction(self, frame: Frame[Value]) -> None:
+        """A graph that has written to an input cannot be given up, so it must not reach into or out of a `try`."""
+        blocks = frame.program.try_blocks
+        if frame.pc in blocks.ends:
+            self.poll(-1)  # the last call may have been an `__exit__`, but it is over
+        is_boundary = frame.pc in blocks.ends or frame.pc in blocks.starts
+        if is_boundary and self._t.tape.wrote_input and is_users(frame.program.code):
+            raise reasons.HANDLER_AFTER_WRITE()
