@@ -71,6 +71,8 @@ def partition(graph: FunctionGraph, grad_enabled: bool, no_gradients: str = "") 
             builder = begin()
             if node.writes:  # what stood in the way may have been a view in the old region, which is a real tensor now
                 reason = builder.add(node, grad_enabled) and reason
+            else:
+                builder.hoist(node)  # its results count towards the new region's
         if reason:
             yield Replayed(node, reason)
     yield from builder.finish(liveness.at(len(graph.nodes)))

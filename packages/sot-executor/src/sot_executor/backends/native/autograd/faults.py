@@ -24,7 +24,7 @@ _verdicts: list[bool] = []
 
 
 def forgets() -> bool | None:
-    """Whether this Paddle has the fault that `Derivative.forgets` describes. None while its engine cannot be tried unnoticed."""
+    """Whether this Paddle has the fault of `Derivative.forgets`. None while its engine cannot be tried unnoticed."""
     if not (_verdicts or core.eager._is_run_in_backward() or engine.has_global_hooks()):
         x: Tensor = paddle.to_tensor([[0, 1, 3]], "float32", paddle.CPUPlace(), stop_gradient=False)
         with paddle.enable_grad():

@@ -17,6 +17,7 @@ import paddle
 
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
 from sot_executor.backends.native.autograd.tape import Tape
+from sot_executor.backends.native.rules.registry import DERIVATIVES
 from sot_executor.paddle_abi import bridge, engine
 from sot_executor.paddle_abi.bridge import Tensor
 from sot_kernels import Program, Value, evaluate, ops, param
@@ -55,9 +56,8 @@ def with_history(
     gradients: Sequence[Tensor],
 ) -> Sequence[Tensor]:
     """The `gradients` of the node's `sources`, which came from the gradient `seed` of its root, made differentiable."""
-    # Paddle's node for a gradient has an edge to each tensor that the op kept, and gives zeros where nothing depends.
     edges: dict[Step, set[Step]] = {source: set() for source in sources}
-    for step in grad_node.steps:
+    for step in (x for x in grad_node.steps if getattr(DERIVATIVES.get(tape.origins[x].op), "fills_zeros", False)):
         kept = {source for x in tape.kept[step] for source in grad_node.behind.get(x, ())}
         for source in grad_node.behind[step]:
             edges[source] |= kept
