@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.compiler import plan
 from sot_kernels.ir.sizes import resolve
+from sot_kernels.schedule.arena import plan_arena
 from sot_kernels.schedule.bounds import verify_steps
 
 
@@ -89,3 +90,62 @@ def test_tall_sums_of_columns_take_a_few_rows_at_a_time(check, target, rows, col
     x = param(dtype, (2, rows, columns))
     program = Program([x], [ops.reduce(combine, x * 2, [1]), ops.reduce("or", x > 2, [1]), x + 1])
     check(program, target, "reducing [2]", [{"rows": rows} for rows in (1, 16, 37)])
+
+
+def attention(batch, heads, shared, queries, keys, width, variant, dtype="float32"):
+    """`shared` heads have the same keys and values. Its weights are whole numbers, unless it is a real softmax."""
+    shapes = [(batch, queries, heads * shared, width), *[(batch, keys, heads, 1, width)] * 2, (batch, 1, queries, keys)]
+    q, k, v, mask = params = [param(dtype, shape) for shape in shapes]
+    k, v = (ops.reshape(ops.broadcast(x, (*x.shape[:3], shared, width)), (batch, keys, *q.shape[2:])) for x in (k, v))
+    scores = ops.transpose(q, (0, 2, 1, 3)) @ ops.transpose(k, (0, 2, 3, 1)) + mask
+    if variant == "merged batch":
+        scores = ops.reshape(scores, (batch * heads * shared, queries, keys))
+    axis = len(scores.shape) - 1
+    weights = ops.apply("max", scores - ops.reduce("max", scores, [axis]), -9)
+    if variant == "softmax":
+        weights = ops.softmax(scores / 8, axis, floor=-3)
+    elif variant == "scan":
+        weights = ops.apply("max", ops.cumsum(weights, axis), -30)
+    elif variant == "columns":
+        weights -= ops.reduce("min", weights, [axis - 1])
+    weights = ops.reshape(weights, (batch, heads * shared, queries, keys))
+    result = ops.transpose(weights @ ops.transpose(v, (0, 2, 1, 3)) + 1, (0, 2, 1, 3))
+    return Program(params, [result, *[weights] * (variant == "returned")])
+
+
+@examples(7)
+@given(
+    batch=st.sampled_from([1, 2]),
+    shared=st.sampled_from([1, 3]),
+    lengths=st.sampled_from([(70, 130), (48, 1100), (dim("m"), dim("n")), (dim("n"), dim("n"))]),
+    width=st.sampled_from([9, 32, 80]),
+    variant=st.sampled_from(["plain", "softmax", "merged batch", "scan", "returned"]),
+    dtype=st.sampled_from(["float32", "float64"]),
+)
+def test_attention_runs_a_tile_of_queries_at_a_time(check, target, batch, shared, lengths, width, variant, dtype):
+    program = attention(batch, batch, shared, *lengths, width, variant, dtype)
+    all_sizes = [{"m": 1, "n": 1}, {"m": 50, "n": 67}] if program.size_names else [{}]
+    check(program, target, "for @tile", all_sizes, tolerance=1e-5 * (variant == "softmax"))
+
+
+def test_threads_divide_the_heads_and_the_queries_of_attention(check, team):
+    all_sizes = [{"m": m, "n": 70} for m in (1, 30, 100)]
+    check(attention(1, 2, 1, dim("m"), dim("n"), 16, "plain"), Target.host(), "parallel for @tile", all_sizes, team)
+
+
+def test_scores_that_are_read_across_their_rows_are_stored(check):
+    program = attention(1, 2, 1, 70, 130, 16, "columns")
+    check(program, Target.host(), "product [2, 70, 130]")
+
+
+@pytest.mark.parametrize("shared", [1, 4])
+def test_the_memory_of_attention_is_linear_in_its_length(shared):
+    steps = plan(attention(2, 2, shared, dim("n"), dim("n"), 32, "softmax"))
+    short, long = (sum(plan_arena(steps, role).nbytes(n=n) for role in ("temporary", "scratch")) for n in (1024, 8192))
+    assert long <= 8 * short
+
+
+def test_heads_that_share_their_keys_are_rows_of_one_product(check):
+    program = attention(1, 2, 3, 1, dim("n"), 16, "plain")
+    check(program, Target.host(), "product [2, 3, n]", [{"n": 37}])
+    assert plan_arena(plan(program)).nbytes(n=1000) < 1000 * 2 * 3 * 16 * 4

@@ -169,7 +169,6 @@ class Function:
     def __init__(self, result: str, parameters: Sequence[str]) -> None:
         self.result = result
         self.is_optimised = True
-        self.may_throw = False  # C++ exceptions may pass through it
         self.parameters = [Reg(self, kind, 1, (f"%p{i}",)) for i, kind in enumerate(parameters)]
         self._declarations: dict[str, str] = {}
         self._entry: list[str] = []
@@ -183,8 +182,7 @@ class Function:
     def text(self, name: str) -> str:
         parameters = ", ".join(f"{p.kind} {p.names[0]}" for p in self.parameters)
         # Without these widths, LLVM halves 512-bit vectors on some processors.
-        attributes = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        attributes += " uwtable" if self.may_throw else " nounwind"
+        attributes = '"min-legal-vector-width"="512" "prefer-vector-width"="512" nounwind'
         attributes += "" if self.is_optimised else " noinline optnone"
         end = "ret void" if self.result == "void" else "unreachable"
         header = f"define {self.result} @{name}({parameters}) {attributes} {{"

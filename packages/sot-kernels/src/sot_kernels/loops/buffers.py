@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from sot_kernels.ir.primitives import PRIMITIVES, VIEWS
 from sot_kernels.ir.program import Program
-from sot_kernels.ir.sizes import estimate
+from sot_kernels.ir.sizes import estimate, may_exceed
 from sot_kernels.ir.values import Value, make
 from sot_kernels.loops.layouts import axis_maps, layout_of
 from sot_kernels.loops.steps import Buffer
@@ -20,6 +20,7 @@ _ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "contract", "conv", "c
 _ADDRESSED_OPERANDS = {"matmul": 2, "contract": 2, "conv": 2, "take": 1}
 _CHEAP_TO_REPEAT = 6
 _CHEAP_TO_BROADCAST = 5
+_LARGE_BROADCAST = 1 << 15  # elements
 _LARGEST_EXPRESSION = 64  # in values: bounds the recursion of lowering, and the size of a kernel
 
 
@@ -84,11 +85,7 @@ def _choose_stored(program: Program) -> set[Value]:
 def _store_costly_values(program: Program, stored: set[Value]) -> None:
     # Storing too much is cheap: fusion takes the store out again if all the readers end up in one loop.
     uses = count_uses(program)
-    repeated = {
-        x for v in program.body if v.op == "broadcast" and (x := v.operands[0]).shape.count(1) > v.shape.count(1)
-    }
-    repeated |= {value.operands[0] for value in program.body if value.op == "windows"}
-    repeated = {unshaped(value) for value in repeated}
+    limits = _limits_of_repeated_values(program)
     costs: dict[Value, int] = {}
     counts: dict[Value, int] = {}
     for value in program.body:
@@ -98,10 +95,23 @@ def _store_costly_values(program: Program, stored: set[Value]) -> None:
         counts[value] = 1 + loads + sum(counts[x] for x in inlined)
         if (
             (uses[value] > 1 and cost > _CHEAP_TO_REPEAT)
-            or (value in repeated and cost > _CHEAP_TO_BROADCAST)
+            or cost > limits.get(value, cost)
             or counts[value] > _LARGEST_EXPRESSION
         ):
             stored.add(value)
+
+
+def _limits_of_repeated_values(program: Program) -> dict[Value, int]:
+    """For each value whose elements are read many times, the cost up to which it is still computed each time."""
+    limits: dict[Value, int] = {}
+    for view in (value for value in program.body if value.op in ("broadcast", "windows")):
+        x, limit = view.operands[0], _CHEAP_TO_BROADCAST
+        if view.op == "broadcast" and x.shape.count(1) <= view.shape.count(1):
+            continue
+        if view.op == "broadcast" and x.shape[-1] != 1 and may_exceed(view.size, _LARGE_BROADCAST):
+            limit = 1  # a row, such as a mask, varies in the innermost loop, so it cannot be hoisted out of that
+        limits[unshaped(x)] = min(limit, limits.get(unshaped(x), limit))
+    return limits
 
 
 def _store_values_that_outlive_their_source(program: Program, stored: set[Value]) -> None:

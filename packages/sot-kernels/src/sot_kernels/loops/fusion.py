@@ -43,7 +43,7 @@ class _Fusion:
         passed: list[Loop | Check] = []
         for position in reversed(range(len(steps))[-_LOOK_BACK:]):
             earlier = steps[position]
-            if any(_must_precede(earlier, later) for later in carried):
+            if any(must_precede(earlier, later) for later in carried):
                 is_needed = True
             elif isinstance(earlier, Loop) and _is_worthwhile(earlier, loop) and _is_legal(earlier, loop):
                 if self._raises_peak(loop, passed, following):
@@ -53,7 +53,7 @@ class _Fusion:
                 steps += passed
                 return True
             else:
-                is_needed = _must_precede(earlier, loop)
+                is_needed = must_precede(earlier, loop)
             if not is_needed:
                 passed.insert(0, earlier)
             elif isinstance(earlier, Loop) and len(earlier.shape) < len(loop.shape):
@@ -80,7 +80,7 @@ class _Fusion:
         return weight(filterfalse(is_dead, whole)) > weight(filter(is_dead, loop.reads - skipped))
 
 
-def _must_precede(earlier: Loop | Check, later: Loop) -> bool:
+def must_precede(earlier: Loop | Check, later: Loop | Check) -> bool:
     if isinstance(earlier, Check) and any(buffer.role == "param" for buffer in later.writes):
         return True
     return bool(earlier.writes & later.reads or earlier.writes & later.writes or earlier.reads & later.writes)

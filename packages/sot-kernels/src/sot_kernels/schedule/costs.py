@@ -7,6 +7,7 @@ counts as large, unless the choice is put off until the program runs.
 from __future__ import annotations
 
 from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.ir.sizes import Size
 from sot_kernels.target import Target
 
 LINE_BYTES = 64
@@ -44,6 +45,9 @@ DEPTH_FOR_A_STREAMED_ROW = 4  # a shallower product is bound by writing its resu
 STREAMED_K_BLOCK = 16
 STREAMS = 4  # that one core reads side by side, to have the most lines on their way
 STREAMED_SUMS = 16384  # elements
+
+# Attention.
+WIDEST_HEAD = 256  # a deeper product takes long enough to hide the traffic of its result
 
 # Depthwise convolutions.
 STENCIL_ROWS = 8  # of windows that are summed together
@@ -88,6 +92,19 @@ def gemv_rows(target: Target) -> int:
 def deepest_k_block(target: Target) -> int:
     """The rows of a packed panel, which takes at most a quarter of L2."""
     return min(_DEEPEST_K_BLOCK, target.l2_bytes // (4 * target.vector_bytes * target.registers // 8))
+
+
+def attention_rows(target: Target, keys: Size) -> int:
+    """The queries in a tile, whose scores take about a quarter of L2."""
+    fitting = target.l2_bytes // (16 * keys) if isinstance(keys, int) else 24
+    return min(max(fitting - fitting % 12, 12), BLOCK_ROWS)
+
+
+def padded_pitch(length: Size) -> Size:
+    """Rows of this length start on cache lines, and those that are read together fall in different sets."""
+    if not isinstance(length, int) or length < WIDEST_STRIP:
+        return length
+    return length + -length % 16 + 16 * (length % 256 == 0)
 
 
 def cached_elements(target: Target, dtype: str) -> int:

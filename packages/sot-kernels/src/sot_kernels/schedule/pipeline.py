@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from sot_kernels.loops.steps import Check, Loop
+from sot_kernels.schedule.attention import tile_attention
 from sot_kernels.schedule.axes import ordered, with_transpositions_first
 from sot_kernels.schedule.convolutions import schedule_convolution
 from sot_kernels.schedule.flattening import flatten
 from sot_kernels.schedule.lookahead import plan_lookahead
 from sot_kernels.schedule.plan import Step
 from sot_kernels.schedule.products import schedule_matmul
-from sot_kernels.schedule.tiling import tile_rows
+from sot_kernels.schedule.tiling import count_users, tile_rows
 from sot_kernels.target import Target
 
 
 def schedule(loops: Sequence[Loop | Check], target: Target) -> list[Step]:
-    return plan_lookahead(tile_rows([step for loop in loops for step in _scheduled(loop, target)]))
+    steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target)]
+    return plan_lookahead(tile_rows(steps, count_users(steps)))
 
 
 def _scheduled(step: Step, target: Target) -> Iterable[Step]:

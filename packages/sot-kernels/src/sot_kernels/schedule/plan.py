@@ -168,6 +168,10 @@ class Nest:
             yield start, self.let("min", extent - start, step)
         self.steps = [*outer, For(start, extent, step, tuple(self.steps), is_independent)]
 
+    def finish(self) -> Step:
+        (outermost,) = self.steps
+        return outermost
+
     def _fresh(self) -> Dim:
         self._names += 1
         return dim(f"@{self._prefix}{self._names}")

@@ -35,7 +35,10 @@ def scheduled(loop: Loop, schedule: Gemm | Streamed | Dots | Stencil, **scratch:
     return Product(loop.shape, loop.body, loop.stores, schedule=schedule, scratch=buffers)
 
 
-def as_gemm(loop: Loop, target: Target, skips_zeros: Literal["left", "right"] | None = None) -> Product:
+def as_gemm(
+    loop: Loop, target: Target, skips_zeros: Literal["left", "right"] | None = None, is_cached: bool = False
+) -> Product:
+    """`is_cached` says that the operands and the result are in the cache already."""
     dot, rows = _dot(loop), loop.shape[-2]
     depth: Depth = dot.attr
     lanes, panel = costs.lanes(target, dot.dtype), costs.panel_width(target, dot.dtype)
@@ -51,7 +54,7 @@ def as_gemm(loop: Loop, target: Target, skips_zeros: Literal["left", "right"] | 
             packs,
             dot_columns,
             skips_zeros,
-            "operands" if target.prefetches_operands else None,
+            "operands" if target.prefetches_operands and not is_cached else None,
             is_direct,
         ),
         packed=lines * panel * packs,

@@ -14,8 +14,8 @@ from sot_kernels.schedule.flattening import idle_share
 from sot_kernels.schedule.plan import Nest, Step
 
 
-def tile_rows(steps: Sequence[Step]) -> list[Step]:
-    users = count_users(steps)
+def tile_rows(steps: Sequence[Step], users: Counter[Buffer]) -> list[Step]:
+    """`users` counts the steps of the whole program that touch each buffer."""
     groups: list[list[Loop] | Step] = []
     for step in steps:
         group = groups[-1] if groups else None
@@ -101,4 +101,4 @@ def _tiled(loops: Sequence[Loop], users: Counter[Buffer]) -> Step:
 
         parts = (replace(loop.map_accesses(moved), shape=(rows, *loop.shape[1:])) for loop in loops)
         nest.steps += (part if part.reduced else collapsed(part) for part in parts)
-    return nest.steps[0]
+    return nest.finish()

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 
 from sot_kernels.ir.primitives import PRIMITIVES, Slide
 from sot_kernels.ir.program import Program, rebuild, with_operands
-from sot_kernels.ir.sizes import Size, may_exceed, volume
-from sot_kernels.ir.values import Value, concat, const, make, narrow, reshape, transpose
+from sot_kernels.ir.sizes import Size, may_exceed, quotient, volume
+from sot_kernels.ir.values import Value, broadcast, concat, const, make, narrow, reshape, transpose
 from sot_kernels.transforms.liveness import share_within_budget
 from sot_kernels.transforms.narrowing import narrow_values
 
@@ -64,13 +64,13 @@ def sink_into_concats(program: Program) -> Program:
 
 
 def widen_products(program: Program) -> Program:
-    """Respell the products whose columns would leave most lanes idle."""
+    """Respell the products that would leave most lanes or most rows of a tile idle."""
     if not any(value.op in _WIDENINGS for value in program.body):
         return program
 
     def widen(value: Value, operands: Sequence[Value]) -> Value:
-        wider = _WIDENINGS[value.op](value, *operands) if value.op in _WIDENINGS else None
-        return with_operands(value, operands) if wider is None else wider
+        wider = (rule(value, *operands) for rule in _WIDENINGS.get(value.op, ()))
+        return next((x for x in wider if x is not None), with_operands(value, operands))
 
     return rebuild(program, widen)
 
@@ -101,4 +101,28 @@ def _transposed_product(product: Value, left: Value, right: Value) -> Value | No
     return None
 
 
-_WIDENINGS = {"conv": _joined_images, "matmul": _transposed_product}
+def _grouped_heads(product: Value, left: Value, right: Value) -> Value | None:
+    """Heads that share their keys or values become more rows of one product, and the repeated copy is never made."""
+    if len(right.shape) < 3 or (shared := _without_repeats(right, len(right.shape) - 3)) is None:
+        return None
+    rows = quotient(volume(left.shape[:-1]), volume(shared.shape[:-2]))
+    return reshape(reshape(left, (*shared.shape[:-2], rows, left.shape[-1])) @ shared, product.shape) if rows else None
+
+
+def _without_repeats(x: Value, axis: int) -> Value | None:
+    """One of each run of equal elements, if a reshape has merged a broadcast axis into the end of this one."""
+    if x.op == "transpose":
+        inner = _without_repeats(x.operands[0], x.attrs[0][axis])
+        return None if inner is None else transpose(inner, x.attrs[0])
+    if x.op != "reshape" or (spread := x.operands[0]).op != "broadcast":
+        return None
+    source, after = spread.operands[0], volume(x.shape[axis + 1 :])
+    for merged, (old, repeats) in enumerate(zip(source.shape, spread.shape, strict=True)):
+        is_last = old == 1 != repeats and volume(spread.shape[merged + 1 :]) == after
+        if is_last and (length := quotient(x.shape[axis], repeats)):
+            once = broadcast(source, (*spread.shape[:merged], 1, *spread.shape[merged + 1 :]))
+            return reshape(once, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+    return None
+
+
+_WIDENINGS = {"conv": [_joined_images], "matmul": [_transposed_product, _grouped_heads]}
