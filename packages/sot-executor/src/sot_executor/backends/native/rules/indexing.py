@@ -174,6 +174,12 @@ def _is_scalar_on_a_later_axis(arguments: Arguments, wanted: Container[str]) -> 
 as_spelt("gather", keeps="index", faulty=_is_scalar_on_a_later_axis)
 
 
+@derives("index_select", keeps="index")
+def index_select_grad(context: Context, g: Value, out: Value, x: Value, index: Value, axis: int = 0) -> Gradients:
+    """Paddle's kernel counts a negative index from the end of the result, and not of the input."""
+    return {x: pulled_back(gather(context, x, _not_negative(context, index), axis), g, x)}
+
+
 @lowers("gather_nd")
 def gather_points(context: Context, x: Value, index: Value, /) -> Value:
     return ops.take(*_points(context, x, index))
@@ -207,7 +213,7 @@ def add_at_points(context: Context, x: Value, index: Value, part: Value, /) -> V
     return ops.reshape(ops.scatter(rows, places, part), x.shape)
 
 
-as_spelt("index_select gather_nd take_along_axis index_sample index_add scatter_nd_add", keeps="index")
+as_spelt("gather_nd take_along_axis index_sample index_add scatter_nd_add", keeps="index")
 
 
 @lowers("embedding")

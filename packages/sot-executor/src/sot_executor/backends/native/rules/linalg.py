@@ -16,32 +16,18 @@ from sot_executor.backends.native.rules.registry import (
 from sot_kernels import Value, ops, volume
 from sot_kernels.autodiff.sums import swapped
 
-_LARGEST_CACHED_MATRIX = 1 << 18  # elements
-
 
 @lowers("matmul", "bmm", "Tensor.__matmul__")
 def matmul(context: Context, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
     need(bool(x.shape and y.shape), "an operand is a scalar")
     left = ops.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else swapped(x) if transpose_x else x
     right = ops.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else swapped(y) if transpose_y else y
-    need(not _streams_a_large_matrix(context, left, right), "BLAS is faster for one vector and a large matrix")
     product = left @ right
     return product if min(len(x.shape), len(y.shape)) > 1 else ops.reshape(product, context.shape)
 
 
 as_spelt("matmul Tensor.__matmul__", keeps="x y", any_order=True)
 as_spelt("bmm", keeps="x y")
-
-
-def _streams_a_large_matrix(context: Context, left: Value, right: Value) -> bool:
-    """One vector times rows that the cache cannot hold. BLAS reads them in order, and beats our column panels."""
-    if right.shape[-1] == 1 and left.op == "transpose":
-        matrix = left
-    elif left.size == left.shape[-1] and right.op != "transpose":
-        matrix = right
-    else:
-        return False
-    return len(matrix.shape) == 2 and context.hint(matrix.size) > _LARGEST_CACHED_MATRIX
 
 
 @lowers("linear")

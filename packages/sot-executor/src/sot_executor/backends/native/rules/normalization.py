@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from sot_executor.backends.native.rules.context import Context, Number, axis_of, need
-from sot_executor.backends.native.rules.registry import OWN_RULES, Gradients, Rule, derives, lowers
+from sot_executor.backends.native.rules.registry import Gradients, derives, lowers
 from sot_kernels import Size, Value, ops, volume
 from sot_kernels.autodiff import snapshot, sum_to
 
@@ -167,6 +167,7 @@ def instance_norm_grad(
     return {x: by_x, **_affine_grads(g, normal, scale, bias, shape)}
 
 
+@lowers("batch_norm")
 def batch_norm(
     context: Context,
     x: Value,
@@ -184,40 +185,18 @@ def batch_norm(
 ) -> list[Value]:
     """The result, and in training mode the new running statistics."""
     shape, small = _by_channel(x, layout), context.single(epsilon)
-    if is_test:
-        statistics, running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small), []
+    if is_test or use_global_stats:
+        statistics = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small)
+        running = [] if is_test else [mean, variance]
         _check_root(context, statistics)
     else:
         axes, keep = _other_axes(x, layout), context.single(momentum)
-        need(not use_global_stats, "it uses the running statistics in training mode")
         need(context.at_most(2, volume(x.shape[axis] for axis in axes)), "each channel has only one element")
         statistics = _statistics(x, axes, small)
         pairs = [(mean, statistics.mean), (variance, statistics.variance)]
         running = [old * keep + ops.reshape(new, old.shape) * (1 - keep) for old, new in pairs]
     factor = _affine(statistics.factor, scale, None, shape)
     return [x * factor + _affine(-(statistics.mean * factor), None, bias, shape), *running]
-
-
-OWN_RULES["batch_norm"] = Rule(batch_norm, in_place=False)
-
-
-@lowers("batch_norm")
-def batch_norm_for_inference(
-    context: Context,
-    x: Value,
-    mean: Value,
-    variance: Value,
-    scale: Value | None,
-    bias: Value | None,
-    is_test: Literal[True],
-    momentum: Number,
-    epsilon: Number,
-    layout: Layout,
-    use_global_stats: bool,
-    trainable_statistics: Literal[False],
-    /,
-) -> list[Value]:
-    return batch_norm(context, x, mean, variance, scale, bias, True, momentum, epsilon, layout, False, False)
 
 
 @derives(
@@ -242,9 +221,10 @@ def batch_norm_grad(
 ) -> Gradients:
     axes, shape, small = _other_axes(x, layout), _by_channel(x, layout), context.single(epsilon)
     running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small)
-    statistics = running if is_test else _statistics(snapshot(x), axes, small)
+    is_frozen = is_test or use_global_stats
+    statistics = running if is_frozen else _statistics(snapshot(x), axes, small)
     normal = statistics.normalized(x)
-    by_x = g * statistics.factor if is_test else _input_grad(g, normal, axes, statistics)
+    by_x = g * statistics.factor if is_frozen else _input_grad(g, normal, axes, statistics)
     return {x: _affine(by_x, scale, None, shape), **_affine_grads(g, normal, scale, bias, shape)}
 
 
