@@ -25,7 +25,9 @@ class Profile:
     def __init__(self, seen: dict[Any, Any], dynamic: bool | None) -> None:
         self._seen = seen
         self._dynamic = dynamic
+        self._seen_earlier = set(seen)
         self._likely_to_vary: set[Source] = set()
+        self.steady_axes: set[tuple[Source, int]] = set()  # those with the same size in every translation so far
 
     def is_dynamic(self, key: object, now: object) -> bool:
         """Note what this call has at `key`, and say whether to treat it as symbolic."""
@@ -79,7 +81,10 @@ class Profile:
         return [varied[axis] or axis in marked or (generalise and size > 1) for axis, size in enumerate(shape)]
 
     def _varied_axes(self, source: Source, shape: Sequence[int]) -> list[bool]:
-        return [self.has_varied((source, len(shape), axis), size) for axis, size in enumerate(shape)]
+        varied = [self.has_varied((source, len(shape), axis), size) for axis, size in enumerate(shape)]
+        if self._dynamic is None and (source, len(shape), 0) in self._seen_earlier:
+            self.steady_axes.update((source, axis) for axis in range(len(shape)) if not varied[axis])
+        return varied
 
 
 def _tensors_in(source: Source, obj: Any, depth: int = 0) -> Iterator[tuple[Source, paddle.Tensor]]:

@@ -1,0 +1,77 @@
+"""Code for the sizes that a graph has had so far.
+
+A size that is symbolic only because it is likely to vary often never does, and loops of a known length are faster.
+So such a graph is first compiled with those sizes fixed, and is compiled as it stands once one of them changes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sot_hook
+from sot_executor.base.options import Backend, Compiled
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.graph import FunctionGraph, Node, Opaque, Poly, Symbol, Var
+from sot_executor.graph.ir import map_leaves
+from sot_guards import Call, Constant, Dimension, Source
+
+
+def specialising(backend: Backend, t: Trace) -> Backend:
+    def is_steady(source: Source) -> bool:
+        if isinstance(source, Call):
+            return bool(source.args) and all(isinstance(arg, Constant) or steady(arg) for arg in source.args)
+        return isinstance(source, Dimension) and (source.base, source.axis) in t.profile.steady_axes
+
+    steady = functools.cache(is_steady)
+    symbols = {symbol for symbol, source in t.symbols.sources.items() if type(symbol.hint) is int and steady(source)}
+    return functools.partial(_compile, backend, symbols)
+
+
+def _compile(backend: Backend, steady: set[Symbol], graph: FunctionGraph, examples: Sequence[Any]) -> Compiled:
+    fixed = {
+        at: name
+        for at, name in enumerate(graph.inputs)
+        if isinstance(name, Symbol) and name in steady and examples[at] == name.hint
+    }
+    if not fixed:
+        return backend(graph, examples)
+    special = backend(_substitute(graph, {symbol: int(symbol.hint) for symbol in fixed.values()}), examples)
+    general, is_claimed = graph.replay, False
+    sizes_in = operator.itemgetter(*fixed)
+    expected = sizes_in(examples)
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        nonlocal general, is_claimed
+        if sizes_in(inputs) == expected:
+            return special(*inputs)
+        if not is_claimed:
+            is_claimed = True  # other threads replay meanwhile
+            with sot_hook.intercept(None):
+                general = backend(graph, inputs)
+        return general(*inputs)
+
+    return run
+
+
+def _substitute(graph: FunctionGraph, values: Mapping[Symbol, int]) -> FunctionGraph:
+    """A copy that takes the same inputs, and does not use these symbols."""
+    copies: dict[Var | Opaque, Var | Opaque] = {}
+
+    def leaf(old: Any) -> Any:
+        if isinstance(old, (Var, Opaque)):
+            if old not in copies:
+                copies[old] = dataclasses.replace(old, shape=map_leaves(leaf, old.shape))
+            return copies[old]
+        return old.substitute(values) if isinstance(old, Poly) else old
+
+    def node(old: Node) -> Node:
+        trees = {name: map_leaves(leaf, getattr(old, name)) for name in ("args", "result", "writes")}
+        for name in ("kwargs", "arguments", "renames"):
+            trees[name] = dict(map_leaves(leaf, [*getattr(old, name).items()]))
+        return dataclasses.replace(old, **trees)
+
+    return FunctionGraph([*map(leaf, graph.inputs)], [*map(node, graph.nodes)], [*map(leaf, graph.outputs)], graph.name)
