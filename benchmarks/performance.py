@@ -7,30 +7,31 @@ from __future__ import annotations
 
 import argparse
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 from report.laboratory import Laboratory
 from report.page import Page
-from report.sections import ON_REQUEST, SECTIONS, machine
+from report.sections import SECTIONS, machine
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    choices = f"from {', '.join(SECTIONS)}; by default all but {', '.join(ON_REQUEST)}"
+    choices = f"from {', '.join(SECTIONS)}; by default all"
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=choices)
     parser.add_argument("--page", type=Path, default=PAGE, help="a copy of the page, to write to instead")
-    parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has PyTorch and NumPy")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown section {min(unknown)!r}; choose {choices}")
 
     page = Page(args.page)
-    with Laboratory.open(args.page.parent, args.torch_python) as lab:
+    with tempfile.TemporaryDirectory() as scratch:
+        lab = Laboratory(Path(scratch), args.page.parent)
         page.replace("machine", machine())
-        for name in args.sections or [name for name in SECTIONS if name not in ON_REQUEST]:
+        for name in args.sections or SECTIONS:
             start = time.perf_counter()
             text = SECTIONS[name](lab)
             page.replace(name, text)

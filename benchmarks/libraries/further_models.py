@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import paddle
 from bench import Jit, Workload, workload
 from paddle import nn
-from thirdparty import load
+from thirdparty import calibrate, load, paddlenlp
 
 SMALL = {"vocab_size": 1000, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-
-
-def published() -> Any:
-    """The helpers beside the first six models. The runner loads that file after this one."""
-    return sys.modules["suite_published_models"]
 
 
 def on_sentences(model: nn.Layer, jit: Jit, **options: Any) -> Workload:
@@ -28,33 +22,33 @@ def on_sentences(model: nn.Layer, jit: Jit, **options: Any) -> Workload:
 def on_images(
     model: nn.Layer, jit: Jit, wrap: Any = lambda image: image, widths: tuple[int, ...] = (128, 96, 160)
 ) -> Workload:
-    published().calibrate(model, wrap(paddle.randn([4, 3, 96, widths[0]])))
+    calibrate(model, wrap(paddle.randn([4, 3, 96, widths[0]])))
     inputs = [(wrap(paddle.randn([1, 3, 96, width])),) for width in widths]
     return Workload(paddle.no_grad()(jit(model)), inputs, model.state_dict())
 
 
 @workload("models")
 def more_bert(jit: Jit) -> Workload:
-    bert = published().paddlenlp("bert")
+    bert = paddlenlp("bert")
     return on_sentences(bert.BertForQuestionAnswering(bert.BertConfig(**SMALL, intermediate_size=256)), jit)
 
 
 @workload("models")
 def more_gpt(jit: Jit) -> Workload:
-    gpt = published().paddlenlp("gpt")
+    gpt = paddlenlp("gpt")
     return on_sentences(gpt.GPTModel(gpt.GPTConfig(**SMALL, intermediate_size=256)), jit)
 
 
 @workload("models")
 def more_t5(jit: Jit) -> Workload:
-    t5 = published().paddlenlp("t5")
+    t5 = paddlenlp("t5")
     config = t5.T5Config(vocab_size=1000, d_model=128, d_kv=32, d_ff=256, num_layers=2, num_heads=4)
     return on_sentences(t5.T5Model(config), jit, decoder_input_ids=paddle.randint(3, 1000, [1, 9]), use_cache=False)
 
 
 @workload("models")
 def more_albert(jit: Jit) -> Workload:
-    albert = published().paddlenlp("albert")
+    albert = paddlenlp("albert")
     return on_sentences(albert.AlbertModel(albert.AlbertConfig(**SMALL, intermediate_size=256)), jit)
 
 

@@ -2,34 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import paddle
 from bench import Jit, Workload, workload
-from paddle import Tensor, nn
-from thirdparty import load
-
-
-def calibrate(model: nn.Layer, *inputs: Any) -> None:
-    """Give the batch norms real statistics, or activations would vanish."""
-    for layer in model.sublayers():
-        if hasattr(layer, "_momentum"):
-            layer._momentum = 0.0
-    with paddle.no_grad():
-        model(*inputs)
-    model.eval()
-
-
-def paddlenlp(family: str) -> Any:
-    load("paddlenlp", "paddlenlp").__version__ = "2.8.1"
-    emptied = ("paddlenlp.transformers", "paddlenlp.data", f"paddlenlp.transformers.{family}")
-    base = load("paddlenlp.transformers.model_utils", *emptied)
-    vars(sys.modules["paddlenlp.transformers"]).update(
-        PretrainedModel=base.PretrainedModel, register_base_model=base.register_base_model
-    )
-    return load(f"paddlenlp.transformers.{family}.modeling")
-
+from paddle import Tensor
+from thirdparty import calibrate, load, paddlenlp
 
 SMALL = {"vocab_size": 1000, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 

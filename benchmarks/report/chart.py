@@ -8,17 +8,17 @@ from pathlib import Path
 
 from report.page import times
 
-_COLOURS = ("#1f6fb2", "#b5bcc4")
-_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
+_COLOURS = ("#1f6fb2", "#8d96a0", "#c9ced4")
+_TICKS = (0.2, 0.5, 1, 2, 3, 5, 10, 20, 50)
 
 
-def draw(path: Path, series: Mapping[str, Mapping[str, float]], targets: Mapping[str, float]) -> None:
+def draw(path: Path, series: Mapping[str, Mapping[str, float]]) -> None:
     """Bars from 1x on a logarithmic axis, so that a slow-down points the other way and looks as large."""
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
     names = list(next(iter(series.values())))
-    figure = Figure(figsize=(8, 0.4 * len(names) + 1), layout="constrained")
+    figure = Figure(figsize=(8, 0.2 * len(series) * len(names) + 1), layout="constrained")
     axes = figure.subplots()
     height = 0.8 / len(series)
     for position, (label, speedups) in enumerate(series.items()):
@@ -28,10 +28,8 @@ def draw(path: Path, series: Mapping[str, Mapping[str, float]], targets: Mapping
         for row, name in zip(rows, names):
             place = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": 8}
             axes.annotate(times(speedups[name]), (1.01, row), color="black" if position == 0 else "#666666", **place)
-    marked = [names.index(name) - 0.4 + height / 2 for name in targets]
-    axes.scatter(list(targets.values()), marked, marker="|", s=160, color="#e07b00", label="target", zorder=3)
 
-    shown = [x for values in (*series.values(), targets) for x in values.values() if not math.isnan(x)]
+    shown = [x for values in series.values() for x in values.values() if not math.isnan(x)]
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}x" for tick in _TICKS])
     axes.set_yticks(range(len(names)), names)
@@ -42,7 +40,7 @@ def draw(path: Path, series: Mapping[str, Mapping[str, float]], targets: Mapping
     axes.grid(axis="x", color="#e6e6e6")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[:].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(series) + 1, frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(series), frameon=False)
     # Without a date or random names, the file changes only where the figures do.
     with mpl.rc_context({"svg.hashsalt": "sot", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})

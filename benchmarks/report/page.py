@@ -41,15 +41,3 @@ def figure(value: float, unit: str = "") -> str:
 
 def times(ratio: float) -> str:
     return figure(ratio, "x")
-
-
-def at_least(ratio: float, target: float | None) -> str:
-    return "" if target is None else _verdict(f"≥ {target:g}x", ratio >= target)
-
-
-def at_most(ratio: float, target: float) -> str:
-    return _verdict(f"≤ {target:g}x", ratio <= target)
-
-
-def _verdict(target: str, is_met: bool) -> str:
-    return f"{target}, {'met' if is_met else '**missed**'}"

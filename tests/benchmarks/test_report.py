@@ -22,12 +22,11 @@ def page(report, tmp_path):
     return report.page.Page(Path(shutil.copy(ROOT / "docs" / "performance.md", tmp_path)))
 
 
-def laboratory(folder, **exceptions):
-    """sot is ten times as fast as eager, apart from the workloads that are given other times."""
-    usual = {"eager": 20.0, "builtin": 40.0, "sot": 2.0}
-    return SimpleNamespace(
-        pictures=folder, timings=lambda names, setup=None: {name: usual | exceptions.get(name, {}) for name in names}
-    )
+def laboratory(**exceptions):
+    """sot is ten times as fast as eager on two workloads, apart from the contenders that are given other results."""
+    usual = {"eager": {"ms": 20.0}, "builtin": {"ms": 40.0}, "sot": {"ms": 2.0}}
+    results = {name: usual | exceptions.get(name, {}) for name in ("first", "second")}
+    return SimpleNamespace(measure=lambda *args, **options: results)
 
 
 def cells(text, label):
@@ -60,34 +59,20 @@ def test_figures(report, value, text):
     assert report.page.figure(value) == text
 
 
-def test_speed_ups_are_judged_against_their_targets(report, tmp_path, monkeypatch):
-    monkeypatch.setattr(report.sections.chart, "draw", lambda *args: None)
-    text = report.sections.workloads(laboratory(tmp_path, adam_update={"builtin": math.nan}))
-    assert cells(text, "deepfm") == ["20.0", "2.00", "10.0x", "20.0", "2.00", "10.0x", "≥ 10x, met", "0.500x"]
-    assert cells(text, "lstm_loop")[-2] == "≥ 25x, **missed**"
-    assert cells(text, "adam_update")[-1] == "failed"
-    assert cells(text, "**geometric mean of 12**")[-3:] == ["10.0x", "≥ 8x, met", "0.500x"]
-    assert cells(text, "**geometric mean of 6**")[-2] == "≥ 4x, met"
+def test_a_rivals_failure_is_left_out_of_the_mean(report):
+    text = report.sections.small(laboratory(second={"builtin": {"error": "mismatch"}, "sot": {"ms": 0.5}}))
+    assert cells(text, "first") == ["20.0", "40.0", "2.00", "10.0x", "20.0x"]
+    assert cells(text, "second") == ["20.0", "failed", "0.500", "40.0x", "failed"]
+    assert cells(text, "**geometric mean**") == ["", "", "", "20.0x", "20.0x"]
 
 
-def test_a_failure_of_sot_meets_no_target(report, tmp_path, monkeypatch):
-    monkeypatch.setattr(report.sections.chart, "draw", lambda *args: None)
-    text = report.sections.workloads(laboratory(tmp_path, mlp_infer={"sot": math.nan}))
-    for label in ("mlp_infer", "**geometric mean of 12**"):
-        assert cells(text, label)[-3:-1] == ["failed", "≥ 8x, **missed**"]
+def test_a_failure_of_sot_spoils_the_mean(report):
+    text = report.sections.small(laboratory(first={"sot": {"error": "mismatch"}}))
+    for label in ("first", "**geometric mean**"):
+        assert cells(text, label)[-2:] == ["failed", "failed"]
 
 
-def test_published_models(report, monkeypatch):
-    usual = {"eager": 6.0, "sot": 2.0, "translations": 3, "graphs": 2, "graph_breaks": 0, "cold": 4.5, "warm": 1.25}
-    failed = {"eager": 6.0, "sot": math.nan}
-    lab = SimpleNamespace(from_cold=lambda name: failed if name == "more_t5" else usual)
+def test_published_models_need_their_libraries(report, tmp_path, monkeypatch):
     monkeypatch.delenv("MODEL_LIBRARIES", raising=False)
     with pytest.raises(SystemExit, match="MODEL_LIBRARIES"):
-        report.sections.libraries(lab)
-    monkeypatch.setenv("MODEL_LIBRARIES", "anywhere")
-    text = report.sections.libraries(lab)
-    assert cells(text, "nlp_ernie") == ["3", "2", "0", "6.00", "2.00", "3.00x", "≥ 2x, met", "4.50", "1.25"]
-    assert cells(text, "nlp_llama_decode")[6] == "≥ 4x, **missed**"
-    assert cells(text, "more_t5") == ["", "", "", "6.00", "failed", "failed", "", "failed", "failed"]
-    assert cells(text, "**mean of the six**")[5:7] == ["3.00x", "≥ 2.5x, met"]
-    assert cells(text, "**mean of the ten**")[5] == "failed"
+        report.sections.training(report.sections.Laboratory(tmp_path, tmp_path))
