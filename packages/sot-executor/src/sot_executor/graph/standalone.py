@@ -67,6 +67,10 @@ def _target(node: Node) -> str | None:
         return node.target.__name__
     if node.op.startswith("Tensor."):
         return f"paddle.{node.op}"
+    if node.op.startswith("paddle."):
+        return node.op
+    if node.op.startswith("legacy."):
+        return f"paddle._legacy_C_ops.{node.op.removeprefix('legacy.')}"
     return f"paddle._C_ops.{node.op}" if hasattr(paddle._C_ops, node.op) else None
 
 

@@ -37,6 +37,11 @@ def _may_divide_by_zero(x: Any, y: Any) -> bool:
     return not is_safe and all("int" in var.dtype or var.dtype == "bool" for var in tensors_in([x, y]))
 
 
+def _are_ordered(low: float, high: float) -> bool:
+    """And still are as `int32`."""
+    return -(1 << 31) <= low <= high < 1 << 31
+
+
 def _elementwise(function: Callable[[Sizes, Size, Size], Size]) -> Callable[..., list[Size]]:
     def elements(s: Sizes, known: Known, x: Any, y: Any) -> list[Size]:
         left, right = known(x), known(y)
@@ -88,7 +93,7 @@ define(EXPECT, "flag expected", nothing, fallible=True)
 define("pow", "x y", like_x, symbolic=True)
 define("scale", "x factor bias bias_after_scale", like_x, symbolic=True)
 define("increment", "x value", like_x)
-define("clip", "x low high", like_x, symbolic=True, checks="low high")
+define("clip", "x low high", like_x, symbolic=True, checks="low high", accepts=_are_ordered)
 define("lerp", "x y weight", broadcast)
 define("masked_fill", "x mask value", broadcast)
 define("where", "condition x y", broadcast)

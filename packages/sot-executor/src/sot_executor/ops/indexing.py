@@ -24,7 +24,8 @@ from sot_executor.ops.shape_rules import (
 )
 
 GET_ITEM, SET_ITEM = "Tensor._getitem_dygraph", "Tensor._setitem_dygraph"
-_TO_THE_END = 1 << 24  # a bound as large as this is written to mean no bound
+# Hardly a size is below a smaller bound, and kernels gain by a constant length. A larger one means "to the end".
+_WORTH_CLAMPING = range(3, 1 << 24)
 
 
 def _items(index: Any) -> tuple[Any, ...]:
@@ -63,11 +64,12 @@ def _clamped_slice(s: Sizes, size: Size, where: Any) -> Any:
     """`[:k]` and `[-k:]` with `k` at most `size`, so that no guard has to compare the two."""
     if type(where) is not slice or not isinstance(size, Poly) or type(step := where.step or 1) is not int or step < 0:
         return where
-    if isinstance(where.stop, (int, Poly)) and s.less(0, where.stop) and hint(where.stop) < _TO_THE_END:
-        return slice(where.start, s.minimum(where.stop, size), where.step)
-    if where.stop is None and isinstance(where.start, (int, Poly)) and s.less(where.start, 0):
-        return slice(-s.minimum(-where.start, size), None, where.step)
-    return where
+    from_end = where.stop is None and isinstance(where.start, (int, Poly))
+    bound = -where.start if from_end else where.stop
+    if not (isinstance(bound, Poly) or (type(bound) is int and bound in _WORTH_CLAMPING)) or not s.less(0, bound):
+        return where
+    bound = s.minimum(bound, size)
+    return slice(-bound, None, where.step) if from_end else slice(where.start, bound, where.step)
 
 
 def _clamped_index(s: Sizes, x: Var, index: Any) -> dict[str, Any]:

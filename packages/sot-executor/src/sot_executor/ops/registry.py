@@ -29,8 +29,9 @@ class Op:
     shape: Callable[..., Any] | None = None  # without a rule, the op's sizes become static
 
     # Its arguments
-    symbolic: bool = False  # ints may stay symbolic, because `shape` guards all that the op requires of them
-    checks: str = ""  # the parameters whose values it may refuse all the same
+    symbolic: bool = False  # it takes any numbers that `shape` lets through; otherwise ints are made static
+    checks: str = ""  # but for these parameters, whose values it may refuse all the same
+    accepts: Callable[..., bool] | None = None  # of those numbers: true only if it will not refuse them
     data: str = ""  # the attributes that decide no shape, so that any tensor may stand for them
     clamped: Callable[..., Mapping[str, Any]] | None = None  # arguments to the same effect that are never out of range
     is_operator: bool = False  # the class of a NumPy scalar takes part in choosing the dtype

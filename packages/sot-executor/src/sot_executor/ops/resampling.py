@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sot_executor.graph import Size, Sizes, Var
+from sot_executor.graph import Size, Sizes, Symbol, Var
 from sot_executor.ops.registry import shape_of
 from sot_executor.ops.shape_rules import (
     Ints,
@@ -29,10 +29,7 @@ def _scaled(size: int, scale: Any) -> int:
 
 @functools.cache
 def _scaler(scale: float) -> Callable[[int], int]:
-    def scaled(size: int) -> int:
-        return _scaled(size, scale)
-
-    return scaled
+    return functools.partial(_scaled, scale=scale)
 
 
 @shape_of(
@@ -42,6 +39,8 @@ def _scaler(scale: float) -> Callable[[int], int]:
 )
 def interpolate(s: Sizes, x: Var, layout: str, scales: Sequence[Any], **others: Any) -> Shape:
     def scaled(size: Size, scale: Any) -> Size:
+        if isinstance(scale, Symbol):
+            return s.apply(_scaled, size, scale)
         require(type(scale) in (int, float))
         return size * int(scale) if scale == int(scale) else s.apply(_scaler(scale), size, least=0)
 

@@ -51,6 +51,7 @@ def grad(t: Trace, /, *args: Value, **kwargs: Value) -> Value:
     if not all(any(t.is_(flag, choice) for choice in _CHOICES.get(name, ())) for name, flag in given.items()):
         raise opaque(paddle.grad)
 
+    t.pin(t.query(core._is_eager_prim_enabled))  # it decides which ops have higher derivatives
     leaves = _leaves(t, "`paddle.grad`", outputs)
     if any(slots.is_hooked(t, x) for x in leaves if any(x is other for other in inputs)):
         raise reasons.AUTOGRAD(call="`paddle.grad`", obstacle="for a tensor that has a hook")

@@ -5,6 +5,8 @@ Once the graph is to change a slot, its state before the call is guarded, and fr
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 
 from sot_executor.base import reasons
@@ -77,6 +79,22 @@ def _given_gradient(t: Trace, tensor: Value) -> Value | None:
 
 
 @readers(_MEMBERS["grad"], _MEMBERS["grad_"])
+def read_gradient(t: Trace, tensor: Value, /) -> Value:
+    """Each read gives a new Python object for the same tensor, so to the graph they are all one `Var`."""
+    found = gradient(t, tensor)
+    if found in t.tape.exposed_gradients:
+        return t.make(_new_object_for, found, parts=tensor_ref(t, found))
+    if found.obj is not None:
+        t.tape.exposed_gradients.add(found)
+    return found
+
+
+def _new_object_for(tensor: Any) -> Any:
+    holder = tensor.detach()
+    holder.grad_ = tensor
+    return holder.grad_
+
+
 @models(_gradient_of)
 def gradient(t: Trace, tensor: Value, /) -> Value:
     t.tape.read_gradient = True

@@ -124,7 +124,7 @@ def operand(t: Trace, op: Op, value: Value, tensors: dict[Var, Value]) -> Any:
         if op.takes_uninitialised and not value.is_fresh and not t.pin(t.query(_has_storage, value)):
             return t.tape.opaque(value)
         var = tensor_ref(t, value).var
-        tensors[var] = value
+        tensors.setdefault(var, value)
         return var
     if cls is list or cls is tuple or cls is paddle_size.Size:
         return (tuple if cls is tuple else list)(operand(t, op, item, tensors) for item in items(t, value))

@@ -12,6 +12,7 @@ import paddle
 from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break
 from sot_executor.capture.recording import contents, modes
+from sot_executor.capture.recording.numbers import may_be_refused
 from sot_executor.capture.recording.operands import VOID, describe, is_tensor, operand, stops_gradient
 from sot_executor.capture.recording.shape_inference import predict_shapes, size_tensors
 from sot_executor.capture.trace import fields
@@ -20,14 +21,12 @@ from sot_executor.capture.trace.sequences import new_list, new_tuple
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import TensorRef, Value, const
 from sot_executor.capture.vm.locations import user_location
-from sot_executor.graph import Node, Opaque, Poly, Symbol, Var
+from sot_executor.graph import Node, Var
 from sot_executor.graph.ir import leaves, tensors_in
 from sot_executor.graph.sizes import hint
 from sot_executor.ops import OPS
 from sot_executor.ops.registry import ask
 from sot_executor.ops.shape_rules import Shape
-
-_SCALAR_RANGE = 1 << 31
 
 
 def record(
@@ -65,7 +64,7 @@ class _Recording:
         node.writes, node.random = op.written(node.arguments), ask(op.random, node.arguments)
         self._guard_against_refusal()
         fails_on_data = ask(op.fallible, node.arguments)
-        node.fallible = fails_on_data or self._may_refuse_a_number()
+        node.fallible = may_be_refused(t.symbols, op, node.arguments) or fails_on_data
         if ask(op.by_strides, node.arguments):
             self._guard_layout(node.arguments["x"])
         if node.fallible and t.tape.wrote_input:
@@ -95,18 +94,6 @@ class _Recording:
                 t.pin(fields.get(t, self.tensors[var], "is_leaf"))  # Paddle writes to a leaf, and only then objects
             if self.op.retypes and self.op.pure and not self._is_contiguous(var):
                 raise reasons.OP_ARGUMENT(kind="view whose dtype it changes in place")
-        for leaf in leaves([*self.node.arguments.values()]) if t.tape.wrote_input else ():
-            if isinstance(leaf, Poly):
-                t.symbols.less(leaf, _SCALAR_RANGE)
-                t.symbols.less(-_SCALAR_RANGE, leaf)
-
-    def _may_refuse_a_number(self) -> bool:
-        """One that varies. Unless the op is `symbolic`, ints are made static."""
-        arguments = self.node.arguments
-        if self.op.symbolic:
-            checked = [*map(arguments.get, self.op.checks.split())]
-            return any(isinstance(leaf, (Var, Poly, Symbol, Opaque)) for leaf in leaves(checked))
-        return any(isinstance(leaf, Symbol) for leaf in leaves([*arguments.values()]))
 
     def _guard_layout(self, var: Var) -> None:
         if self._is_contiguous(var):
@@ -166,9 +153,9 @@ class _Recording:
             t.tape.note_view(new, [var])
             if (var.dtype, var.shape) != (new.dtype, new.shape):
                 t.tape.reshaped.append(var)
-            if not self.tensors[var].is_fresh:
+            if var in t.tape.inputs:
                 t.tape.wrote_input = True
-                t.note_edit(self.tensors[var])
+                t.note_edit(t.tape.inputs[var])
         lasting = [var for var in node.writes if not (self.op.statistics and var in t.tape.inputs)]
         t.tape.wrote_input |= any(self.tensors[var].parts.borrowed for var in lasting)
 

@@ -45,6 +45,7 @@ class Tape:
         self.leaves_by_node: dict[object, Value] = {}
         self.new_leaves: weakref.WeakValueDictionary[Var, Value] = weakref.WeakValueDictionary()
         self.read_gradient = False
+        self.exposed_gradients: weakref.WeakSet[Value] = weakref.WeakSet()  # those that `.grad` has given
         self.wrote_input = False
         self.reshaped: list[Var] = []  # those whose shape or dtype an op has changed in place
         self._first_modes: dict[str, Any] = {}

@@ -85,6 +85,8 @@ class Derivative:
     faulty: Callable[[Arguments, Container[str]], bool] = field(default=lambda arguments, wanted: False)
     forgets: str = ""  # the argument that Paddle's kernel takes for ones, unless its gradient is wanted too
     any_order: bool = False  # the higher derivatives are Paddle's too
+    # Paddle's node for the gradient gives zeros, not None, to each kept tensor that the gradient does not depend on.
+    fills_zeros: bool = False
 
 
 DERIVATIVES: dict[str, Derivative] = {}
