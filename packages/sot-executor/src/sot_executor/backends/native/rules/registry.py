@@ -1,9 +1,9 @@
 """The tables of lowering rules and derivatives, and how a node's arguments reach one.
 
-A rule is a function with the op's own signature, after a `Context`. Its annotations are its contract: a call
-that does not bind, or whose arguments are of other types, is left to replay.
+A rule takes a `Context`, and then a node's arguments by the names that `ops/FAMILY.py` gives them. Its annotations
+are its contract: a call whose arguments are of other types is left to replay.
 
-A formula has the signature of the op's lowering rule, with the result's gradient `g` and the result `out` after
+A formula has the same parameters, with the result's gradient `g` and the result `out` after
 the context. It gives the gradient of each tensor argument, in any shape that the argument broadcasts to.
 An op without a formula has the derivative of the primitives that its rule spells it in.
 """
@@ -18,8 +18,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
-from sot_executor.backends.native.rules.context import Context, Lowered, UnsupportedError, need
-from sot_kernels import Value
+from sot_executor.backends.native.rules.context import Context, Float, Lowered, UnsupportedError, need
+from sot_kernels import Dim, Value
 from sot_kernels.autodiff import gradients
 
 
@@ -29,29 +29,28 @@ class Rule:
     in_place: bool  # the result is the new contents of the first argument
     updates: bool = False  # the results are the new contents of each tensor that the op writes
 
-    def __call__(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> Lowered:
-        bound = self.bind(context, args, kwargs)
-        return self.function(*bound.args, **bound.kwargs)
-
     def apply(self, context: Context, arguments: Arguments, *leading: Value) -> Lowered:
         """`arguments` are those of a node. A formula also takes `g` and `out`."""
-        need("out" not in arguments and "rest" not in arguments, "it is given `out`, or arguments that are not known")
-        parameters = [*_contract(self.function)[0].parameters.values()][1 + len(leading) :]
-        if arguments.keys() <= {parameter.name for parameter in parameters}:
-            return self(context, (*leading, *(arguments.get(p.name, p.default) for p in parameters)), {})
-        return self(context, (*leading, *arguments.values()), {})
+        annotations = _annotations(self.function)
+        # To be deleted: rules whose parameters are positional.
+        parameters = [*inspect.signature(self.function).parameters.values()][1 + len(leading) :]
+        if any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in parameters):
+            need("out" not in arguments and "rest" not in arguments)
+            if arguments.keys() <= {p.name for p in parameters}:
+                return self(context, (*leading, *(arguments.get(p.name, p.default) for p in parameters)), {})
+            return self(context, (*leading, *arguments.values()), {})
+        for name, arg in arguments.items():
+            need(name not in ("out", "rest"), "it is given `out`, or more arguments than the op is known to take")
+            if not _fits(arg, annotations.get(name, object)):
+                shown = "a tensor" if isinstance(arg, Value) else "varying" if isinstance(arg, (Dim, Float)) else arg
+                raise UnsupportedError(f"its `{name}` is {shown}, which the rule does not cover")
+        return self.function(context, *leading, **arguments)
 
-    def bind(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> inspect.BoundArguments:
-        signature, annotations = _contract(self.function)
-        given = {name: arg for name, arg in kwargs.items() if name != "name" and (name != "out" or arg is not None)}
-        if len(args) == len(signature.parameters) and args[-1] is None:  # layers pass `name` by position
-            args = args[:-1]
-        try:
-            bound = signature.bind(context, *args, **given)
-        except TypeError as error:
-            raise UnsupportedError from error
-        need(all(_fits(arg, annotations[name]) for name, arg in bound.arguments.items()))
-        return bound
+    def __call__(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> Lowered:
+        """To be deleted."""
+        bound = inspect.signature(self.function).bind(context, *args)
+        need(all(_fits(arg, _annotations(self.function)[name]) for name, arg in bound.arguments.items()))
+        return self.function(*bound.args)
 
 
 RULES: dict[str, Rule] = {}
@@ -71,7 +70,7 @@ def lowers(*names: str, in_place: Sequence[str] = (), updates: Sequence[str] = (
 
 
 Gradients: TypeAlias = Mapping[Any, Value]  # by argument; one that is None or a number is ignored
-Arguments: TypeAlias = Mapping[str, object]  # by their names in the lowering rule, and the result as "out"
+Arguments: TypeAlias = Mapping[str, object]  # by name; `keeps` also gets the result, as "out"
 
 
 @dataclass(frozen=True)
@@ -124,9 +123,7 @@ def _register(names: str, formula: Rule | None, keeps: _Keeps, **facts: Any) -> 
         DERIVATIVES[name] = Derivative(formula, (lambda _: keeps) if isinstance(keeps, str) else keeps, **facts)
 
 
-@functools.cache
-def _contract(function: Callable[..., Lowered]) -> tuple[inspect.Signature, dict[str, Any]]:
-    return inspect.signature(function), typing.get_type_hints(function)
+_annotations = functools.cache(typing.get_type_hints)
 
 
 def _fits(arg: object, annotation: Any) -> bool:
