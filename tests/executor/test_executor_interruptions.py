@@ -1,6 +1,8 @@
 """Whatever cuts a call short, the program's `except`, `finally` and `__exit__` get their turn."""
 
+import contextlib
 import inspect
+import itertools
 import signal
 import sys
 import threading
@@ -102,3 +104,34 @@ def test_an_interrupt_in_a_graph_after_a_break_unwinds_the_frames(time_out):
 def test_a_graph_that_runs_out_of_memory_is_left_to_the_interpreter():
     function = sot.symbolic_translate(lambda x: x + 1, backend=failing_on_a_hit(mock.Mock(side_effect=MemoryError)))
     assert [function(paddle.ones([1])).item() for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize("room", [0, 4, 12])
+def test_a_call_that_lowers_the_recursion_limit_runs_its_finally(room):
+    limit, log = sys.getrecursionlimit(), []
+
+    @sot.force_dynamic
+    def lower():
+        for candidate in itertools.count(1):  # the lowest that CPython accepts tells the depth
+            try:
+                sys.setrecursionlimit(candidate)
+                return sys.setrecursionlimit(candidate + room + 1)
+            except RecursionError:
+                continue
+
+    @sot.symbolic_translate
+    def function(x):
+        try:
+            lower()
+            return (x + 1).item()
+        finally:
+            sys.setrecursionlimit(limit)
+            log.append("finally")
+
+    try:
+        for _ in range(3):
+            with contextlib.suppress(RecursionError):
+                function(paddle.ones([1]))
+    finally:
+        sys.setrecursionlimit(limit)
+    assert log == ["finally"] * 3

@@ -52,6 +52,16 @@ frames_remaining(void)
 #endif
 }
 
+static inline void
+extend_recursion_limit(PyThreadState *tstate, int frames)
+{
+#if PY_VERSION_HEX >= 0x030C0000
+    tstate->py_recursion_remaining += frames;
+#else
+    tstate->recursion_remaining += frames;
+#endif
+}
+
 /* From 3.12, entering the interpreter from C is charged to a fixed budget
    that sys.setrecursionlimit does not change. Add to it the cost of that
    many entries. */

@@ -83,9 +83,9 @@ dispatcher_vectorcall(PyObject *callable, PyObject *const *args, size_t nargsf,
     if (token < 0) {
         return NULL;
     }
+    bool has_room = frames_remaining() >= FRAMES_FOR_AN_ENTRY;
     bool was_holding = interrupts_hold();
-    PyObject *result = frames_remaining() < FRAMES_FOR_AN_ENTRY
-                       ? Py_NewRef(declined) : serve(self, &call);
+    PyObject *result = has_room ? serve(self, &call) : Py_NewRef(declined);
     bool is_declined = result == declined;
     result = interrupts_release(was_holding, follow_tail_calls(result));
     if (is_declined && result != NULL) {

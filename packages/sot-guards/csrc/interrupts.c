@@ -22,6 +22,10 @@
 
 #define INBOX_NAME "sot_guards.inbox"
 
+/* A RecursionError would be as harmful as an interrupt, and the program can
+   lower the limit in mid-call. So a thread that holds may go this far past it. */
+#define SPARE_FRAMES 50
+
 typedef struct {
     bool is_holding;
     bool is_main;               /* meaningful while it is holding */
@@ -79,6 +83,7 @@ hold(Thread *thread)
 {
     PyThreadState *tstate = PyThreadState_Get(), *inbox = inbox_of(thread);
     thread->is_holding = true;
+    extend_recursion_limit(tstate, SPARE_FRAMES);
     thread->is_main = *main_thread_id() == tstate->thread_id;
     if (thread->is_main) {
         *main_thread_id() = 0;
@@ -96,10 +101,12 @@ hold(Thread *thread)
 static PyObject *
 release(Thread *thread)
 {
+    PyThreadState *tstate = PyThreadState_Get();
     PyThreadState *inbox = is_finalizing() ? NULL : thread->inbox;
     thread->is_holding = false;
+    extend_recursion_limit(tstate, -SPARE_FRAMES);
     if (thread->is_main) {
-        *main_thread_id() = PyThreadState_Get()->thread_id;
+        *main_thread_id() = tstate->thread_id;
     }
     if (inbox == NULL) {
         return NULL;

@@ -136,6 +136,13 @@ HANDLER_AFTER_WRITE = _reason(
     Scope.NOTHING,
     "this `try` may catch an interrupt or a MemoryError, and an earlier write to an input could not be taken back",
 )
+SHARED_QUEUE = _reason(
+    "shared-queue",
+    Scope.NOTHING,
+    "other threads are running, so this item is taken from its container between two graphs",
+    blind=True,
+)
+POLLING_LOOP = _reason("polling-loop", Scope.NOTHING, "another thread or a signal handler changes what this loop reads")
 RESHAPED_INPUT = _reason(
     "reshaped-input",
     Scope.NOTHING,

@@ -49,8 +49,13 @@ class GraphRunner:
             return self._graph.replay(*inputs)
         with progress.showing(f"compiling {self._graph.name}"):
             self._compile(backend, inputs)
-        run: Sequence[Any] = self._namespace["run"](*inputs)
-        return run
+        saved = self.rollback.save(inputs)  # the caller's is out of date if compiling has run other threads
+        try:
+            outputs: Sequence[Any] = self._namespace["run"](*inputs)
+        except Exception:
+            self.rollback.restore(saved)
+            raise
+        return outputs
 
     def compile_with_users_backend(self, inputs: Sequence[Any]) -> None:
         """It may run the graph, which must leave no trace. It may also hang, so Ctrl-C must reach it."""

@@ -116,6 +116,7 @@ class Program:
     exception_entries: list[Any]  # as `dis` gives them
     hidden: bool  # one of our polyfills: users never see its frame
     try_blocks: TryBlocks = field(default_factory=TryBlocks)
+    polling_loops: set[int] = field(default_factory=set)  # the backward jumps of loops that wait for another thread
     assembled: dict[object, CodeType] = field(default_factory=dict)
 
     def __repr__(self) -> str:

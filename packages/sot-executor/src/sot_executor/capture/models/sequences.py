@@ -11,7 +11,7 @@ from typing import Any
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.models.objects import allocate
 from sot_executor.capture.polyfills import containers, functions, opcodes, primitives, protocols
-from sot_executor.capture.trace import classes, fields
+from sot_executor.capture.trace import classes, fields, increments
 from sot_executor.capture.trace.atoms import is_atom_type
 from sot_executor.capture.trace.folding import freeze
 from sot_executor.capture.trace.paddle_size import SHAPES_ARE_LISTS, Size
@@ -289,10 +289,20 @@ for _cls, _table in _ROLES.items():
 _set_one = _mirrored(list.__setitem__, "pi")
 
 
+def _try_increment(t: Trace, sequence: Value, key: Value, value: Value) -> bool:
+    if t.type_of(sequence) is not list or type(key.obj) is not int or value not in t.last_sum[:1]:
+        return False
+    tracked, index = items(t, sequence), t.pin(key)
+    old = tracked[index] if -len(tracked) <= index < len(tracked) else None
+    if is_added := increments.try_store(t, sequence, increments.add_to_item, key, old, value):
+        tracked[index] = value
+    return is_added
+
+
 @models(list.__setitem__)
 def set_item(t: Trace, sequence: Value, key: Value, value: Value, /) -> Result:
     if t.type_of(key) is not slice:
-        return _set_one(t, sequence, key, value)
+        return const(None) if _try_increment(t, sequence, key, value) else _set_one(t, sequence, key, value)
     if t.type_of(value) not in cpython.Types(list, tuple):
         return apply(t, containers.list_assign_slice, sequence, key, value)
     members, tracked = list(items(t, value)), items(t, sequence)

@@ -16,8 +16,8 @@ from sot_executor.capture.resume.interrupts import is_cleaning_up, take_due
 from sot_executor.capture.resume.real_frames import Action, StandIns, add_traceback, beneath, rest_of
 from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation, interrupts
 
-# Together within what a dispatcher makes sure of before it runs an entry.
-_FRAMES_THAT_ALWAYS_FIT, _FRAMES_FOR_A_STEP = 8, 20
+_FRAMES_THAT_ALWAYS_FIT = 8  # a dispatcher checks for room before it runs an entry
+_FRAMES_FOR_A_STEP = 70  # of which 50 are lent to our own code by the dispatcher, and taken back for the step
 
 # Whatever a translation was given lives until it returns. Steps are taken from here, after it has.
 _untranslated = OpcodeExecutorCache(lambda _: Translation((), None))

@@ -7,6 +7,7 @@ from types import CellType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from sot_executor.base import cpython, reasons
+from sot_executor.capture.trace import increments
 from sot_executor.capture.trace.atoms import is_atom_type, is_literal
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -101,7 +102,7 @@ def write(t: Trace, target: Value, name: str, value: Value | None) -> None:
     """Set an attribute that a plain C descriptor stores; None deletes it."""
     if value is None:
         t.edit(target, vars(object)["__delattr__"], target, const(name))
-    else:
+    elif not increments.try_store(t, target, increments.add_to_field, const(name), fields_of(target).get(name), value):
         t.edit(target, _set_field, target, const(name), value)
     fields_of(target)[name] = value
 

@@ -15,7 +15,7 @@ import paddle
 
 from sot_executor.base import builtin_names, cpython, reasons
 from sot_executor.capture.polyfills.opcodes import build_dict, build_tuple
-from sot_executor.capture.trace import classes
+from sot_executor.capture.trace import classes, increments
 from sot_executor.capture.trace.atoms import is_atom_type, is_literal
 from sot_executor.capture.trace.fields import plain
 from sot_executor.capture.trace.scratch import Scratch, holds_empty_container, is_unshared
@@ -202,7 +202,11 @@ def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> N
     is_constant = is_literal(key.obj) and name not in tracked.symbolic
     if not is_constant and get(t, container, key) is None:
         tracked.keys[name] = key
-    t.edit(container, setter, container, key, *value)
+    is_plain = value and is_constant and type(container.obj) is dict
+    if not (
+        is_plain and increments.try_store(t, container, increments.add_to_item, key, tracked.values.get(name), *value)
+    ):
+        t.edit(container, setter, container, key, *value)
     if value and is_constant and not container.is_fresh:
         t.profile.note_first(Item(container.source, key.obj), value[0].obj)
     if tracked.growth is not None:

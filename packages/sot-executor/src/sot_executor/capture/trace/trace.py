@@ -36,6 +36,7 @@ class Trace:
         self.failure_site: Site | None = None  # the op that raises what a hit cannot blame on any one op
         self.is_protected = False  # whether that op is within a `try` or a `with` of the user's
         self.effects: list[Statement] = []  # changes to what existed before the call
+        self.last_sum: tuple[Any, ...] = ()  # see `increments`
         self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
         self.profile = Profile(history, self.dynamic)
@@ -108,6 +109,10 @@ class Trace:
                 value = self._by_identity[id(obj)] = Value(obj, source)
             self._by_source[source] = value
         return value
+
+    def outside_values(self) -> Iterable[Value]:
+        """Those with an identity that existed before the call."""
+        return self._by_identity.values()
 
     def fixed(self, obj: Any) -> Value:
         """An object, such as a class, that guards or our own code have already determined."""

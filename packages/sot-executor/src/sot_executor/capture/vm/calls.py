@@ -31,7 +31,7 @@ from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import Value, const
-from sot_executor.capture.vm import generators, libraries, look_alikes, markers, variables
+from sot_executor.capture.vm import generators, libraries, look_alikes, markers, sharing, variables
 from sot_executor.capture.vm.registry import Result, callers, consumers, models, substitutes
 
 Keywords = Mapping[str, Value]
@@ -51,6 +51,7 @@ class Bound(NamedTuple):
 
 def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Result:
     obj = callee.obj
+    sharing.refuse_to_take_shared(t, obj, args)
     if (model := models.get(obj)) is not None:
         if _may_keep_arguments(t, obj):
             look_alikes.expose(t, *args, *kwargs.values())

@@ -10,9 +10,10 @@ from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break
 from sot_executor.base.reasons import Scope, StepFailed, Stop
 from sot_executor.capture.resume.frame import NULL, Frame
+from sot_executor.capture.trace import increments
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
-from sot_executor.capture.vm import generators, lifetimes, raising
+from sot_executor.capture.vm import generators, lifetimes, raising, sharing
 from sot_executor.capture.vm.calls import call
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
 from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
@@ -61,6 +62,7 @@ class Machine:
         self._mortals = lifetimes.Mortals(t)
         t.before_first_edit = self._mortals.watch
         self._safe_points = SafePoints(t)
+        self._loops = sharing.Loops(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
@@ -110,6 +112,7 @@ class Machine:
             frame.pc += 1
             if instr.jumps_back and not frame.program.hidden:
                 self._safe_points.poll()
+                self._loops.before_jump_back(frame)
             request = HANDLERS[instr.op](t, frame, instr.arg)
 
     def _serve(self, request: Invoke | Leave | Propagate) -> Ending | None:
@@ -131,6 +134,7 @@ class Machine:
                     self._safe_points.poll()
                 t.frames.append(result)
                 return None
+            increments.note_sum(t, request.callee.obj, request.args, result)
         else:
             result = request.value
         if not t.frames:
@@ -147,7 +151,7 @@ class Machine:
             raise reasons.LIMIT(limit="time")
 
     def _stopped(self, stop: Stop) -> Stopped:
-        if stop.reason.scope is Scope.STEP:
+        if stop.reason.scope is Scope.STEP or stop.reason is reasons.SHARED_QUEUE:
             if self._call is not None:
                 return Stopped(stop, self._call, stop.error if isinstance(stop, StepFailed) else None)
             stop = reasons.UNSUPPORTED_CODE(what=f"this instruction: {stop}")
