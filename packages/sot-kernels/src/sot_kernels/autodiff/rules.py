@@ -51,13 +51,13 @@ def _transpose(g: Value, y: Value, x: Value) -> list[Value]:
     return [transpose(g, map(order.index, range(len(order))))]
 
 
-def _concat(g: Value, y: Value, *pieces: Value) -> list[Value]:
+def _concat(g: Value, y: Value, *operands: Value) -> list[Value]:
     (axis,) = y.attrs
     parts = []
     start: Size = 0
-    for piece in pieces:
-        parts.append(narrow(g, axis, start, piece.shape[axis]))
-        start += piece.shape[axis]
+    for operand in operands:
+        parts.append(narrow(g, axis, start, operand.shape[axis]))
+        start += operand.shape[axis]
     return parts
 
 
@@ -89,7 +89,7 @@ RULES: dict[str, Rule] = {
     "add": lambda g, y, a, b: [g, g],
     "sub": lambda g, y, a, b: [g, -g],
     "mul": lambda g, y, a, b: [g * b, g * a],
-    "div": lambda g, y, a, b: [g / b, -g * (y / b)],
+    "div": lambda g, y, a, b: [g / b, -g * y / b],
     "fmod": lambda g, y, a, b: [g, -g * apply("trunc", a / b)],
     "pow": _power,
     "max": lambda g, y, a, b: _choice(a > b, g),

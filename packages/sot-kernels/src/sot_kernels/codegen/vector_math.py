@@ -38,18 +38,15 @@ _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 
 
 class _OddRational(NamedTuple):
-    """`x * p(x^2) / q(x^2)`: a minimax fit, with a relative error near 2e-8, of a function that levels off at 1.
+    """`x * p(x^2) / q(x^2)`: a minimax fit, with a relative error near 2e-8, of a function that levels off at 1."""
 
-    The fit ends a little before `limit`, and has passed 1 by then, so clamping saturates it exactly.
-    """
-
-    limit: float
+    limit: float  # from here on the result is exactly 1
     p: Sequence[float]
     q: Sequence[float]
 
 
 _TANH = _OddRational(
-    9.6,
+    7.9053111,  # as in Eigen, so that `1 - tanh(x)` is 0 for the same inputs
     (1.0, 0.1338398049, 0.003498996344, 2.066126706e-05, 1.341982832e-08),
     (1.0, 0.4671730198, 0.02589020739, 0.0003291038814, 7.804731958e-07),
 )
@@ -100,7 +97,7 @@ def tanh(target: Target, x: Reg) -> Reg:
 
 def erf(target: Target, x: Reg) -> Reg:
     if x.kind == "float":
-        return _saturating(x, _ERF)
+        return _clamped(_saturating(x, _ERF), -1, 1)
     series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
     far = _clamped(x.intrinsic("fabs"), 1, 6)
     tail = exp(target, -(far * far)) * _polynomial(((far - 3) / (far + 3) + 1 / 12) * 2.4, _scaled_erfc())
@@ -202,9 +199,8 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
 
 
 def _saturating(x: Reg, fit: _OddRational) -> Reg:
-    x = _clamped(x, -fit.limit, fit.limit)
-    square = x * x
-    return _clamped(x * _polynomial(square, fit.p) / _polynomial(square, fit.q), -1, 1)
+    square, one = x * x, x.fn.reg(1.0, x.kind).splat(x.lanes).intrinsic("copysign", x)
+    return (x.intrinsic("fabs") >= fit.limit).select(one, x * _polynomial(square, fit.p) / _polynomial(square, fit.q))
 
 
 def _exp_parts(x: Reg) -> tuple[Reg, Reg]:

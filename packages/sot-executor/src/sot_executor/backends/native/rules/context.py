@@ -12,6 +12,9 @@ import numpy as np
 from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Dim, Size, Value, dim, ops
 
+NOT_FLOAT = "its input is not floating-point"
+_TOO_LARGE = "it is given an int that is too large"
+
 
 class UnsupportedError(Exception):
     """This node is left to replay. The message is the reason that `sot.explain` shows."""
@@ -57,6 +60,11 @@ class Context:
             self.nonnegative.append(typing.cast(Dim, slack if holds else -1 - slack))
         return holds
 
+    def require(self, condition: Value, *numbers: Number) -> None:
+        """What Paddle demands of some numbers. Constants met it when traced, and others are checked in each call."""
+        if any(isinstance(number, (Dim, Float)) for number in numbers):
+            self.checks.append(condition)
+
     def scalar(self, number: Number, dtype: str) -> Value:
         """A Python number in a tensor's dtype. Paddle passes numbers as doubles, so integers must be exact as one."""
         if isinstance(number, Dim):
@@ -64,14 +72,15 @@ class Context:
         if np.dtype(dtype).kind == "f":
             if isinstance(number, Float):
                 return ops.cast(number.value, dtype)
-            need(not isinstance(number, int) or abs(number) < 2**63)
+            need(not isinstance(number, int) or abs(number) < 2**63, _TOO_LARGE)
             return ops.as_value(number if isinstance(number, Dim) else float(number), dtype)
         if isinstance(number, float) and number.is_integer():
             number = int(number)
         if isinstance(number, (float, Float)):
-            raise UnsupportedError
+            raise UnsupportedError("it is given a float for a tensor of integers")
         low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        need(self.at_most(max(low, -(2**53)), number) and self.at_most(number, min(high, 2**53)))
+        fits = self.at_most(max(low, -(2**53)), number) and self.at_most(number, min(high, 2**53))
+        need(fits, _TOO_LARGE)
         return ops.as_value(number, dtype)
 
     def _keep_exact(self, number: Dim) -> None:
@@ -79,7 +88,7 @@ class Context:
         degree = max(len(names) for names, _ in number.terms)
         limit = int((2**62 // sum(abs(scale) for _, scale in number.terms)) ** (1 / degree))
         for name in sorted({name for names, _ in number.terms for name in names}):
-            need(self.at_most(-limit, dim(name)) and self.at_most(dim(name), limit))
+            need(self.at_most(-limit, dim(name)) and self.at_most(dim(name), limit), _TOO_LARGE)
 
     def setting(self, number: Number) -> Value:
         """An attribute that is a C float in Paddle 3.2, and a double since."""
@@ -99,11 +108,16 @@ def need(condition: bool, otherwise: str = "") -> None:
 def constant(size: Size) -> int:
     """Replaying one node is better than tying its whole region to the size that was traced."""
     if isinstance(size, Dim):
-        raise UnsupportedError
+        raise UnsupportedError("it needs a constant where a size varies")
     return size
+
+
+def masked(g: Value, mask: Value) -> Value:
+    """Paddle's gradients multiply by a mask, so an infinite gradient becomes NaN where it is blocked."""
+    return g * ops.cast(mask, g.dtype)
 
 
 def axis_of(x: Value, axis: int, extra: int = 0) -> int:
     rank = len(x.shape) + extra
-    need(-rank <= axis < rank)
+    need(-rank <= axis < rank, "its input has no such axis")
     return axis % rank

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal
 
-from sot_executor.backends.native.rules.context import Context, Float, Number, need
-from sot_executor.backends.native.rules.registry import RULES, lowers
+from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, Number, need
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Value, ops
 
 
-def _alike(weight: Value, *others: Value | None) -> None:
-    need(weight.is_float and all(x is None or x.type == weight.type for x in others))
+def _need_alike(weight: Value, *others: Value | None) -> None:
+    need(weight.is_float, NOT_FLOAT)
+    need(all(x is None or x.type == weight.type for x in others), "its tensors differ in shape or dtype")
 
 
 def _scalar(context: Context, x: Value) -> Value:
-    need(x.dtype == context.dtype and x.size == 1)
+    need(x.dtype == context.dtype and x.size == 1, "its learning rate or its state has another dtype than the weight")
     return ops.reshape(x, ())
 
 
 @lowers(updates=["sgd_"])
 def sgd(
-    context: Context, weight: Value, rate: Value, g: Value, master: None, mixed: Literal[False], /
+    context: Context, weight: Value, rate: Value, gradient: Value, master: None, mixed: Literal[False]
 ) -> Sequence[Value]:
-    _alike(weight, g)
-    return [weight - _scalar(context, rate) * g]
+    """This is BLAS's `axpy`, which with a rate of 0 leaves the weight alone even if the gradient is not finite."""
+    _need_alike(weight, gradient)
+    rate = _scalar(context, rate)
+    return [ops.where(ops.equal(rate, 0), weight, weight - rate * gradient)]
 
 
 @lowers(updates=["momentum_"])
 def momentum(
     context: Context,
     weight: Value,
-    g: Value,
+    gradient: Value,
     velocity: Value,
     rate: Value,
     master: None,
@@ -41,22 +43,20 @@ def momentum(
     regularizer: Literal["", "l2_decay"],
     decay: Number,
     mixed: Literal[False],
-    rescale: float,
-    /,
+    rescale: Number,  # the CPU kernel ignores it
 ) -> Sequence[Value]:
-    _alike(weight, g, velocity)
-    need(rescale == 1)
+    _need_alike(weight, gradient, velocity)
     kept = context.single(inertia)
-    g = g + context.single(decay) * weight if regularizer else g
+    g = gradient + context.single(decay) * weight if regularizer else gradient
     velocity = velocity * kept + g
     return [weight - _scalar(context, rate) * (g + velocity * kept if is_nesterov else velocity), velocity]
 
 
-@lowers(updates=["adam_"])
+@lowers(updates=["adam_", "adamw_"])
 def adam(
     context: Context,
     weight: Value,
-    g: Value,
+    gradient: Value,
     rate: Value,
     mean: Value,
     square: Value,
@@ -73,38 +73,34 @@ def adam(
     mixed: Literal[False],
     shares_powers: Literal[False],
     uses_peak: bool,
-    /,
+    ratio: Number = 1,  # this and the rest are AdamW's
+    decay: Number = 0,
+    decays: bool = False,
 ) -> Sequence[Value]:
-    _alike(weight, g, mean, square, peak)
-    need(uses_peak == (peak is not None))
+    _need_alike(weight, gradient, mean, square, peak)
+    need(uses_peak == (peak is not None), "its state does not match `amsgrad`")
+    need(ratio == 1, "it has an `lr_ratio`")
+    rate = _scalar(context, rate)
+    if decays:
+        weight = weight - rate * context.single(decay) * weight
     first, second, small = (context.scalar(x, context.dtype) for x in (first_beta, second_beta, epsilon))
-    mean, square = first * mean + (1 - first) * g, second * square + (1 - second) * g * g
+    mean, square = first * mean + (1 - first) * gradient, second * square + (1 - second) * gradient * gradient
     squares = [square] if peak is None else [square, ops.where(square < peak, peak, square)]
     correction = ops.apply("sqrt", 1 - _scalar(context, second_power))
-    step = _scalar(context, rate) * (correction / (1 - _scalar(context, first_power)))
+    step = rate * (correction / (1 - _scalar(context, first_power)))
     weight = weight - step * (mean / (ops.apply("sqrt", squares[-1]) + small * correction))
     return [weight, mean, *squares, first * first_power, second * second_power]
 
 
-@lowers(updates=["adamw_"])
-def adamw(context: Context, weight: Value, g: Value, rate: Value, /, *rest: object) -> Sequence[Value]:
-    """Adam on a decayed weight. Three arguments come in among Adam's."""
-    need(len(rest) == 18)
-    ratio, decay, decays = rest[10:13]
-    need(ratio == 1 and type(decays) is bool and isinstance(decay, (int, float, Float)))
-    if decays:
-        weight = weight - _scalar(context, rate) * context.single(cast(Number, decay)) * weight
-    return cast(Sequence[Value], RULES["adam_"](context, (weight, g, rate, *rest[:10], *rest[13:]), {}))
-
-
 @lowers("squared_l2_norm")
-def squared_norm(context: Context, x: Value, /) -> Value:
-    need(x.is_float)
+def squared_norm(context: Context, x: Value) -> Value:
+    need(x.is_float, NOT_FLOAT)
     return ops.reshape(ops.total(x * x, range(len(x.shape))), context.shape)
 
 
 @lowers("clip_by_norm")
-def clip_by_norm(context: Context, x: Value, limit: float, /) -> Value:
-    need(x.is_float and 0 < limit < math.inf)
+def clip_by_norm(context: Context, x: Value, limit: Number) -> Value:
     norm, most = ops.apply("sqrt", ops.total(x * x, range(len(x.shape)))), context.single(limit)
-    return x * ops.where(norm <= most, 1, most / norm)
+    context.require(most > 0, limit)
+    is_short = ops.cast(norm <= most, x.dtype)
+    return x * (is_short + (1 - is_short) * most / ops.where(ops.equal(norm, 0), 1, norm))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Literal, TypeAlias
 
-import paddle
 from paddle.base.core import DataType
 
-from sot_executor.backends.native.rules.context import Context, Ints, axis_of, need
+from sot_executor.backends.native.rules import eigen
+from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, Ints, Number, axis_of, masked, need
 from sot_executor.backends.native.rules.registry import (
     Gradients,
     as_spelt,
@@ -26,19 +26,19 @@ _SOFTMAX_LANES = 8
 _LOWEST_LOGIT = -64.0  # Paddle's CPU softmax counts no logit as further than this below the largest
 
 
+def _axes(x: Value, axis: Axes) -> list[int]:
+    return sorted({axis_of(x, entry) for entry in ([axis] if isinstance(axis, int) else axis or range(len(x.shape)))})
+
+
 def _reduced(function: Callable[[Value, Sequence[int]], Value], x: Value, axis: Axes, keepdim: bool) -> Value:
-    listed = [axis] if isinstance(axis, int) else axis or range(len(x.shape))
-    axes = sorted({axis_of(x, entry) for entry in listed})
+    axes = _axes(x, axis)
     result = function(x, axes)
     return result if keepdim else ops.reshape(result, (n for i, n in enumerate(result.shape) if i not in axes))
 
 
-def _reduced_axes(x: Value, axis: Axes) -> list[int]:
-    return sorted({axis_of(x, entry) for entry in ([axis] if isinstance(axis, int) else axis or range(len(x.shape)))})
-
-
 def _aligned(reduced: Value, x: Value, axis: Axes) -> Value:
-    axes = _reduced_axes(x, axis)
+    """With the reduced axes back, so that it broadcasts against `x`."""
+    axes = _axes(x, axis)
     return ops.reshape(reduced, (1 if i in axes else size for i, size in enumerate(x.shape)))
 
 
@@ -51,15 +51,16 @@ def total(
 
 @lowers("mean", "mean_all")
 def mean(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
-    need(x.is_float)
+    need(x.is_float, NOT_FLOAT)
     return _reduced(ops.mean, x, axis, keepdim)
 
 
-as_spelt("sum mean mean_all")
+as_spelt("sum mean", any_order=True)
+as_spelt("mean_all")
 
 
 @lowers("prod")
-def product(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool, /) -> Value:
+def product(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool) -> Value:
     return _reduced(partial(ops.reduce, "mul"), x, None if reduce_all else axis, keepdim)
 
 
@@ -75,7 +76,9 @@ for _row in {"max": "max", "min": "min", "amax": "max", "amin": "min", "all": "a
 
 @derives("max min", keeps="x out")
 def extreme_grad(_: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
-    return {x: _aligned(g, x, axis) * ops.cast(ops.equal(x, _aligned(out, x, axis)), x.dtype)}  # each tie gets all
+    """Ties share the gradient. Nothing equals NaN, so a row that has one divides 0 by 0."""
+    wins = ops.equal(x, _aligned(out, x, axis))
+    return {x: masked(_aligned(g, x, axis), wins) / ops.total(ops.cast(wins, x.dtype), _axes(x, axis))}
 
 
 def _register_position(combine: str) -> None:
@@ -88,7 +91,7 @@ def _register_position(combine: str) -> None:
         flatten: bool = False,
         dtype: object = None,
     ) -> Value:
-        need(x.dtype != "bool")
+        need(x.dtype != "bool", "its input is bool")
         if axis is None or flatten:
             x = ops.reshape(x, [x.size])
         position = ops.arg_extreme(combine, x, 0 if flatten else axis_of(x, axis or 0))
@@ -112,23 +115,17 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
 def logsumexp_grad(
     _: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False
 ) -> Gradients:
-    return {x: _aligned(g, x, axis) * ops.apply("exp", x - _aligned(out, x, axis))}
-
-
-@cache
-def _vector_softmax_clips_nan() -> bool:
-    row = paddle.to_tensor([math.nan] * _SOFTMAX_LANES, "float32", "cpu")
-    return not paddle.nn.functional.softmax(row).isnan()[0]
+    return {x: _aligned(g, x, axis) * eigen.exp(x - _aligned(out, x, axis))}
 
 
 def _shifted_logits(x: Value, axis: int) -> Value:
-    """As Paddle's softmax has them, so that a row that is wholly masked gives its even odds and not NaN.
+    """As Paddle's softmax has them, so that a row that is wholly masked gives equal probabilities and not NaN.
 
     With AVX it ignores a NaN when it looks for the largest logit, unless that NaN comes first. It then clips whole
     vectors of differences with an instruction that turns NaN into the floor, and the rest with one that keeps it.
     """
     count = x.shape[axis]
-    by_vectors = x.dtype == "float32" and all(size == 1 for size in x.shape[axis + 1 :]) and _vector_softmax_clips_nan()
+    by_vectors = x.dtype == "float32" and all(size == 1 for size in x.shape[axis + 1 :]) and eigen.has_avx()
     if not by_vectors or (isinstance(count, int) and count < _SOFTMAX_LANES):
         shifted = x - ops.reduce("max", x, [axis])
         return ops.where(shifted < _LOWEST_LOGIT, _LOWEST_LOGIT, shifted)
@@ -152,7 +149,7 @@ def softmax_grad(_: Context, g: Value, out: Value, /, x: Value, axis: int = -1) 
     return {x: (g - ops.total(g * out, [axis_of(x, axis)])) * out}
 
 
-def logarithm_of_softmax(x: Value, axis: int) -> Value:
+def log_probabilities(x: Value, axis: int) -> Value:
     """What cross-entropy uses. It differs from `log_softmax` on rows that are not finite."""
     shifted = _shifted_logits(x, axis)
     return shifted - ops.apply("log", ops.total(ops.apply("exp", shifted), [axis]))
@@ -170,7 +167,7 @@ def log_softmax_grad(_: Context, g: Value, out: Value, /, x: Value, axis: int = 
 
 @lowers("cumsum")
 def cumsum(
-    context: Context, x: Value, axis: int, flatten: bool, exclusive: Literal[False], reverse: Literal[False], /
+    context: Context, x: Value, axis: int, flatten: bool, exclusive: Literal[False], reverse: Literal[False]
 ) -> Value:
     x = ops.reshape(x, context.shape)
     return ops.cumsum(x, axis_of(x, axis))
@@ -186,19 +183,30 @@ _NORMS: dict[float, Callable[[Value, Sequence[int]], Value]] = {
 
 
 @lowers("p_norm")
-def p_norm(_: Context, x: Value, order: float, axis: int, epsilon: float, keepdim: bool, as_vector: bool, /) -> Value:
-    need(x.is_float and order in _NORMS)
+def p_norm(_: Context, x: Value, order: float, axis: int, epsilon: Number, keepdim: bool, as_vector: bool) -> Value:
+    need(x.is_float, NOT_FLOAT)
+    need(order in _NORMS, "its order is neither 1 nor 2")
     return _reduced(_NORMS[order], x, None if as_vector else axis, keepdim)
 
 
 @derives("p_norm", keeps="x out")
 def p_norm_grad(
-    _: Context, g: Value, out: Value, x: Value, order: float, axis: int, epsilon: float, keep: bool, as_vector: bool, /
+    context: Context,
+    g: Value,
+    out: Value,
+    /,
+    x: Value,
+    order: float,
+    axis: int,
+    epsilon: Number,
+    keepdim: bool,
+    as_vector: bool,
 ) -> Gradients:
     g, out = (_aligned(reduced, x, None if as_vector else axis) for reduced in (g, out))
-    return {x: g * (ops.where(ops.equal(out, 0), 0, x / out) if order == 2 else sign(x))}
+    small = context.single(epsilon)
+    return {x: (abs(x) / (out + small) if order == 2 else 1 / (1 + small)) * g * sign(x)}
 
 
 @lowers("frobenius_norm")
-def frobenius_norm(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool, /) -> Value:
-    return _reduced(_NORMS[2], x, None if reduce_all else axis, keepdim)
+def frobenius_norm(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool) -> Value:
+    return eigen.sqrt(_reduced(ops.total, x * x, None if reduce_all else axis, keepdim))

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from sot_executor.backends.native.rules.context import Context, need
-from sot_executor.backends.native.rules.registry import Gradients, as_spelt, derives, lowers
+from sot_executor.backends.native.rules import eigen
+from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, need
+from sot_executor.backends.native.rules.registry import Gradients, derives, lowers
 from sot_kernels import Value, ops
 
 
@@ -21,16 +22,17 @@ class Unary(NamedTuple):
     gradient: Callable[[Value, Value, Value], Value] | None = None  # from (g, out, x)
     in_place: bool = False  # it has a variant `name_`
     any_dtype: bool = False
+    any_order: bool = False
 
     def register(self, name: str) -> None:
         @lowers(name, in_place=[f"{name}_"] if self.in_place else [])
         def op(_: Context, x: Value) -> Value:
-            need(x.is_float or self.any_dtype, "its input is not floating-point")
+            need(x.is_float or self.any_dtype, NOT_FLOAT)
             return self.forward(x)
 
         if (gradient := self.gradient) is not None:
 
-            @derives(name, self.keeps)
+            @derives(name, self.keeps, any_order=self.any_order)
             def op_grad(_: Context, g: Value, out: Value, /, x: Value) -> Gradients:
                 return {x: gradient(g, out, x)}
 
@@ -39,28 +41,31 @@ def sign(x: Value) -> Value:
     return ops.where(ops.equal(x, x), ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype), x)
 
 
-def _zero(g: Value, out: Value, x: Value) -> Value:
-    return ops.const(0, *x.type)
+def _primitive(name: str) -> Callable[[Value], Value]:
+    return partial(ops.apply, name)
 
 
 _FUNCTIONS = {
-    **{
-        name: Unary(partial(ops.apply, name), in_place=name == "log")
-        for name in "log log1p erf sin cos atan trunc".split()
-    },
-    "exp": Unary(partial(ops.apply, "exp"), "out", lambda g, out, x: g * out, in_place=True),
-    "expm1": Unary(partial(ops.apply, "expm1"), "out", lambda g, out, x: g * out + g),
-    "sqrt": Unary(partial(ops.apply, "sqrt"), "out", lambda g, out, x: 0.5 * g / out, in_place=True),
-    "rsqrt": Unary(
-        lambda x: 1 / ops.apply("sqrt", x), "out", lambda g, out, x: -0.5 * g * out * out * out, in_place=True
-    ),
+    "exp": Unary(eigen.exp, "out", lambda g, out, x: g * out, in_place=True, any_order=True),
+    "expm1": Unary(_primitive("expm1"), "out", lambda g, out, x: g * out + g),
+    "log": Unary(_primitive("log"), "x", lambda g, out, x: g * (1 / x), in_place=True, any_order=True),
+    "log1p": Unary(_primitive("log1p"), "x", lambda g, out, x: g * (1 / (x + 1))),
+    "sqrt": Unary(eigen.sqrt, "out", lambda g, out, x: 0.5 * g / out, in_place=True, any_order=True),
+    "rsqrt": Unary(eigen.rsqrt, "out", lambda g, out, x: -0.5 * g * out * out * out, in_place=True),
     "reciprocal": Unary(lambda x: 1 / x, "out", lambda g, out, x: -g * out * out, in_place=True),
-    "square": Unary(lambda x: x * x, "x", lambda g, out, x: g * 2 * x, any_dtype=True),
-    "tanh": Unary(partial(ops.apply, "tanh"), "out", lambda g, out, x: g * (1 - out * out), in_place=True),
-    "abs": Unary(abs, "x", lambda g, out, x: ops.where(ops.equal(x, 0), 0, g * (x / abs(x))), True, any_dtype=True),
-    "floor": Unary(partial(ops.apply, "floor"), "", _zero, in_place=True),
-    "ceil": Unary(partial(ops.apply, "ceil"), "", _zero, in_place=True),
-    "sign": Unary(sign, "", _zero, any_dtype=True),
+    "square": Unary(lambda x: x * x, "x", lambda g, out, x: g * 2 * x, any_dtype=True, any_order=True),
+    "sin": Unary(_primitive("sin"), "x", lambda g, out, x: g * ops.apply("cos", x), any_order=True),
+    "cos": Unary(_primitive("cos"), "x", lambda g, out, x: -g * ops.apply("sin", x), any_order=True),
+    "atan": Unary(_primitive("atan"), "x", lambda g, out, x: g / (1 + x * x)),
+    "tanh": Unary(_primitive("tanh"), "out", lambda g, out, x: g * (1 - out * out), in_place=True, any_order=True),
+    "erf": Unary(_primitive("erf"), "x", lambda g, out, x: g * (2 / math.sqrt(math.pi)) * eigen.exp(-(x * x))),
+    "abs": Unary(
+        abs, "x", lambda g, out, x: ops.where(ops.equal(x, 0), 0, g * (x / abs(x))), in_place=True, any_dtype=True
+    ),
+    "sign": Unary(sign, "", lambda g, out, x: g * 0 + 0, any_dtype=True),
+    "floor": Unary(_primitive("floor"), "", lambda g, out, x: g * 0, in_place=True),
+    "ceil": Unary(_primitive("ceil"), "", lambda g, out, x: g * 0, in_place=True),
+    "trunc": Unary(_primitive("trunc")),
     "isnan": Unary(lambda x: ~ops.equal(x, x)),
     "isinf": Unary(lambda x: ops.equal(abs(x), math.inf)),
     "isfinite": Unary(lambda x: abs(x) < math.inf),
@@ -68,10 +73,10 @@ _FUNCTIONS = {
 }
 for _name, _row in _FUNCTIONS.items():
     _row.register(_name)
-as_spelt("log log1p erf sin cos atan", keeps="x")
 
 
 @lowers("round")
 def round_half_even(_: Context, x: Value, decimals: int = 0) -> Value:
-    need(decimals == 0)
+    need(x.is_float, NOT_FLOAT)
+    need(decimals == 0, "it keeps decimals")
     return ops.apply("rint", x)
