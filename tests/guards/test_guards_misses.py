@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -116,12 +117,13 @@ def test_ctrl_c_in_a_waiting_thread_disturbs_no_other(monkeypatch):
     inside, release = threading.Event(), threading.Event()
 
     def translate(request):
-        inside.set()
-        release.wait(60)
+        if threading.current_thread() is not threading.main_thread():
+            inside.set()
+            assert release.wait(30)
         return specialise(request)
 
     def interrupt(seconds):
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(claim, "MAX_WAIT_SECONDS", 60)
     monkeypatch.setattr(claim, "time", SimpleNamespace(monotonic=time.monotonic, sleep=interrupt))

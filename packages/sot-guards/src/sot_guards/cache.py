@@ -88,23 +88,24 @@ class OpcodeExecutorCache(CacheBase):
         table, policy, claim, translation = dispatcher.table, self._policy(), Claim(), None
         request = Request(dispatcher.target, args, keywords, dispatcher.options, table, context)
         try:
-            with claim.active:
-                if holder := table._take_turn(claim):
-                    return holder.wait() or None
-                if table._additions != additions:
-                    return True
-                if not self._admits(request, policy):
-                    return None
-                self.translate_count += 1
-                translation = self._translator(request)
-                if translation.cacheable:
-                    table._unused += len(translation.guards) > policy.trivial_guards
-                    table._misses_to_skip = _back_off(table._unused, policy)
-                    store(request, translation, policy)
+            if holder := table._take_turn(claim):
+                return holder.wait() or None
+            if table._additions != additions:
+                return True
+            if not self._admits(request, policy):
+                return None
+            self.translate_count += 1
+            translation = self._translator(request)
+            if translation.cacheable:
+                table._unused += len(translation.guards) > policy.trivial_guards
+                table._misses_to_skip = _back_off(table._unused, policy)
+                store(request, translation, policy)
         except BaseException as error:
             if translation is None or translation.interrupt is None:
                 raise
             return translation.interrupt(error)
+        finally:
+            claim.is_over = True
         if translation.finish is not None:
             return translation.finish
         return None if translation.code is None else run_once(translation.code)

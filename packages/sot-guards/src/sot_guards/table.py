@@ -27,7 +27,7 @@ class Table(TableBase):
         self._registry = registry
         self._children: dict[Hashable, Table] = {}
         self._full_reports = itertools.count()
-        self._claim = Claim()
+        self._claim: Claim | None = None
         self._outlived: Source | None = None  # of an object that has died and taken an entry with it, until the next
         registry.add(self)
 
@@ -40,7 +40,7 @@ class Table(TableBase):
 
     def _take_turn(self, claim: Claim) -> Claim | None:
         """Let `claim` translate, or return the claim of another thread that is translating. Recursion is allowed."""
-        while not (holder := self._claim).is_held:
+        while (holder := self._claim) is None or not holder.is_held:
             if self._claim is holder:  # threads cannot switch between this test and the assignment
                 self._claim = claim
                 return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,11 +17,10 @@ from sot_executor.base.options import Options
 from sot_executor.capture.vm import libraries, markers
 from sot_executor.capture.vm.locations import is_users
 from sot_executor.translation.entries import GAVE_UP
-from sot_executor.translation.translator import cache, code_of, table_for
+from sot_executor.translation.translator import NOT_A_PLAIN_CALL, cache, code_of, table_for
 from sot_guards import Table
 
 _OPTIONS = Options.of()
-_NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These methods are often given tensors, and seldom compute with them.
 _HOUSEKEEPING = frozenset(
     {"__init__", "__new__", "__del__", "__getattr__", "__setattr__", "__repr__", "__str__", "__hash__"}
@@ -42,7 +40,7 @@ def _choose(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any
         forward = code_of(cpython.class_attribute(type(args[0]), "forward")) or code
         return _dispatcher(function, args, cache.table(forward))
     if (
-        code.co_flags & _NOT_A_PLAIN_CALL
+        code.co_flags & NOT_A_PLAIN_CALL
         or code.co_name in _HOUSEKEEPING
         or not is_users(code)
         or libraries.is_opaque(function)

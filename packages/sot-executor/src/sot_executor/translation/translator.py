@@ -50,7 +50,7 @@ _TRIVIAL_GUARDS = 50  # a few ops need this many, and translate in a millisecond
 _STACK_NEEDED = 150
 # An entry whose objects die frees its place, so the size limit alone would not end the translating.
 _TRANSLATIONS_PER_ENTRY = 10
-_NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+NOT_A_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _LEAVE_ALONE = Translation((), None)
 _NOT_THIS_TIME = Translation((), None, cacheable=False)
@@ -65,11 +65,11 @@ def translate(request: Request) -> Translation:
     reporter, history = Reporter(settings, request.options), request.table.history
     counts["translations"] += 1
     history["translations"] = history.get("translations", 0) + 1
+    if reporter.wants_details:
+        _announce(request, reporter)
     if refusal := _refusal(request, settings):
         reporter.stop(refusal, _definition(request.target))
         return _LEAVE_ALONE if refusal.reason is reasons.LIMIT else Translation(_same_code(request), None)
-    if reporter.wants_details:
-        _announce(request, reporter)
     start = time.thread_time()
     seconds = min(SECONDS_FOR_ONE_CODE - history.get("seconds", 0), SECONDS_IN_ALL - counts["milliseconds"] / 1000)
     t = Trace(settings, request.options, history)
@@ -120,7 +120,7 @@ def _refusal(request: Request, settings: sot_env.Settings) -> reasons.Stop | Non
     spent = history.get("seconds", 0) > SECONDS_FOR_ONE_CODE or counts["milliseconds"] > SECONDS_IN_ALL * 1000
     if spent and settings.enable_compile_time_limit:
         return reasons.LIMIT(limit="time")
-    if type(request.target) is FunctionType and request.target.__code__.co_flags & _NOT_A_PLAIN_CALL:
+    if type(request.target) is FunctionType and request.target.__code__.co_flags & NOT_A_PLAIN_CALL:
         return reasons.UNSUPPORTED_CODE(what="a generator or a coroutine that is called from outside")
     return None
 
