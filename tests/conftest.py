@@ -1,13 +1,13 @@
 import os
 import tempfile
-from importlib.metadata import version
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-# No test, and no process that one starts, touches the user's own cache. The folder is deleted at exit.
+# No test, and no process that one starts, touches the user's own cache. Workers share the folder of the process that
+# started them, and .ci/run names one for all of its sessions.
 _KERNELS = tempfile.TemporaryDirectory(prefix="sot-kernels-")
-os.environ["SOT_CACHE_DIR"] = _KERNELS.name
+os.environ["SOT_CACHE_DIR"] = os.environ.setdefault("TEST_KERNEL_CACHE", _KERNELS.name)
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(
@@ -18,5 +18,7 @@ settings.load_profile("default")
 
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("needs_paddle_3_3"):
-        if version("paddlepaddle").startswith("3.2."):
+        from sot_executor.paddle_abi.version import PADDLE_3_2  # the other packages' tests run without Paddle
+
+        if PADDLE_3_2:
             pytest.skip(f"Paddle 3.2 {marker.args[0]}")
