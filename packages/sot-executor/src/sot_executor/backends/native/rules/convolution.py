@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 from sot_executor.backends.native.rules.context import Context, Ints, constant, need
 from sot_executor.backends.native.rules.registry import Gradients, derives, lowers, pulled_back
@@ -56,7 +56,7 @@ def _centred(slide: ops.Slide, extent: Size) -> ops.Slide:
     return slide._replace(before=most // 2 - slope * (most - overhang))
 
 
-@lowers("conv3d", "depthwise_conv2d")
+@lowers("conv2d", "conv3d", "depthwise_conv2d")
 def conv(
     context: Context,
     x: Value,
@@ -67,65 +67,19 @@ def conv(
     groups: int,
     dilations: Ints,
     layout: Layout,
-    /,
 ) -> Value:
     image = channels_first(x, layout)
     unplaced = list(map(ops.Slide, filters.shape[2:], result_space(context, layout), strides, dilations))
     return in_layout(ops.convolve(image, filters, place_windows(image.shape[2:], unplaced, pads, how), groups), layout)
 
 
-@derives("conv3d depthwise_conv2d", keeps="x filters")
+@derives("conv2d conv3d depthwise_conv2d", keeps="x filters")
 def conv_grad(
-    context: Context,
-    g: Value,
-    out: Value,
-    x: Value,
-    filters: Value,
-    strides: Ints,
-    pads: Ints,
-    how: Padding,
-    groups: int,
-    dilations: Ints,
-    layout: Layout,
-    /,
+    context: Context, g: Value, out: Value, x: Value, filters: Value, strides: Ints, **others: Any
 ) -> Gradients:
     _check_transposable(context, filters, strides)
-    result = conv(context, x, filters, strides, pads, how, groups, dilations, layout)
+    result = conv(context, x, filters, strides, **others)
     return cast(Gradients, dict(zip((x, filters), gradients(result, g, [x, filters]), strict=True)))
-
-
-@lowers("conv2d")
-def conv2d(
-    context: Context,
-    x: Value,
-    filters: Value,
-    strides: Ints,
-    pads: Ints,
-    how: Padding,
-    dilations: Ints,
-    groups: int,
-    layout: Layout,
-    /,
-) -> Value:
-    return conv(context, x, filters, strides, pads, how, groups, dilations, layout)
-
-
-@derives("conv2d", keeps="x filters")
-def conv2d_grad(
-    context: Context,
-    g: Value,
-    out: Value,
-    x: Value,
-    filters: Value,
-    strides: Ints,
-    pads: Ints,
-    how: Padding,
-    dilations: Ints,
-    groups: int,
-    layout: Layout,
-    /,
-) -> Gradients:
-    return conv_grad(context, g, out, x, filters, strides, pads, how, groups, dilations, layout)
 
 
 @lowers("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
@@ -141,7 +95,6 @@ def conv_transpose(
     groups: int,
     dilations: Ints,
     layout: Layout,
-    /,
 ) -> Value:
     image, space = channels_first(x, layout), result_space(context, layout)
     is_slower = _is_mostly_filters(context, image, filters, volume(space), volume(strides))
@@ -162,13 +115,11 @@ def conv_transpose_grad(
     filters: Value,
     strides: Ints,
     pads: Ints,
-    output_padding: Ints,
-    output_size: Ints,
-    how: Literal["EXPLICIT", "VALID"],
+    how: Padding,
     groups: int,
     dilations: Ints,
     layout: Layout,
-    /,
+    **others: object,
 ) -> Gradients:
     """The convolution of `g` is the input's gradient, and the filters have the gradient that it would give them."""
     image = channels_first(g, layout)

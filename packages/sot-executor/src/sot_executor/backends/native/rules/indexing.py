@@ -106,8 +106,8 @@ def _span(context: Context, item: slice, size: Size, observed: Size | None = Non
     return ops.Span(start, observed, step)
 
 
-@lowers("Tensor._getitem_dygraph", "Tensor.__getitem__")
-def getitem(context: Context, x: Value, index: object, /) -> Value | View:
+@lowers("Tensor._getitem_dygraph")
+def getitem(context: Context, x: Value, index: object) -> Value | View:
     items = _items(x, index)
     tensors = [(axis, item) for axis, item in enumerate(items) if isinstance(item, Value)]
     if not tensors:
@@ -121,12 +121,13 @@ def getitem(context: Context, x: Value, index: object, /) -> Value | View:
 
 
 as_spelt("Tensor._getitem_dygraph", keeps="index", any_order=True)
-as_spelt("Tensor.__getitem__", keeps="index")
 
 
-@lowers(in_place=["Tensor._setitem_dygraph", "Tensor.__setitem__"])
-def setitem(context: Context, x: Value, index: object, value: Value | Number, /) -> Value:
+@lowers(in_place=["Tensor._setitem_dygraph"])
+def setitem(context: Context, x: Value, index: object, value: Value | Number) -> Value:
     part = value if isinstance(value, Value) else context.scalar(value, x.dtype)
+    if x.dtype == "int32" and part is not value:  # Paddle passes the number through a C float
+        part = ops.cast(ops.cast(part, "float32"), x.dtype)
     mask = index[0] if isinstance(index, tuple) and len(index) == 1 else index
     if isinstance(mask, Value):
         need(
@@ -150,7 +151,6 @@ def slice_axes(
     ends: Sequence[Size],
     flags: object,
     dropped: Sequence[int],
-    /,
 ) -> View:
     need(not dropped, "it drops axes")
     bounds = {axis_of(x, axis): slice(start, end) for axis, start, end in zip(axes, starts, ends, strict=True)}
@@ -181,12 +181,12 @@ def index_select_grad(context: Context, g: Value, out: Value, x: Value, index: V
 
 
 @lowers("gather_nd")
-def gather_points(context: Context, x: Value, index: Value, /) -> Value:
+def gather_points(context: Context, x: Value, index: Value) -> Value:
     return ops.take(*_points(context, x, index))
 
 
 @lowers("take_along_axis")
-def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> Value:
+def take_along_axis(context: Context, x: Value, index: Value, axis: int) -> Value:
     axis = axis_of(x, axis)
     aligned = (*x.shape[:axis], *index.shape[axis : axis + 1], *x.shape[axis + 1 :])
     need(index.shape == aligned, "its index differs from its input along another axis")
@@ -196,19 +196,19 @@ def take_along_axis(context: Context, x: Value, index: Value, axis: int, /) -> V
 
 
 @lowers("index_sample")
-def index_sample(context: Context, x: Value, index: Value, /) -> Value:
+def index_sample(context: Context, x: Value, index: Value) -> Value:
     need(len(x.shape) == 2, "its input is not a matrix")
     return take_along_axis(context, x, _not_negative(context, index), 1)
 
 
 @lowers("index_add")
-def index_add(context: Context, x: Value, index: Value, part: Value, axis: int, /) -> Value:
+def index_add(context: Context, x: Value, index: Value, part: Value, axis: int) -> Value:
     axis = axis_of(x, axis)
     return ops.scatter(x, _places(context, _not_negative(context, index), x.shape[axis]), part, axis)
 
 
 @lowers("scatter_nd_add")
-def add_at_points(context: Context, x: Value, index: Value, part: Value, /) -> Value:
+def add_at_points(context: Context, x: Value, index: Value, part: Value) -> Value:
     rows, places = _points(context, x, _not_negative(context, index))
     return ops.reshape(ops.scatter(rows, places, part), x.shape)
 
@@ -217,7 +217,7 @@ as_spelt("gather_nd take_along_axis index_sample index_add scatter_nd_add", keep
 
 
 @lowers("embedding")
-def embedding(context: Context, x: Value, weight: Value, padding_idx: int, sparse: bool, /) -> Value:
+def embedding(context: Context, x: Value, weight: Value, padding_idx: int, sparse: bool) -> Value:
     ids = _widened(x)
     context.checks.append(ops.in_range(ids, 0, weight.shape[0]))
     rows = ops.take(weight, ids)
@@ -226,13 +226,13 @@ def embedding(context: Context, x: Value, weight: Value, padding_idx: int, spars
 
 @derives("embedding", keeps="x")
 def embedding_grad(
-    context: Context, g: Value, out: Value, x: Value, weight: Value, padding_idx: int, sparse: Literal[False], /
+    context: Context, g: Value, out: Value, x: Value, weight: Value, padding_idx: int, sparse: Literal[False]
 ) -> Gradients:
     return {weight: pulled_back(embedding(context, x, weight, padding_idx, sparse), g, weight)}
 
 
 @lowers("one_hot")
-def one_hot(context: Context, x: Value, classes: Size, /) -> Value:
+def one_hot(context: Context, x: Value, classes: Size) -> Value:
     ids = _widened(x)
     context.checks.append(ops.in_range(ids, 0, classes))
     return ops.cast(ops.equal(ops.reshape(ids, (*x.shape, 1)), ops.iota(classes)), context.dtype)

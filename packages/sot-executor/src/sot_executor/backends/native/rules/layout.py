@@ -30,37 +30,37 @@ def _reshaped(shape: Sequence[Size], may_copy: bool) -> View:
 
 
 @lowers("reshape")
-def reshape(context: Context, x: Value, shape: Sequence[Size], /) -> View:
+def reshape(context: Context, x: Value, shape: Sequence[Size]) -> View:
     return _reshaped(context.shape, may_copy=True)
 
 
 @lowers("flatten")
-def flatten(context: Context, x: Value, start: int, stop: int, /) -> View:
+def flatten(context: Context, x: Value, start: int, stop: int) -> View:
     return _reshaped(context.shape, may_copy=True)
 
 
 @lowers("squeeze", "unsqueeze")
-def change_unit_axes(context: Context, x: Value, axes: int | Ints, /) -> View:
+def change_unit_axes(context: Context, x: Value, axes: int | Ints) -> View:
     return _reshaped(context.shape, may_copy=False)
 
 
 @lowers("Tensor.detach")
-def detach(_: Context, x: Value, /) -> View:
+def detach(_: Context, x: Value) -> View:
     return _reshaped(x.shape, may_copy=False)
 
 
 @lowers("Tensor._tensor_use_gpudnn")
-def choose_library(context: Context, x: Value, use_cudnn: bool, /) -> View:
+def choose_library(context: Context, x: Value, use_cudnn: bool) -> View:
     return detach(context, x)
 
 
 @lowers("transpose")
-def transpose(_: Context, x: Value, order: Ints, /) -> View:
+def transpose(_: Context, x: Value, order: Ints) -> View:
     return View(partial(ops.transpose, order=[axis_of(x, axis) for axis in order]))
 
 
 @lowers("unbind")
-def unbind(context: Context, x: Value, axis: int, /) -> list[View]:
+def unbind(context: Context, x: Value, axis: int) -> list[View]:
     axis = axis_of(x, axis)
 
     def plane(position: int, source: Value) -> Value:
@@ -74,12 +74,12 @@ as_spelt("flatten unbind Tensor._tensor_use_gpudnn")
 
 
 @lowers("unstack")
-def unstack(context: Context, x: Value, axis: int, count: int, /) -> list[Value]:
+def unstack(context: Context, x: Value, axis: int, count: int) -> list[Value]:
     return [view.read(x) for view in unbind(context, x, axis)]
 
 
 @lowers("split")
-def split(_: Context, x: Value, sections: Sequence[Size], axis: int, /) -> list[Value]:
+def split(_: Context, x: Value, sections: Sequence[Size], axis: int) -> list[Value]:
     axis = axis_of(x, axis)
     rest = x.shape[axis] - sum(size for size in sections if size != -1)
     lengths = [rest if size == -1 else size for size in sections]
@@ -87,7 +87,7 @@ def split(_: Context, x: Value, sections: Sequence[Size], axis: int, /) -> list[
 
 
 @lowers("split_with_num")
-def split_evenly(context: Context, x: Value, count: int, axis: int, /) -> list[Value]:
+def split_evenly(context: Context, x: Value, count: int, axis: int) -> list[Value]:
     return split(context, x, [context.shape[axis]] * count, axis)
 
 
@@ -107,24 +107,24 @@ as_spelt("unstack stack")
 
 
 @lowers("expand")
-def expand(context: Context, x: Value, shape: AnySizes, /) -> Value:
+def expand(context: Context, x: Value, shape: AnySizes) -> Value:
     return ops.broadcast(x, context.shape)
 
 
 @lowers("expand_as")
-def expand_as(context: Context, x: Value, y: Value, shape: object = None, /) -> Value:
+def expand_as(context: Context, x: Value, y: Value, shape: object = None) -> Value:
     return ops.broadcast(x, context.shape)
 
 
 @lowers("meshgrid")
-def meshgrid(context: Context, lines: Sequence[Value], /) -> list[Value]:
+def meshgrid(context: Context, lines: Sequence[Value]) -> list[Value]:
     rank = len(lines)
     spread = (ops.reshape(x, (x.size if i == axis else 1 for i in range(rank))) for axis, x in enumerate(lines))
     return [ops.broadcast(x, context.shape) for x in spread]
 
 
 @lowers("tile")
-def tile(context: Context, x: Value, repeats: AnySizes, /) -> Value:
+def tile(context: Context, x: Value, repeats: AnySizes) -> Value:
     rank = len(context.shape)
     if isinstance(repeats, Value) or any(isinstance(repeat, Value) for repeat in repeats):
         repeats = list(map(_quotient, context.shape, (*[1] * (rank - len(x.shape)), *x.shape)))
@@ -138,7 +138,7 @@ def _quotient(whole: Size, part: Size) -> Size:
 
 
 @lowers("repeat_interleave")
-def repeat_interleave(context: Context, x: Value, repeats: int, axis: int, output_size: Literal[-1] = -1, /) -> Value:
+def repeat_interleave(context: Context, x: Value, repeats: int, axis: int, output_size: Literal[-1] = -1) -> Value:
     cut = axis_of(x, axis) + 1
     spread = ops.reshape(x, (*x.shape[:cut], 1, *x.shape[cut:]))
     return ops.reshape(ops.broadcast(spread, (*x.shape[:cut], repeats, *x.shape[cut:])), context.shape)
@@ -149,7 +149,7 @@ as_spelt("repeat_interleave", keeps="x")
 
 
 @lowers("flip")
-def flip(_: Context, x: Value, axes: Ints, /) -> Value:
+def flip(_: Context, x: Value, axes: Ints) -> Value:
     flipped = {axis_of(x, axis) for axis in axes}
     return ops.window(x, (ops.Span(n - 1, n, -1) if i in flipped else ops.Span(0, n) for i, n in enumerate(x.shape)))
 
@@ -173,7 +173,7 @@ as_spelt("flip roll")
 
 
 @lowers("pad")
-def pad(context: Context, x: Value, widths: Sequence[Size], value: float, /) -> Value:
+def pad(context: Context, x: Value, widths: Sequence[Size], value: float) -> Value:
     need(len(widths) == 2 * len(x.shape), "its padding does not match its axes")
     need(all(context.at_most(0, width) for width in widths), "its padding is negative")
     filled = ops.broadcast(context.scalar(value, x.dtype), context.shape)
@@ -189,13 +189,14 @@ _BEYOND_THE_EDGE: dict[str, Callable[[Value, Size], Value]] = {
 
 @lowers("pad3d")
 def pad3d(
-    context: Context, x: Value, widths: Ints, mode: str, value: float, layout: Literal["NCDHW", "NDHWC"], /
+    context: Context, x: Value, widths: Ints, mode: str, value: float, layout: Literal["NCDHW", "NDHWC"]
 ) -> Value:
     pairs = [(widths[i], widths[i + 1]) for i in (4, 2, 0)]
     sides = [(0, 0), (0, 0), *pairs] if layout == "NCDHW" else [(0, 0), *pairs, (0, 0)]
     need(min(widths) >= 0, "its padding is negative")
     if mode == "constant":
-        return ops.pad(x, sides, context.single(value) if x.is_float and PADDLE_3_2 else context.scalar(value, x.dtype))
+        fill = context.scalar(value, x.dtype)
+        return ops.pad(x, sides, ops.cast(ops.cast(fill, "float32"), x.dtype) if PADDLE_3_2 else fill)
     need(mode in _BEYOND_THE_EDGE, f"its mode is {mode!r}")
     result = ops.pad(x, sides)
     for axis, ((before, after), size) in enumerate(zip(sides, x.shape, strict=True)):

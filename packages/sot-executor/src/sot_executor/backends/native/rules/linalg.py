@@ -31,7 +31,7 @@ as_spelt("bmm", keeps="x y")
 
 
 @lowers("linear")
-def linear(context: Context, x: Value, weight: Value, bias: Value | None, /) -> Value:
+def linear(context: Context, x: Value, weight: Value, bias: Value | None) -> Value:
     product = matmul(context, x, weight)
     return product if bias is None else product + bias
 
@@ -40,7 +40,7 @@ as_spelt("linear", keeps="x weight", any_order=True)
 
 
 @lowers("einsum")
-def einsum(context: Context, operands: Sequence[Value], equation: str, /) -> Value:
+def einsum(context: Context, operands: Sequence[Value], equation: str) -> Value:
     """Two operands, each of whose labels is in the other or in the result: a batch of matrix products."""
     need(re.fullmatch(r"[a-z]+,[a-z]+->[a-z]*", equation) is not None, "it is not a product of two operands")
     left, right, result = words = re.split(",|->", equation)

@@ -70,7 +70,7 @@ def _by_channel(x: Value, layout: Layout = "NCHW") -> list[Size]:
 
 @lowers("layer_norm")
 def layer_norm(
-    context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, first_axis: int, /
+    context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, first_axis: int
 ) -> Value:
     need(x.is_float, "its input is not of floats")
     first, small = axis_of(x, first_axis), context.single(epsilon)
@@ -89,7 +89,6 @@ def layer_norm_grad(
     bias: Value | None,
     epsilon: Number,
     first_axis: int,
-    /,
 ) -> Gradients:
     first = axis_of(x, first_axis)
     axes, row = range(first, len(x.shape)), x.shape[first:]
@@ -101,7 +100,7 @@ def layer_norm_grad(
 
 @lowers("group_norm")
 def group_norm(
-    context: Context, x: Value, scale: Value, bias: Value, epsilon: Number, groups: int, layout: Literal["NCHW"], /
+    context: Context, x: Value, scale: Value, bias: Value, epsilon: Number, groups: int, layout: Literal["NCHW"]
 ) -> Value:
     grouped, axes, by_channel = _grouped(context, x, groups)
     mean, variance, small = statistics = _statistics(grouped, axes, context.setting(epsilon))
@@ -123,8 +122,7 @@ def group_norm_grad(
     bias: Value,
     epsilon: Number,
     groups: int,
-    layout: Literal["NCHW"],
-    /,
+    **others: object,
 ) -> Gradients:
     """Paddle recovers the normalized input from the result, so a scale of 0 gets no gradient."""
     grouped, axes, by_channel = _grouped(context, snapshot(x), groups)
@@ -145,7 +143,7 @@ def _grouped(context: Context, x: Value, groups: int) -> tuple[Value, range, Seq
 
 
 @lowers("instance_norm")
-def instance_norm(context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, /) -> Value:
+def instance_norm(context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number) -> Value:
     need(len(x.shape) > 2, "its input has no axis after the channels")
     statistics = _statistics(x, range(2, len(x.shape)), context.single(epsilon))
     _check_root(context, statistics)
@@ -158,7 +156,7 @@ def instance_norm(context: Context, x: Value, scale: Value | None, bias: Value |
     faulty=lambda _, wanted: ("scale" in wanted) != ("bias" in wanted) or "x" not in wanted,
 )
 def instance_norm_grad(
-    context: Context, g: Value, out: Value, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, /
+    context: Context, g: Value, out: Value, x: Value, scale: Value | None, bias: Value | None, epsilon: Number
 ) -> Gradients:
     axes, shape = range(2, len(x.shape)), _by_channel(x)
     statistics = _statistics(snapshot(x), axes, context.single(epsilon))
@@ -181,7 +179,6 @@ def batch_norm(
     layout: Layout,
     use_global_stats: bool,
     trainable_statistics: Literal[False],
-    /,
 ) -> list[Value]:
     """The result, and in training mode the new running statistics."""
     shape, small = _by_channel(x, layout), context.single(epsilon)
@@ -211,17 +208,13 @@ def batch_norm_grad(
     variance: Value,
     scale: Value | None,
     bias: Value | None,
-    is_test: bool,
-    momentum: Number,
     epsilon: Number,
     layout: Layout,
-    use_global_stats: bool,
-    trainable_statistics: Literal[False],
-    /,
+    **others: object,
 ) -> Gradients:
     axes, shape, small = _other_axes(x, layout), _by_channel(x, layout), context.single(epsilon)
     running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small)
-    is_frozen = is_test or use_global_stats
+    is_frozen = others["is_test"] or others["use_global_stats"]
     statistics = running if is_frozen else _statistics(snapshot(x), axes, small)
     normal = statistics.normalized(x)
     by_x = g * statistics.factor if is_frozen else _input_grad(g, normal, axes, statistics)

@@ -39,7 +39,6 @@ def pool(
     is_global: Literal[False],
     is_adaptive: bool,
     how: Padding,
-    /,
 ) -> Value:
     need(x.is_float, "its input is not of floats")
     need(kind == "avg" or not is_adaptive, "it is an adaptive maximum")
@@ -65,14 +64,12 @@ def pool_grad(
     taps: Ints,
     strides: Ints,
     pads: Ints,
-    ceil_mode: bool,
     exclusive: bool,
     layout: Layout,
-    kind: Literal["max", "avg"],
-    is_global: Literal[False],
+    kind: str,
     is_adaptive: bool,
     how: Padding,
-    /,
+    **others: object,
 ) -> Gradients:
     image, g = channels_first(x, layout), channels_first(g, layout)
     slides = [] if is_adaptive else _slides(context, image, taps, strides, pads, how, layout)

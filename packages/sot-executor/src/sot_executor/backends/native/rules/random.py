@@ -28,18 +28,17 @@ def dropout_for_inference(
     mode: Literal["upscale_in_train", "downgrade_in_infer"],
     seed: object,
     fix_seed: object,
-    /,
 ) -> Value:
     return x if mode == "upscale_in_train" else x * ops.cast(1 - context.scalar(p, "float32"), x.dtype)
 
 
 @lowers(DROPOUT_BY_MASK)
-def dropout_by_mask(_: Context, x: Value, mask: Value, p: float, mode: str, /) -> Value:
+def dropout_by_mask(_: Context, x: Value, mask: Value, p: float, mode: str) -> Value:
     return ops.where(mask, _upscaled(x, p, mode), 0)
 
 
 @derives(DROPOUT_BY_MASK, keeps="mask")
-def dropout_by_mask_grad(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str, /) -> Gradients:
+def dropout_by_mask_grad(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str) -> Gradients:
     return {x: _upscaled(g * ops.cast(mask, g.dtype), p, mode)}
 
 

@@ -82,7 +82,6 @@ def interpolate(
     method: Literal["nearest", "linear", "bilinear", "trilinear"],
     align_corners: bool,
     align_mode: int,
-    /,
 ) -> Value:
     image, space = channels_first(x, layout), result_space(context, layout)
     need(x.dtype == "float32", "its input is not float32")
@@ -110,20 +109,20 @@ as_spelt("nearest_interp linear_interp bilinear_interp trilinear_interp")
 
 
 @lowers("channel_shuffle")
-def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NCHW"], /) -> Value:
+def channel_shuffle(context: Context, x: Value, groups: int, layout: Literal["NCHW"]) -> Value:
     batch, channels, *space = x.shape
     grouped = ops.reshape(x, (batch, groups, constant(channels) // groups, *space))
     return ops.reshape(ops.transpose(grouped, (0, 2, 1, 3, 4)), x.shape)
 
 
 @lowers("pixel_shuffle")
-def pixel_shuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
+def pixel_shuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"]) -> Value:
     blocks = ops.reshape(x, (*context.shape[:2], factor, factor, *x.shape[2:]))
     return ops.reshape(ops.transpose(blocks, (0, 1, 4, 2, 5, 3)), context.shape)
 
 
 @lowers("pixel_unshuffle")
-def pixel_unshuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"], /) -> Value:
+def pixel_unshuffle(context: Context, x: Value, factor: int, layout: Literal["NCHW"]) -> Value:
     blocks = ops.reshape(x, (*x.shape[:2], context.shape[2], factor, context.shape[3], factor))
     return ops.reshape(ops.transpose(blocks, (0, 1, 3, 5, 2, 4)), context.shape)
 
