@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sot_executor.backends.native.dropout import _replayed
 from sot_executor.paddle_abi import generator as masks
 
 needs_twister = pytest.mark.skipif(not masks.is_available(), reason="only Paddle 3.3 has its masks drawn for it")
@@ -114,3 +115,19 @@ def test_dropout_beside_a_nested_gradient(trained):
         return paddle.grad(f(x), x), paddle.rand([2])
 
     trained(function).agrees(scenario)
+
+
+@needs_twister
+@pytest.mark.parametrize("mode", ["upscale_in_train", "downgrade_in_infer"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_replaying_with_a_mask_gives_paddles_bits(mode, dtype):
+    x = paddle.to_tensor([math.inf, math.nan, -0.7, 1.3] * 9, dtype, stop_gradient=False)
+
+    def observed(dropout):
+        paddle.seed(0)
+        out = dropout()
+        return out.numpy(), paddle.grad(out, x, x.detach().flip(0))[0].numpy()
+
+    expected = observed(lambda: paddle._C_ops.dropout(x, None, 0.3, False, mode, 0, False))
+    found = observed(lambda: _replayed(x, masks.draw_mask([36], masks.threshold_of(0.3)), 0.3, mode))
+    np.testing.assert_equal(found, expected)

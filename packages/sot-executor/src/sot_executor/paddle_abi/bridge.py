@@ -23,7 +23,7 @@ Backward: TypeAlias = Callable[[Tensor, bool], Sequence[Tensor] | None]
 _OVERWRITTEN = "a tensor that is needed for gradient computation has been modified by an inplace operation"
 _assign, _view = (getattr(paddle._C_ops, op) for op in ("assign", "view_shape"))
 _any_leaf = functools.cache(engine.new_leaf)
-version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
+_version_of: Callable[[Tensor], int] = vars(paddle.Tensor)["_inplace_version"]
 
 
 def is_available() -> bool:
@@ -32,14 +32,18 @@ def is_available() -> bool:
 
 
 def versions_of(tensors: Iterable[Tensor]) -> tuple[int, ...]:
-    return tuple(map(version_of, tensors))
+    return tuple(map(_version_of, tensors))
 
 
 def with_current_history(x: Tensor) -> Tensor:
-    """`x` with the history that it has now. Holding `x` itself would close a cycle if it were updated in place."""
+    """`x` as Paddle's nodes save it: later writes show, but not a later history, nor `x.data = other`."""
     if x.stop_gradient:
         return x.detach()
-    return x if x.is_leaf else _view(x, x.shape)
+    if x.is_leaf:
+        return _native.copy_handle(x)
+    saved = _view(x, x.shape)  # sharing the history of `x` would close a cycle if it were updated in place
+    saved._set_impl(x)
+    return saved
 
 
 def with_spent_history(result: Tensor) -> Tensor:
@@ -62,10 +66,6 @@ def attach(result: Tensor, inputs: Sequence[Tensor], *rest: Any) -> Tensor:
 
 
 frozen = with_current_history
-
-
-def spender(dtype: str) -> Callable[[Tensor], Tensor]:
-    return with_spent_history
 
 
 def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:

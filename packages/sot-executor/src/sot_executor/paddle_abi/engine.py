@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import paddle
-from paddle.base import libpaddle
 
 from sot_executor.paddle_abi import _native
+from sot_executor.paddle_abi.symbols import exported
 from sot_executor.paddle_abi.tensors import IS_AVAILABLE
 from sot_executor.paddle_abi.version import PADDLE_3_2
 
@@ -49,14 +49,14 @@ def count_gradient_hooks(tensors: Iterable[Any]) -> int:
 
 def has_global_hooks() -> bool:
     """Whether a backward pass would call a hook that belongs to no tensor."""
-    controller: Any = _exported(_CONTROLLER)
+    controller: Any = exported(_CONTROLLER)
     start, end = (ctypes.c_uint64 * 2).from_address(controller.value + _FINAL_HOOKS)
-    return start != end or bool(_exported(_PACK_HOOK))
+    return start != end or bool(exported(_PACK_HOOK))
 
 
-def new_leaf(dtype: str = "float32") -> Any:
+def new_leaf() -> Any:
     """A scalar with a gradient, for graphs of our own."""
-    leaf: Any = paddle._C_ops.full([], 0, getattr(paddle, dtype), paddle.CPUPlace())
+    leaf: Any = paddle._C_ops.full([], 0, paddle.float32, paddle.CPUPlace())
     leaf.stop_gradient = False
     return leaf
 
@@ -71,7 +71,7 @@ def grad_fn(tensor: Any) -> Any:
 
 def pack_hook() -> ctypes.c_void_p | None:
     """True while `saved_tensors_hooks` is on. None on a Paddle that cannot have nodes of our own class."""
-    return _exported(_PACK_HOOK) if _can_derive_nodes() else None
+    return exported(_PACK_HOOK) if _can_derive_nodes() else None
 
 
 @functools.cache
@@ -92,7 +92,7 @@ def is_readable() -> bool:
         change()
         if state_of(leaf) != expected:
             return False
-    return bool(_exported(_CONTROLLER)) and _exported(_PACK_HOOK) is not None
+    return bool(exported(_CONTROLLER)) and exported(_PACK_HOOK) is not None
 
 
 @functools.cache
@@ -117,11 +117,3 @@ def _grad_fn_leaks() -> bool:
     node = leaf.grad_fn
     before = sys.getrefcount(node)
     return leaf.grad_fn is node and sys.getrefcount(node) == before + 1
-
-
-@functools.cache
-def _exported(name: str) -> ctypes.c_void_p | None:
-    try:
-        return ctypes.c_void_p.in_dll(ctypes.CDLL(libpaddle.__file__), name)
-    except (OSError, ValueError):
-        return None

@@ -19,7 +19,7 @@ __all__ = ["Bound", "bind_program", "on_dense_copies"]
 _disk_cache = functools.cache(DiskCache)  # each remembers when its folder was last trimmed
 
 
-def bind_program(program: Program, numbers: int, private: int = 0, *, must_run: bool = False) -> Bound:
+def bind_program(program: Program, numbers: int, *, must_run: bool = False) -> Bound:
     """The first `numbers` parameters are given as Python floats. If it `must_run`, a lack of memory raises."""
     with _disk_cache(sot_env.settings().cache_dir).in_use():
         executable, pool = compile_program(program, team=paddle_team()), pool_functions()

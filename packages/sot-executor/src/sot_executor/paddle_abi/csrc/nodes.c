@@ -272,6 +272,13 @@ clear_node(PyObject *Py_UNUSED(module), PyObject *tensor)
 }
 
 static PyObject *
+copy_handle(PyObject *Py_UNUSED(module), PyObject *tensor)
+{
+    Tensor *x = as_tensor(tensor);
+    return x ? to_python(x, false) : Py_NewRef(tensor);
+}
+
+static PyObject *
 node_address(PyObject *Py_UNUSED(module), PyObject *tensor)
 {
     return PyLong_FromVoidPtr(node_of(tensor));
@@ -301,6 +308,7 @@ PyMethodDef node_functions[] = {
     {"load_nodes", load_nodes, METH_VARARGS, NULL},
     {"adopt_node", adopt_node, METH_O, NULL},
     {"clear_node", clear_node, METH_O, NULL},
+    {"copy_handle", copy_handle, METH_O, NULL},
     {"node_address", node_address, METH_O, NULL},
     {"has_gradient_hook", has_gradient_hook, METH_O, NULL},
     {"leaf_state", leaf_state, METH_O, NULL},

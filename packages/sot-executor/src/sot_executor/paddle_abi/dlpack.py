@@ -1,5 +1,0 @@
-"""Until its last user has gone."""
-
-
-def is_available() -> bool:
-    return True
