@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from paddle import nn
 
 import sot
+from sot_executor.backends import choices
 
 REPLAYED = {"backend": "replay", "fullgraph": True}
 
@@ -255,3 +256,18 @@ def test_the_log_says_why_each_translation_was_made(caplog):
     } <= {*causes}
     assert causes[-1].endswith("(expected float32[1] on cpu, found float32[2] on cpu)")
     assert len(causes) == sot.stats().translations
+
+
+def test_sizes_that_were_only_likely_to_vary_are_compiled_in_until_they_do(same_as_eager):
+    shapes = []
+
+    def scenario(jit):
+        f = jit(lambda x: (x[:, : x.shape[1] // 2] * 2).tanh() + 1)
+        return [f(paddle.randn(shape)) for shape in [(2, 6), (3, 6), (4, 6), (5, 6), (5, 8), (2, 10), (7, 6)]]
+
+    with choices.wrapping(lambda graph, compiled: shapes.append(graph.outputs[0].shape) or compiled):
+        assert same_as_eager(scenario, fullgraph=True).translations == 2
+    assert [[size if isinstance(size, int) else None for size in shape] for shape in shapes[:2]] == [
+        [None, 3],
+        [None] * 2,
+    ]

@@ -21,6 +21,7 @@ from sot_executor.reporting.counters import counts
 from sot_executor.reporting.reporter import CODE, GRAPHS, Reporter
 from sot_executor.translation import headroom
 from sot_executor.translation.runner import GraphRunner
+from sot_executor.translation.specialisation import specialising
 from sot_guards import DECLINED, Constant, CustomCode, Source, interrupts
 
 _DISPLAYS: Mapping[Any, Callable[[list[str]], str]] = {
@@ -94,9 +95,8 @@ class Emitter:
             self._reporter.tell(events.Captured(graph, name, _began_with_gradients(graph)))
             if t.settings.export:
                 write_script(graph, t.settings.export)
-        runner = GraphRunner(
-            graph, resolve(backend), self._reporter, script.namespace, t.failure_site, t.tape.wrote_input
-        )
+        compiler = specialising(resolve(backend), t) if backend == "native" else resolve(backend)
+        runner = GraphRunner(graph, compiler, self._reporter, script.namespace, t.failure_site, t.tape.wrote_input)
         if not isinstance(backend, str):
             runner.compile_with_users_backend(examples)
         self._write_run(runner, graph, dict(zip(graph.inputs, map(self._expression, sources), strict=True)))
