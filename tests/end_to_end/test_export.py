@@ -1,8 +1,10 @@
+import math
 import subprocess
 import sys
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
@@ -67,6 +69,47 @@ assert not [name for name in sys.modules if name.startswith("sot")]
     assert done.returncode == 0, done.stderr
 
 
+def of_sizes(x):
+    n, _, height, width = x.shape
+    half = F.interpolate(x, scale_factor=0.75)
+    written = (x * 2).reshape([n, -1])
+    written[:, 0] = height
+    return (
+        x * height**-0.5 + math.sqrt(width) / n - math.ceil(height / 4) + round(width * 0.3) + math.log2(height),
+        x / int(np.prod(x.shape[1:])) + min(height, width) + (-height) // 5 + (-width) % 5 + 2 ** (n - 1),
+        x.sum() * paddle.to_tensor([height, width], "float32") + paddle.to_tensor(n / 2),
+        F.interpolate(F.avg_pool2d(x, 2), size=half.shape[2:], mode="bilinear") + half,
+        F.pad(x, [0, -width % 4, 0, height // 3]) ** (n + 1),
+        paddle.arange(width) / width + paddle.full([1], 1 / height),
+        paddle.einsum("nchw,nchv->nwv", x, x),
+        F.pad(x, [0, 0, 0, 0, n, 0, 0, -width % 5]),
+        paddle.triu(x, width - height),
+        written,
+        x,
+    )
+
+
+class Recurrent(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lstm = nn.BatchNorm(2, act="swish"), nn.LSTM(2, 3, direction="bidirect")
+
+    def forward(self, x):
+        return self.lstm(self.norm(x).mean(2).transpose([0, 2, 1]))
+
+
+@pytest.mark.filterwarnings("error::sot.TranslationWarning")
+@pytest.mark.parametrize("make", [lambda: of_sizes, Recurrent])
+def test_a_model_is_right_at_other_sizes(tmp_path, make):
+    model = make()
+    sot.export(model, paddle.rand([2, 2, 8, 10]), tmp_path / "m", dynamic_axes={0: [0, 2, 3]})
+    getattr(model, "eval", bool)()
+    loaded = paddle.jit.load(str(tmp_path / "m"))
+    for shape in ([1, 2, 13, 7], [3, 2, 6, 15]):
+        x = paddle.rand(shape)
+        assert_same(loaded(x), paddle.utils.flatten(model(x)))
+
+
 def test_a_function_with_writes_and_no_weights_replaces_an_earlier_model(tmp_path):
     def f(x):
         y = x * 2
@@ -88,6 +131,7 @@ def branches(x):
     [
         (branches, {}, sot.GraphBreakError, f"test_export.py:{branches.__code__.co_firstlineno + 1}: "),
         (lambda x: x.scale_(2.0), {}, sot.ExportError, r"test_export.py:\d+ writes to an input"),
+        (lambda x: [y := x * 2, y[:2].scale_(2.0)], {}, sot.ExportError, "read through another"),
         (lambda x: (x + 1, "label"), {}, sot.ExportError, "returns a str"),
         (lambda x: None, {}, sot.ExportError, "returns no tensor"),
         (lambda x: [row * 2 for row in x], {"dynamic_axes": {0: [0]}}, sot.ExportError, "axis 0 of argument 0"),

@@ -7,6 +7,7 @@ import pytest
 from paddle import nn
 
 import sot
+from sot_executor.backends.pir.static_mode import building
 
 
 @pytest.mark.parametrize(
@@ -40,14 +41,14 @@ def test_weights_are_read_live(same_as_eager):
 @pytest.mark.parametrize(
     ("function", "why"),
     [
-        (lambda x: x.scale_(2.0) + 1, "writes to an input"),
+        (lambda x: x.scale_(2.0) + 1, "changes a tensor in place"),
         (lambda x: x + paddle.rand([4]), "draws random numbers"),
         (lambda x: (x[0], x + 1), "returns a view"),
     ],
 )
 def test_what_a_program_cannot_do_exactly_is_replayed_and_explained(same_as_eager, function, why):
     stats = same_as_eager(lambda jit: [jit(function)(paddle.rand([2, 4])) for _ in range(3)], backend="pir")
-    assert stats.pir_runs == 0
+    assert stats.pir_runs == 2  # the addition
     assert why in str(sot.explain(function, backend="pir")(paddle.rand([2, 4])))
 
 
@@ -109,17 +110,56 @@ def test_overwriting_an_input_fails_in_backward_only_if_eager_code_saves_it(func
     assert sot.stats().pir_runs == 2
 
 
-@pytest.mark.parametrize("calls_before", [0, 3])
-def test_graphs_are_replayed_while_threads_run(same_as_eager, calls_before):
+def test_threads_share_a_program(same_as_eager):
     def scenario(jit):
         fast = jit(lambda x: (x * 2 + 1).sum(0))
 
         def work(k):
             return [fast(paddle.full([64, 256], float(k * 100 + i)))[0].item() for i in range(100)]
 
-        for _ in range(calls_before):
+        for _ in range(3):
             fast(paddle.ones([64, 256]))
         with ThreadPoolExecutor(4) as pool:
             return list(pool.map(work, range(4)))
 
-    assert same_as_eager(scenario, backend="pir").pir_runs == max(calls_before - 1, 0)
+    assert same_as_eager(scenario, backend="pir").pir_runs == 402
+
+
+class Residual(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Dropout(0.5), nn.Linear(4, 4), nn.BatchNorm1D(4))
+
+    def forward(self, x):
+        x = nn.functional.layer_norm(x, 4)
+        hidden = paddle.concat([x + self.inner(x), x])
+        return hidden.square().mean(), hidden
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.needs_paddle_3_3("has gradients replayed")
+def test_training_runs_between_the_ops_that_are_replayed(same_as_eager, whole_step):
+    def scenario(jit):
+        net = Residual()
+        optimizer = paddle.optimizer.SGD(0.1, parameters=net.parameters())
+        forward = net if whole_step else jit(net)
+
+        def step(x):
+            loss, hidden = forward(x)
+            [slope] = [None] if whole_step else paddle.grad(loss, hidden, retain_graph=True)
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            return slope
+
+        seen = [(jit(step) if whole_step else step)(paddle.rand([5, 4])) for _ in range(4)]
+        return seen, [value.numpy().round(3) + 1 for value in net.state_dict().values()]
+
+    assert same_as_eager(scenario, backend="pir").pir_runs >= 6
+
+
+def test_other_threads_stay_eager_while_a_program_is_built():
+    with building(), ThreadPoolExecutor(1) as pool:
+        assert not paddle.in_dynamic_mode()
+        assert pool.submit(lambda: (paddle.in_dynamic_mode(), (paddle.ones([1]) + 1).item())).result() == (True, 2)
+    assert paddle.in_dynamic_mode()

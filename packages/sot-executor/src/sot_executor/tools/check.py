@@ -1,19 +1,31 @@
-"""Comparing each compiled graph with `replay`, every time that it runs."""
+"""Comparing each compiled graph with `replay`, every time that it runs: results, gradients and updates in place."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+import paddle
 
 from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph, Var
 from sot_executor.graph.comparison import difference
-from sot_executor.translation.rollback import Rollback, copies_of
+from sot_executor.ops import traits_of
+from sot_executor.ops.autograd import given_gradients
+from sot_executor.ops.modes import MODES
+from sot_executor.paddle_abi import engine
+
+Observed = dict[str, paddle.Tensor]  # by a description that a user can follow
+
+# Rounding is estimated by moving the inputs this many units in the last place, up and down, in three patterns.
+_PERTURBATIONS = [(seed, ulps) for seed in range(3) for ulps in (8, -8)]
+_MARGIN = 10  # a difference counts if it is this many times that estimate
 
 
 class Checker:
-    """A wrapper for `backends.choices.wrapping`. The program gets the compiled results, as it would without it."""
+    """A wrapper for `backends.choices.wrapping`. It works on copies, and leaves the real run as it was."""
 
     def __init__(self) -> None:
         self.graphs = self.runs = 0
@@ -28,36 +40,95 @@ class Checker:
         if compiled is graph.replay:
             return compiled
         self.graphs += 1
-        rollback = Rollback(graph)
 
         def run(*inputs: Any) -> Sequence[Any]:
-            copies = copies_of(graph, inputs)
-            changed = [(copy, original) for copy, original in zip(copies, inputs, strict=True) if copy is not original]
-            if self.first_difference or _overlap([original for _, original in changed]):
-                return compiled(*inputs)
-            saved = rollback.save(inputs)
-            expected = graph.replay(*copies)
-            if not rollback.restore(saved):
-                return compiled(*inputs)
-            outputs = compiled(*inputs)
-            self.runs += 1
-            results = zip(graph.outputs, expected, outputs, strict=True)
-            updates = zip(graph.inputs, copies, inputs, strict=True) if changed else ()
-            for name, want, got in (*results, *updates):
-                if isinstance(name, Var) and want._is_initialized() and (problem := difference(want, got)):
-                    self.first_difference = _describe(graph, name, problem)
-                    break
-            return outputs
+            # Hooks on saved tensors, or at the end of a backward pass, would notice further runs.
+            if not self.first_difference and not (engine.is_readable() and engine.has_global_hooks()):
+                with contextlib.suppress(Exception):  # which the real run is about to raise
+                    self.first_difference = _compare(graph, compiled, inputs)
+                    self.runs += 1
+            return compiled(*inputs)
 
         return run
 
 
-def _overlap(tensors: Sequence[Any]) -> bool:
-    """Copies of tensors that share memory would not behave as they do."""
-    return any(a._is_shared_buffer_with(b) for a, b in itertools.combinations(tensors, 2))
+def _compare(graph: FunctionGraph, compiled: Compiled, inputs: Sequence[Any]) -> str | None:
+    expected, found = _observe(graph, graph.replay, inputs), _observe(graph, compiled, inputs)
+    if missing := [name for name in expected | found if (name in expected) != (name in found)]:
+        return f"{graph.name} differs from replay: {missing[0]} exists in only one of the two\n{graph}"
+    problems = {name: problem for name in expected if (problem := difference(expected[name], found[name]))}
+    # A gradient that cancels to nothing, or one behind a kink, is all rounding. So is Adam's step along it.
+    nearby = [_observe(graph, graph.replay, inputs, each) for each in _PERTURBATIONS] if problems else []
+    for name, problem in problems.items():
+        if _distance(expected[name], found[name]) > _MARGIN * max(_distance(expected[name], x[name]) for x in nearby):
+            return f"{graph.name} differs from replay: {name} {problem}\n{graph}"
+    return None
 
 
-def _describe(graph: FunctionGraph, var: Var, problem: str) -> str:
-    node = next((node for node in reversed(graph.nodes) if var in (*node.results(), *node.writes)), None)
-    origin = f", from {node.op} at {node.location}," if node else ""
-    return f"{graph.name} differs from replay: {var}{origin} {problem}\n{graph}"
+def _observe(
+    graph: FunctionGraph, run: Compiled, inputs: Sequence[Any], perturbation: tuple[int, int] | None = None
+) -> Observed:
+    """All that one run does, on copies of the inputs. The modes and the random generator are put back."""
+    given = dict(zip(graph.inputs, inputs, strict=True))
+    writes = any(node.writes for node in graph.nodes)
+    before = {var: _perturbed(x.detach(), perturbation) for var, x in given.items() if isinstance(var, Var)}
+    leaves = {var: x.clone() if writes else x.detach() for var, x in before.items()}
+    for var, leaf in leaves.items():
+        leaf.stop_gradient = var.stop_gradient
+    for var, gradient in (pair for node in graph.nodes for pair in given_gradients(node)):
+        if var in leaves and gradient in leaves:
+            leaves[var].grad_ = leaves[gradient]
+    with contextlib.ExitStack() as stack:
+        if any(node.random for node in graph.nodes):
+            stack.callback(paddle.set_rng_state, paddle.get_rng_state())
+        for mode in MODES.values():
+            stack.callback(mode.set, mode.get())
+        with paddle.enable_grad():  # Paddle refuses to write to a leaf with a gradient
+            copies = {var: x.clone() if writes and not given[var].is_leaf else x for var, x in leaves.items()}
+        results = dict(zip(graph.outputs, run(*(given | copies).values()), strict=True))
+        results = {var: x for var, x in results.items() if x._is_initialized() and x.is_dense()}
+        observed = {_describe(graph, var): x.detach().clone() for var, x in results.items()}
+        # A graph's own backward pass has used up its history, and a `PyLayer` would run the user's code again.
+        if not any(traits.changes_gradients or traits.custom_gradient for traits in map(traits_of, graph.nodes)):
+            _backward([x for x in results.values() if not x.stop_gradient and x.is_floating_point()])
+    names = {var: f"{var} ({given[var].name})" for var in leaves}
+    for var, leaf in leaves.items():
+        if (gradient := leaf._grad_ivar()) is not None and gradient.is_dense():
+            observed[f"the gradient of {names[var]}"] = gradient
+    for var, old in before.items() if writes else ():
+        new = copies[var].detach()  # an optimizer's step is lost in the tolerance for the weight itself
+        is_comparable = old.is_floating_point() and (old.dtype, old.shape) == (new.dtype, new.shape)
+        observed[f"the update of {names[var]}"] = new - old if is_comparable else new
+    return observed
+
+
+def _backward(roots: list[paddle.Tensor]) -> None:
+    """The seeds are uneven, and not from the user's random stream."""
+    seeds = [paddle.to_tensor(np.cos(np.arange(x.size)).reshape(x.shape), place=x.place).astype(x.dtype) for x in roots]
+    if not roots:
+        return
+    with contextlib.suppress(RuntimeError, ValueError, OSError):  # Paddle lacks the derivatives of some ops
+        paddle.autograd.backward(roots, seeds)
+
+
+def _perturbed(x: paddle.Tensor, perturbation: tuple[int, int] | None) -> paddle.Tensor:
+    if perturbation is None or not x.is_floating_point():
+        return x
+    seed, ulps = perturbation
+    data = x.astype("float64").numpy()
+    shift = np.random.default_rng(seed).uniform(-1, 1, data.shape) * ulps * paddle.finfo(x.dtype).eps
+    moved = np.where(data == np.round(data), data, data * (1 + shift))  # whole numbers may be labels or masks
+    return paddle.to_tensor(moved, place=x.place).astype(x.dtype)
+
+
+def _distance(expected: paddle.Tensor, found: paddle.Tensor) -> float:
+    if (expected.dtype, expected.shape) != (found.dtype, found.shape):
+        return np.inf
+    want, got = (x.astype("complex128" if x.is_complex() else "float64").numpy() for x in (expected, found))
+    differs = ~np.isclose(want, got, rtol=0, atol=0, equal_nan=True)
+    return float(np.nan_to_num(np.abs(want[differs] - got[differs]), nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def _describe(graph: FunctionGraph, var: Var) -> str:
+    node = next((node for node in reversed(graph.nodes) if var in node.results()), None)
+    return f"{var}, from {node.op} at {node.location}," if node else str(var)

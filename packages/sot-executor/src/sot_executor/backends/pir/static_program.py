@@ -4,139 +4,96 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
 from paddle.base import core
 
-from sot_executor.graph import FunctionGraph, Input, Node, Poly, Var
+from sot_executor.backends.pir.static_forms import FORMS, Form
+from sot_executor.backends.pir.static_mode import Value, ops
+from sot_executor.base.errors import ExportError
+from sot_executor.graph import FunctionGraph, Input, Node, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves
-from sot_executor.graph.sizes import hint
-from sot_executor.ops.table import GET_ITEM, RULES, SET_ITEM
+from sot_executor.ops import traits_of
 
 
 class NotStaticError(Exception):
-    """A program cannot do exactly what a graph does."""
+    """A program cannot do exactly what a node does. `why` has the node as its subject."""
 
-    @staticmethod
-    def at(node: Node, why: str) -> NotStaticError:
-        return NotStaticError(f"{node.op}{f' at {node.location}' if node.location else ''} {why}")
-
-
-def _is_value(leaf: object) -> bool:
-    return isinstance(leaf, core.pir.Value)
+    def __init__(self, node: Node, why: str) -> None:
+        super().__init__(f"{node.op}{f' at {node.location}' if node.location else ''} {why}")
+        self.node, self.why = node, why
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    function, reflected = getattr(operator, f"__{name.removeprefix('r')}__"), name.startswith("r")
-    return lambda x, y: function(y, x) if reflected else function(x, y)
+def build(graph: FunctionGraph, values: dict[Input, Any]) -> None:
+    """Add the graph's ops to the program that is being built, and their results to `values`.
 
-
-def _linear(x: Any, weight: Any, bias: Any) -> Any:
-    return x @ weight if bias is None else x @ weight + bias
-
-
-def _filled(value: int) -> Callable[..., Any]:
-    return lambda shape, dtype, place: paddle.full(shape, value, dtype)
-
-
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul".split()
-_OPERATORS = {
-    f"Tensor.__{name}__": _operator(name)
-    for name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *"eq ne lt le gt ge".split())
-}
-# Ops that have no static form, or whose C function takes no list that mixes ints with a program's values.
-_STATIC_FORMS: dict[str, Callable[..., Any]] = {
-    **_OPERATORS,
-    **dict.fromkeys(
-        ("Tensor.clone", "Tensor.detach", "Tensor.contiguous", "Tensor._copy_to"), lambda x, *_: paddle.assign(x)
-    ),
-    "Tensor": lambda value, **_: paddle.assign(value),
-    "Tensor.stop_gradient": lambda x, flag: None,
-    "py_layer": lambda outputs, inputs, context, settings: outputs,
-    GET_ITEM: operator.getitem,
-    SET_ITEM: vars(paddle.static)["setitem"],
-    "linear": _linear,
-    "full": lambda shape, value, dtype, place: paddle.full(shape, value, dtype),
-    "zeros": _filled(0),
-    "ones": _filled(1),
-    "Tensor._tensor_use_gpudnn": lambda x, use_cudnn: paddle.assign(x),
-    "reshape": paddle.reshape,
-    "expand": paddle.expand,
-    "tile": paddle.tile,
-    "split": paddle.split,
-    "slice": lambda x, axes, starts, ends, flags, dropped: paddle.slice(x, axes, starts, ends),
-}
-
-
-def check_writes(graph: FunctionGraph) -> None:
-    """A program has no shared storage, so a write may change only a tensor that nothing else can see."""
-    shared: set[Input] = set(graph.inputs)
+    A symbol's value is a scalar of type int64 or float64. A node that gives and changes no tensor is left out.
+    """
+    used = {*graph.outputs, *(name for node in graph.nodes for name in node.operands())}
     for node in graph.nodes:
-        if any(var in shared for var in node.writes):
-            raise NotStaticError.at(node, "writes to an input, or to a tensor that shares its storage")
-        if node.op in RULES and RULES[node.op].view and not node.writes:
-            shared.update((*node.results(), *(leaf for leaf in leaves(node.args[:1]) if isinstance(leaf, Var))))
-        shared.update(new for old, new in node.renames.items() if old in shared)
-
-
-def build(graph: FunctionGraph, inputs: Sequence[Any], wanted: Sequence[Var]) -> list[Any]:
-    """Add the graph's ops to the program that is being built. A symbol's input may be a number or an int64 value."""
-    values: dict[Input, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        if not (node.stateful or node.op == "expect"):
-            try:
-                _add(node, values)
-            except NotStaticError:
-                raise
-            except Exception as error:
-                raise NotStaticError.at(
-                    node, f"has no static form for these arguments ({type(error).__name__})"
-                ) from error
-    return [values[var] for var in wanted]
+        if node.result is None and not node.writes and not node.renames:
+            continue
+        try:
+            _add(node, values)
+        except (NotStaticError, ExportError):
+            raise
+        except Exception as error:
+            raise NotStaticError(node, f"has no static form for these arguments ({type(error).__name__})") from error
+        for var in node.results():
+            if var in used and var.dtype != "void":
+                _declare(node, var, values[var])
 
 
 def _add(node: Node, values: dict[Input, Any]) -> None:
-    args, named = map_leaves(functools.partial(_argument, values), (node.args, tuple(node.kwargs.values())))
-    if node.op in _OPERATORS and isinstance(node.args[1], Poly) and _is_value(args[1]):
-        args = (args[0], args[1].astype(args[0].dtype))  # as a Python number does, it takes the tensor's type
+    args, named = _arguments(values, (node.args, tuple(node.kwargs.values())))
     result = _static_form(node)(*args, **dict(zip(node.kwargs, named, strict=True)))
     if node.writes and node.result is None:
         values[node.writes[0]] = result
     for old, new in node.renames.items():
-        values[new] = paddle.assign(values[old])
+        values[new] = ops.assign(values[old])
         values[new].stop_gradient |= new.stop_gradient
-    results = [result] if _is_value(result) else list(leaves(result))
-    for var, value in zip(leaves(node.result), results, strict=False):
-        if isinstance(var, Var) and var.dtype != "void":
-            _confirm(node, var, value)
+    for var, value in zip(leaves(node.result), leaves(result), strict=False):
+        if isinstance(var, Var) and var.dtype != "void" and value is not None and value.initialized():
             value.stop_gradient |= var.stop_gradient  # as under `no_grad`, or from `detach`
             values[var] = value
 
 
-def _static_form(node: Node) -> Callable[..., Any]:
-    op = node.op.removesuffix("_") if node.writes and node.op not in _STATIC_FORMS else node.op
-    form: Callable[..., Any] | None = _STATIC_FORMS.get(op) or getattr(core.pir.ops, op, None)
+def _static_form(node: Node) -> Form:
+    traits = traits_of(node)
+    forms = [FORMS.get(name) or getattr(ops, name, None) for name in (traits.pure, node.op)]
+    is_composite = node.op.startswith("paddle.")  # Paddle writes those in Python, for both modes
+    form: Form | None = next(filter(None, forms), node.target if is_composite else None)
     if form is None:
-        raise NotStaticError.at(node, "has no static form")
+        raise NotStaticError(node, "has no static form")
+    if traits.is_operator and isinstance(node.arguments["y"], (Poly, Symbol)):
+        return lambda x, number: form(x, _like_a_python_number(number, x))
     return form
 
 
-def _argument(values: Mapping[Input, Any], leaf: Any) -> Any:
-    if isinstance(leaf, Poly):
-        terms = [functools.reduce(operator.mul, [values[s] for s in monomial], scale) for monomial, scale in leaf.terms]
-        return functools.reduce(operator.add, terms)
-    return values[leaf] if isinstance(leaf, Input) else leaf
+def _arguments(values: Mapping[Input, Any], tree: Any) -> Any:
+    def evaluate(leaf: Any) -> Any:
+        if isinstance(leaf, Poly):
+            terms = [
+                functools.reduce(operator.mul, map(values.__getitem__, monomial), scale)
+                for monomial, scale in leaf.terms
+            ]
+            return functools.reduce(operator.add, terms)
+        return values[leaf] if isinstance(leaf, Input) else leaf
+
+    return map_leaves(evaluate, tree)
 
 
-def _confirm(node: Node, var: Var, value: Any) -> None:
-    """Static mode infers types by rules of its own, which do not always agree with eager mode."""
-    dtype, shape = str(value.dtype).removeprefix("paddle."), list(value.shape)
-    sizes = [hint(size) for size in var.shape]
-    if (
-        dtype != var.dtype
-        or len(shape) != len(sizes)
-        or any(a not in (b, -1) for a, b in zip(shape, sizes, strict=True))
-    ):
-        raise NotStaticError.at(node, f"gives {dtype}{shape} in static mode, and {var.dtype}{sizes} eagerly")
+def _like_a_python_number(number: Value, tensor: Value) -> Value:
+    """A number takes the type of the tensor that it meets, unless that would drop its fraction."""
+    is_lossy = paddle.is_floating_point(number) and not (paddle.is_floating_point(tensor) or paddle.is_complex(tensor))
+    return number.astype("float32" if is_lossy else tensor.dtype)
+
+
+def _declare(node: Node, var: Var, value: Value) -> None:
+    """Static mode infers types by rules of its own, which lose sizes, and get some wrong if another size varies."""
+    if (dtype := str(value.dtype).removeprefix("paddle.")) != var.dtype:
+        raise NotStaticError(node, f"gives {dtype} in static mode, and {var.dtype} eagerly")
+    if value.shape != (shape := [size if isinstance(size, int) else -1 for size in var.shape]):
+        value.set_type(core.pir.create_shaped_type(value.type(), shape))

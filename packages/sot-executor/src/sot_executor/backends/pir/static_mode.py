@@ -1,0 +1,106 @@
+"""Building and running Paddle's static programs while other threads run eagerly.
+
+Paddle's own ways to do either (`to_static`, `jit.save`, `enable_static`) switch flags, and a mode that new threads
+inherit. Nothing here does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+
+Value: TypeAlias = Any  # a tensor in a program
+Program: TypeAlias = Any
+
+ops: Any = core.pir.ops
+_building = threading.RLock()  # Paddle has one insertion point for all programs
+os.register_at_fork(
+    before=_building.acquire, after_in_parent=_building.release, after_in_child=_building._at_fork_reinit
+)  # type: ignore[attr-defined]
+
+
+def is_value(leaf: object) -> bool:
+    return isinstance(leaf, core.pir.Value)
+
+
+@contextlib.contextmanager
+def building() -> Iterator[Program]:
+    """A new program, to which this thread's calls of Paddle add ops."""
+    # The tracer is local to a thread, but assigning the attribute would also set what new threads start with.
+    state = vars(framework.global_var)
+    tracer, program = state["_dygraph_tracer_"], core.pir.Program()
+    with _building, paddle.enable_grad(), program.global_block():
+        try:
+            state["_dygraph_tracer_"] = None
+            core._switch_tracer(None)
+            yield program
+        finally:
+            state["_dygraph_tracer_"] = tracer
+            core._switch_tracer(tracer)
+
+
+def placeholder(name: str, shape: Sequence[object], dtype: Any) -> Value:
+    """An input of the program. A size that is not an int may vary."""
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    return ops.data(name, sizes, getattr(paddle, dtype) if isinstance(dtype, str) else dtype, core.Place())
+
+
+def as_tensor(x: Any) -> paddle.Tensor:
+    """A graph's input (a tensor, an array or a number) as a program's."""
+    return x.detach() if isinstance(x, paddle.Tensor) else paddle.to_tensor(np.asarray(x))
+
+
+class Executable:
+    """A program whose inputs and results are variables of a scope, by name. Threads take turns to run it."""
+
+    def __init__(self, program: Program, results: Sequence[str]) -> None:
+        if framework.in_cinn_mode():
+            core.pir.apply_cinn_pass(program)
+        self._program, self._results = program, results
+        self._sessions: dict[int, _Session] = {}  # by process, since a fork loses the executor's worker threads
+
+    @classmethod
+    def giving(cls, program: Program, results: Mapping[str, Value]) -> Executable:
+        """For the program that is being built."""
+        for name, value in results.items():
+            # Only a tensor that a kernel writes, and that has no other name, can be made a variable of the scope.
+            producer = value.get_defining_op().name()
+            is_shared = value.persistable or producer == "pd_op.data" or producer.startswith("builtin.")
+            result = ops.assign(value) if is_shared else value
+            result.persistable = True
+            ops.set_persistable_value(result, name)
+        return cls(program, list(results))
+
+    def __call__(self, inputs: Mapping[str, paddle.Tensor]) -> list[paddle.Tensor]:
+        session = self._sessions.get(os.getpid()) or self._sessions.setdefault(os.getpid(), _Session())
+        scope, tensors = session.scope, [tensor.detach().contiguous() for tensor in inputs.values()]
+        with session.lock:
+            try:
+                for name, tensor in zip(inputs, tensors, strict=True):
+                    core.set_feed_variable(scope, tensor.get_tensor(), name, 0)
+                session.executor = session.executor or self._new_executor(scope)
+                session.executor.run(list(inputs), False)
+                return [core.eager.Tensor(scope.find_var(name).get_tensor()) for name in self._results]
+            finally:
+                for variable in filter(None, map(scope.find_var, (*inputs, *self._results))):
+                    variable.get_tensor()._clear()  # or the next run would write its results over these
+
+    def _new_executor(self, scope: Any) -> Any:
+        place = core.Place()
+        place.set_place(framework._current_expected_place_())
+        return core.StandaloneExecutor(place, core.Plan([core.Job("default")], {"default": self._program}), scope)
+
+
+@dataclass
+class _Session:
+    executor: Any = None  # first, so that it is destroyed before its scope
+    scope: Any = field(default_factory=core.Scope)
+    lock: Any = field(default_factory=threading.Lock)
