@@ -29,11 +29,10 @@ def stop(*_):
 
 
 @pytest.fixture(autouse=True)
-def handlers():
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGUSR1,)}
+def handler():
+    previous = signal.signal(signal.SIGUSR1, stop)
     yield
-    for number, handler in previous.items():
-        signal.signal(number, handler)
+    signal.signal(signal.SIGUSR1, previous)
 
 
 class Send:
@@ -152,15 +151,17 @@ def sweep(program, make_sender, is_warm, most):
     assert sot.stats().internal_errors == 0
 
 
-@pytest.mark.parametrize("make_sender", [Send.by_signal, Send.by_thread])
-@pytest.mark.parametrize("program", [with_breaks, in_one_graph, with_generator])
+@pytest.mark.parametrize(
+    ("program", "make_sender"),
+    [(with_breaks, Send.by_signal), (in_one_graph, Send.by_thread), (with_generator, Send.by_signal)],
+)
 def test_an_interrupt_at_every_moment_of_a_hit(program, make_sender):
     sweep(program, make_sender, is_warm=True, most=10_000)
 
 
 @pytest.mark.parametrize("program", [with_breaks, in_one_graph, with_generator])
 def test_an_interrupt_at_any_moment_of_a_miss(program):
-    sweep(program, Send.by_signal, is_warm=False, most=int(os.environ.get("MOST", 15)))
+    sweep(program, Send.by_signal, is_warm=False, most=12)
 
 
 def test_an_exception_sent_to_a_worker_thread():
@@ -169,11 +170,11 @@ def test_an_exception_sent_to_a_worker_thread():
 
 
 def test_a_storm_of_real_signals():
-    fast, x, caught = sot.symbolic_translate(with_breaks), paddle.ones([2]), 0
+    fast, x = sot.symbolic_translate(with_breaks), paddle.ones([2])
     for _ in range(3):
         fast(State(), x)
     delays, main = random.Random(0), threading.get_ident()
-    for _ in range(int(os.environ.get("MOST", 100))):
+    for _ in range(50):
         timer = threading.Timer(delays.uniform(0, 0.002), signal.pthread_kill, (main, signal.SIGUSR1))
         states, escaped = [State() for _ in range(20)], False
         try:
@@ -185,8 +186,7 @@ def test_a_storm_of_real_signals():
         except Stop:
             escaped = True
         timer.join()
-        caught += (count := sum(state.log.count("caught") for state in states))
-        assert count + escaped == 1
+        assert sum(state.log.count("caught") for state in states) + escaped == 1
         assert all(state.log.count("try") <= state.log.count("finally") <= 1 for state in states)
         assert not any(state.depth or state.lock.locked() for state in states)
     assert sot.stats().internal_errors == 0

@@ -11,7 +11,7 @@ class Scope(enum.Enum):
     """How much is left to the interpreter."""
 
     NOTHING = "split"  # the graph ends, and the next one starts at the same instruction
-    STEP = "graph break"
+    STEP = "graph break"  # one call, the *step*
     FRAME = "fallback"
     CALL = "full fallback"  # the rest of every frame; later calls like it are not translated at all
 
@@ -22,7 +22,7 @@ class Reason:
     scope: Scope
     what: str
     hint: str = ""
-    blind: bool = False  # the step never looks at the frames that called it
+    frameless: bool = False  # the step neither waits nor looks at its callers
     warns: bool = False
 
     def __call__(self, **details: Any) -> Stop:
@@ -30,7 +30,7 @@ class Reason:
 
 
 class Stop(Exception):
-    """Ends the translation. Whoever raises it has not yet changed anything for this instruction."""
+    """Ends the translation with a break, a fallback or a split. Whoever raises it has not yet changed anything for this instruction."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -68,21 +68,21 @@ TENSOR_BRANCH = _reason(
     Scope.STEP,
     "this condition depends on the data in a tensor",
     "Use paddle.where to keep both outcomes in one graph.",
-    blind=True,
+    frameless=True,
 )
 TENSOR_VALUE = _reason(
     "tensor-value",
     Scope.STEP,
     "{name} brings the data in a tensor into Python",
     "Keep the value as a tensor, or read it after the translated call.",
-    blind=True,
+    frameless=True,
 )
 DATA_DEPENDENT_SHAPE = _reason(
     "data-dependent-shape",
     Scope.STEP,
     "the shape of the result of {op} depends on the data in a tensor",
     "Use a mask with paddle.where, or pass sizes as Python ints.",
-    blind=True,
+    frameless=True,
 )
 UNKNOWN_OP = _reason("unknown-op", Scope.STEP, "{op} is not in the table of ops that a graph can hold")
 OP_ARGUMENT = _reason("op-argument", Scope.STEP, "an op is given a {kind}, which a graph cannot hold")
@@ -119,7 +119,7 @@ LEFT_TO_INTERPRETER = _reason(
     "{name} is marked with force_dynamic or not_to_static",
     "Remove the mark if it was there for Paddle's translator: this one may well capture the code.",
 )
-REQUESTED_BREAK = _reason("requested-break", Scope.STEP, "psdb.breakgraph() was called", blind=True)
+REQUESTED_BREAK = _reason("requested-break", Scope.STEP, "psdb.breakgraph() was called", frameless=True)
 ABANDONED_GENERATOR = _reason(
     "abandoned-generator",
     Scope.NOTHING,
@@ -140,7 +140,7 @@ SHARED_QUEUE = _reason(
     "shared-queue",
     Scope.NOTHING,
     "other threads are running, so this item is taken from its container between two graphs",
-    blind=True,
+    frameless=True,
 )
 POLLING_LOOP = _reason("polling-loop", Scope.NOTHING, "another thread or a signal handler changes what this loop reads")
 RESHAPED_INPUT = _reason(

@@ -15,18 +15,18 @@ from sot_executor.base.reasons import Scope
 from sot_executor.capture import probes
 from sot_executor.capture.models.recomputation import with_function_translated
 from sot_executor.capture.resume.frame import NULL, Frame, flatten, unflatten
-from sot_executor.capture.resume.resumer import Exit, Resumer
+from sot_executor.capture.resume.resumer import Resumer, SideExit
 from sot_executor.capture.trace import propagation
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm import generators, look_alikes, raising
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import user_location
-from sot_executor.capture.vm.machine import Ending, Interrupted, Raised, Returned, Stopped
+from sot_executor.capture.vm.machine import Completion, Interrupted, Raised, Returned, Stopped
 from sot_executor.reporting import events
 from sot_executor.reporting.reporter import GUARDS, Reporter
 from sot_executor.translation.emit import Emitter
-from sot_executor.translation.shortcuts import quicker
+from sot_executor.translation.fast_steps import with_fast_path
 from sot_guards import CustomCode, Translation, interrupts
 
 GAVE_UP = "gave up"  # in a table's history: calls like the last one run whole in the interpreter
@@ -48,35 +48,34 @@ class EntryBuilder:
         self.layouts, self.values = flatten(self.t.frames)
         self.objects = tuple(value.obj for value in self.values)
 
-    def _without_look_alikes(self, ending: Ending) -> Ending:
-        """Whatever a step or the caller is about to get must be the real thing."""
+    def _with_real_iterators(self, completion: Completion) -> Completion:
+        """Materialise the emulated iterators that a step or the caller is about to get."""
         t = self.t
-        if isinstance(ending, Returned):
-            return Returned(*look_alikes.replace(t, [ending.value]))
-        if not isinstance(ending, Stopped) or (step := ending.step) is None:
-            return ending
+        if isinstance(completion, Returned):
+            return Returned(*look_alikes.replace(t, [completion.value]))
+        if not isinstance(completion, Stopped) or (step := completion.step) is None:
+            return completion
         args = look_alikes.replace(t, step.args)
         kwargs = dict(zip(step.kwargs, look_alikes.replace(t, step.kwargs.values()), strict=True))
         self._take_frames()
-        return dataclasses.replace(ending, step=Invoke(step.callee, args, kwargs))
+        return dataclasses.replace(completion, step=Invoke(step.callee, args, kwargs))
 
-    def of(self, ending: Ending) -> Translation:
+    def of(self, completion: Completion) -> Translation:
         t = self.t
-        self._in_mid_instruction = isinstance(ending, Interrupted) or (
-            isinstance(ending, Stopped) and bool(ending.step)
-        )
+        has_step = isinstance(completion, Stopped) and completion.step is not None
+        self._in_mid_instruction = has_step or isinstance(completion, Interrupted)
         try:
-            ending = self._without_look_alikes(ending)
-            self._abandoned += [shell.obj for shell in generators.make_real(t)]
-            if isinstance(ending, Stopped) and ending.step and ending.error is not None:
-                rechain(ending.error, t.outer_handled.obj, raising.handled_object(t))
+            completion = self._with_real_iterators(completion)
+            self._abandoned += [generator.obj for generator in generators.make_real(t)]
+            if isinstance(completion, Stopped) and completion.step and completion.error is not None:
+                rechain(completion.error, t.outer_handled.obj, raising.handled_object(t))
             if t.handled is not t.outer_handled:
                 t.effect(set_handled_exception, t.handled)
-            if isinstance(ending, Interrupted):
-                return Translation((), None, self._throwing(ending.error), cacheable=False)
-            if isinstance(ending, Returned):
-                return self._returned(ending.value)
-            return self._raised(ending.error) if isinstance(ending, Raised) else self._stopped(ending)
+            if isinstance(completion, Interrupted):
+                return Translation((), None, self._throwing(completion.error), cacheable=False)
+            if isinstance(completion, Returned):
+                return self._returned(completion.value)
+            return self._raised(completion.error) if isinstance(completion, Raised) else self._stopped(completion)
         except (GraphBreakError, InternalError, Warning) as error:
             return Translation(
                 (), None, functools.partial(_abort, self.resumer, self._real_frames(), error), cacheable=False
@@ -92,8 +91,8 @@ class EntryBuilder:
 
         return self._entry(functools.partial(_raise_once, [error.obj]), [error], last_line)
 
-    def _stopped(self, ending: Stopped) -> Translation:
-        stop, step, error = ending.stop, ending.step, ending.error
+    def _stopped(self, completion: Stopped) -> Translation:
+        stop, step, error = completion.stop, completion.step, completion.error
         where = user_location(self.t.frames)
         if stop.reason is reasons.FAILING_OP:
             assert error is not None
@@ -107,28 +106,30 @@ class EntryBuilder:
         self.reporter.stop(stop if self.layouts else _at_the_root(stop), where, error, forbidden)
         if not self.layouts:
             return Translation(self.t.guards(), None)
-        way_out = Exit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
+        side_exit = SideExit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
         if step is not None and stop.reason is reasons.RECOMPUTE:
             step = with_function_translated(self.t, step, self.resumer)
         if step is not None:
-            return self._with_step(way_out, quicker(self.t, stop.reason, step), ending)
-        finish = functools.partial(way_out.go_on, self.objects)
+            return self._with_step(side_exit, with_fast_path(self.t, stop.reason, step), completion)
+        finish = functools.partial(side_exit.resume, self.objects)
         if stop.reason.scope is Scope.CALL:
             self.history[GAVE_UP] = stop.reason is not reasons.ZERO_SIZE
             return Translation(self.t.guards(), None, finish, interrupt=self._thrower())
         return self._entry(
-            finish, self.values, lambda e: f"return {e.script.constant(way_out.go_on, 'go_on')}({e.names(self.values)})"
+            finish,
+            self.values,
+            lambda e: f"return {e.script.constant(side_exit.resume, 'resume')}({e.names(self.values)})",
         )
 
-    def _with_step(self, way_out: Exit, step: Invoke, ending: Stopped) -> Translation:
-        blind = ending.stop.reason.blind and way_out.keep == len(self.layouts)
-        take_step = way_out.blind_step if blind else way_out.step
-        if way_out.keep == len(self.layouts):
-            propagation.after_step(self.t, self.values, ending.stop, way_out.after_step.table.history)
-        if ending.error is not None:
-            finish = self._throwing(ending.error)
-        elif ending.outcome is not NULL:
-            finish = functools.partial(take_step, self.objects, lambda result: result, [ending.outcome], {})
+    def _with_step(self, side_exit: SideExit, step: Invoke, completion: Stopped) -> Translation:
+        frameless = completion.stop.reason.frameless and side_exit.keep == len(self.layouts)
+        take_step = side_exit.frameless_step if frameless else side_exit.step
+        if side_exit.keep == len(self.layouts):
+            propagation.after_step(self.t, self.values, completion.stop, side_exit.after_step.table.history)
+        if completion.error is not None:
+            finish = self._throwing(completion.error)
+        elif completion.outcome is not NULL:
+            finish = functools.partial(take_step, self.objects, lambda result: result, [completion.outcome], {})
         else:
             kwargs = {name: value.obj for name, value in step.kwargs.items()}
             finish = functools.partial(take_step, self.objects, step.callee.obj, [arg.obj for arg in step.args], kwargs)
@@ -150,7 +151,7 @@ class EntryBuilder:
     def _entry(
         self, finish: Callable[[], Any], needed: list[Value], last_line: Callable[[Emitter], str]
     ) -> Translation:
-        if interrupts.is_pending():  # then the table may be one that the dispatcher drops
+        if interrupts.is_pending():  # the dispatcher may have made the table for this call alone
             return Translation((), None, finish, cacheable=False)
         code: CustomCode | None = None
         try:
@@ -187,7 +188,7 @@ def _throwing_into(resumer: Resumer, frames: list[Frame[Any]], error: BaseExcept
 
 
 def _at_the_root(stop: reasons.Stop) -> reasons.Stop:
-    """With no frame to go on in, a graph break is a fallback."""
+    """Before the first frame is entered there is nothing to resume, so a graph break is a fallback."""
     return reasons.UNSUPPORTED_CODE(what=f"this callable: {stop}") if stop.reason.scope is Scope.STEP else stop
 
 

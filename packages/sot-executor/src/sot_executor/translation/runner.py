@@ -13,7 +13,7 @@ import sot_hook
 from sot_executor.base import reasons
 from sot_executor.base.errors import GraphBreakError, InternalError, TranslationWarning, asks_for_break
 from sot_executor.base.options import Backend
-from sot_executor.capture.resume.interrupts import Site, aim_at
+from sot_executor.capture.resume.interrupts import Site, request_site
 from sot_executor.graph import FunctionGraph
 from sot_executor.reporting import progress
 from sot_executor.reporting.reporter import Reporter
@@ -108,7 +108,7 @@ class GraphRunner:
         """The dispatcher then translates the call again, up to the op that raises the pending interrupt."""
         self.rollback.restore(saved)
         if self._site is not None:
-            aim_at(self._site)
+            request_site(self._site)
         return DECLINED
 
     def _report(self, error: BaseException) -> None:

@@ -1,1 +1,1 @@
-"""The only code that knows how CPython versions spell their bytecode."""
+"""The only code that knows how bytecode differs between versions of CPython."""

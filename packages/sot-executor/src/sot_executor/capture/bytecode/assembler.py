@@ -1,7 +1,7 @@
 """Code objects that start in the middle of a function.
 
 All kinds keep the original's slots, so its instructions are reused byte for byte. The frame's
-values arrive in extra free variables: those come last among the slots, so nothing is renumbered,
+values arrive in *carriers*, which are extra free variables: those come last among the slots, so nothing is renumbered,
 and each is emptied as it is read, so `locals()` never shows one.
 """
 
@@ -48,7 +48,7 @@ def generator_code(program: Program) -> CodeType:
         prologue.bytes += _if_planned(*_UNPACK_PAIR, ("STORE_FAST", slot))
     push = _if_planned(*_UNPACK_PAIR, ("SWAP", 2)) + _if_planned(("PUSH_NULL", 0), ("SWAP", 2))
     jumps = b""  # written from the last to the first, since each must jump over those that follow it
-    for offset in reversed(_entrances(program)):
+    for offset in reversed(_entry_offsets(program)):
         jumps = _if_planned(("POP_TOP", 0), ("JUMP_FORWARD", (len(jumps) + offset) // 2)) + jumps
     prologue.bytes += push * program.code.co_stacksize + jumps
     return prologue.before_body()
@@ -62,18 +62,18 @@ def generator_plan(frame: Frame[Any], handled: BaseException | None) -> tuple[An
     for value in frame.stack:
         steps += [None, True] if value is NULL else [True, value, None]
     steps += [None, None] * (program.code.co_stacksize - len(frame.stack))
-    steps += [None] * _entrances(program).index(program.instrs[frame.pc].offset)
+    steps += [None] * _entry_offsets(program).index(program.instrs[frame.pc].offset)
     plan: tuple[Any, Any] = (True, None)
     for step in reversed(steps):
         plan = (step, plan)
     return plan
 
 
-def _entrances(program: Program) -> list[int]:
+def _entry_offsets(program: Program) -> list[int]:
     return [instr.offset for instr in program.instrs if instr.first]
 
 
-def stand_in_code(program: Program, pc: int, bound: Sequence[bool]) -> CodeType:
+def shadow_code(program: Program, pc: int, bound: Sequence[bool]) -> CodeType:
     """Code whose frame looks like `program` at instruction `pc`, and only makes one call.
 
     It takes each bound slot, then a callable and its tuple of arguments.
@@ -87,7 +87,7 @@ def stand_in_code(program: Program, pc: int, bound: Sequence[bool]) -> CodeType:
     return prologue.alone_at(pc, generator=False)
 
 
-def still_code(program: Program, pc: int, bound: Sequence[bool]) -> CodeType:
+def traceback_code(program: Program, pc: int, bound: Sequence[bool]) -> CodeType:
     """Code for a generator that is never started, whose frame looks like `program` at instruction `pc`.
 
     It takes each bound slot. Unlike the frame of a call, its frame keeps no caller alive.

@@ -9,7 +9,7 @@ from types import CodeType
 
 from sot_executor.capture import polyfills
 from sot_executor.capture.bytecode.program import Handler, Instr, Op, Program
-from sot_executor.capture.bytecode.spellings import PREFIXES, SPELLINGS
+from sot_executor.capture.bytecode.spellings import EXPANSIONS, PREFIXES
 from sot_executor.capture.bytecode.try_blocks import find_try_blocks
 
 # By identity, since code objects from different files can be equal.
@@ -36,20 +36,20 @@ def _decode(code: CodeType) -> Program:
     }
     instrs: list[Instr] = []
     index_at: dict[int, int] = {}
-    entrance, keywords = None, None
+    entry_offset, keywords = None, None
     for source in listing[body:]:
         index_at[source.offset] = len(instrs)
         if source.opname == "SET_FUNCTION_ATTRIBUTE":
             instrs[-1] = dataclasses.replace(instrs[-1], arg=instrs[-1].arg | source.arg)
-            entrance = None
+            entry_offset = None
             continue
-        entrance = source.offset if entrance is None else entrance
+        entry_offset = source.offset if entry_offset is None else entry_offset
         if source.opname == "KW_NAMES":
             keywords = code.co_consts[source.arg or 0]
         if source.opname in PREFIXES:
             continue
-        spelling = SPELLINGS.get(source.opname)
-        micros = spelling(source) if spelling else [(Op.UNSUPPORTED, source.opname)]
+        expansion = EXPANSIONS.get(source.opname)
+        micros = expansion(source) if expansion else [(Op.UNSUPPORTED, source.opname)]
         if keywords:
             micros = [(Op.CALL, (source.arg, keywords))]
         position, handler = source.positions or dis.Positions(), handlers.get(source.offset)
@@ -57,8 +57,8 @@ def _decode(code: CodeType) -> Program:
             restartable = index == 0 or micros[index - 1][0] is Op.APPLY
             target = arg if op is Op.JUMP else arg.target if op is Op.BRANCH else None
             jumps_back = target is not None and target <= source.offset and "NO_INTERRUPT" not in source.opname
-            instrs.append(Instr(op, arg, entrance, index == 0, restartable, position, handler, target, jumps_back))
-        entrance = keywords = None
+            instrs.append(Instr(op, arg, entry_offset, index == 0, restartable, position, handler, target, jumps_back))
+        entry_offset = keywords = None
     names = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
     program = Program(code, instrs, index_at, names, cell_slots, entries, polyfills.owns(code))
     if entries:

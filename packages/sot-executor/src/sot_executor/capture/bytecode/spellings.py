@@ -12,7 +12,7 @@ from sot_executor.capture.bytecode.program import Apply, Branch, Literal, Op
 from sot_executor.capture.polyfills import opcodes, patterns
 
 Micro: TypeAlias = tuple[Op, Any]
-Spelling: TypeAlias = Callable[[dis.Instruction], list[Micro]]
+Expansion: TypeAlias = Callable[[dis.Instruction], list[Micro]]
 
 SINCE_312 = sys.version_info >= (3, 12)
 SINCE_313 = sys.version_info >= (3, 13)
@@ -42,15 +42,15 @@ def apply(function: Any, count: int, *literals: object) -> Micro:
     return pick(function, *range(count, 0, -1), *map(Literal, literals), pops=count)
 
 
-def always(*micros: Micro) -> Spelling:
+def always(*micros: Micro) -> Expansion:
     return lambda _: list(micros)
 
 
-def with_arg(op: Op) -> Spelling:
+def with_arg(op: Op) -> Expansion:
     return lambda instr: [(op, instr.arg)]
 
 
-def with_value(op: Op) -> Spelling:
+def with_value(op: Op) -> Expansion:
     return lambda instr: [(op, instr.argval)]
 
 
@@ -58,29 +58,29 @@ def _arg(instr: dis.Instruction) -> int:
     return instr.arg or 0
 
 
-def _slot_pair(first: Op, second: Op) -> Spelling:
+def _slot_pair(first: Op, second: Op) -> Expansion:
     return lambda instr: [(first, _arg(instr) >> 4), (second, _arg(instr) & 15)]
 
 
-def _gather(function: Any, each: int = 1) -> Spelling:
+def _gather(function: Any, each: int = 1) -> Expansion:
     return lambda instr: [apply(function, each * _arg(instr))]
 
 
-def _add_to(function: Any, count: int = 1) -> Spelling:
+def _add_to(function: Any, count: int = 1) -> Expansion:
     """LIST_APPEND and its kin, whose container lies `arg` items below the operands."""
     return lambda instr: [pick(function, _arg(instr) + count, *range(count, 0, -1), pops=count), POP]
 
 
-def _jump_if(truth: bool) -> Spelling:
+def _jump_if(truth: bool) -> Expansion:
     test = [] if SINCE_313 else [apply(operator.truth, 1)]
     return lambda instr: [*test, (Op.BRANCH, Branch(truth, instr.argval))]
 
 
-def _jump_or_pop(truth: bool) -> Spelling:
+def _jump_or_pop(truth: bool) -> Expansion:
     return lambda instr: [pick(operator.truth, 1, pops=0), (Op.BRANCH, Branch(truth, instr.argval)), POP]
 
 
-def _jump_if_none(negate: bool) -> Spelling:
+def _jump_if_none(negate: bool) -> Expansion:
     return lambda instr: [(Op.BRANCH, Branch(None, instr.argval, negate))]
 
 
@@ -142,7 +142,7 @@ def _load_super(instr: dis.Instruction) -> list[Micro]:
     return _as_callable(apply(opcodes.super_attribute, 3, instr.argval, bool(_arg(instr) & 2)), _arg(instr) & 1)
 
 
-SPELLINGS: dict[str, Spelling] = {
+EXPANSIONS: dict[str, Expansion] = {
     # The stack
     "LOAD_CONST": with_value(Op.CONST),
     "LOAD_ASSERTION_ERROR": always((Op.CONST, AssertionError)),
@@ -225,9 +225,9 @@ SPELLINGS: dict[str, Spelling] = {
     # Jumps
     **dict.fromkeys(("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"), with_value(Op.JUMP)),
     **{
-        f"POP_JUMP_{direction}IF_{condition}": spelling
+        f"POP_JUMP_{direction}IF_{condition}": expansion
         for direction in ("", "FORWARD_", "BACKWARD_")
-        for condition, spelling in {
+        for condition, expansion in {
             "TRUE": _jump_if(True),
             "FALSE": _jump_if(False),
             "NONE": _jump_if_none(False),

@@ -9,7 +9,7 @@ from operator import add, length_hint
 from sys import maxsize
 from typing import Any
 
-from sot_executor.capture.polyfills.iterators import Advancing, begin_each, begun, poses_as
+from sot_executor.capture.polyfills.iterators import Advancing, as_iterable, emulates, iter_each
 from sot_executor.capture.polyfills.opcodes import DONE
 from sot_executor.capture.polyfills.primitives import index_rows, refuse, row_of
 
@@ -21,7 +21,7 @@ def _skipping(count: int, iterator: Iterator[Any]) -> Iterator[Any]:
     return iterator
 
 
-@poses_as(itertools.chain)
+@emulates(itertools.chain)
 class Chain(Advancing):
     __slots__ = ("_current", "_sources")
 
@@ -38,7 +38,7 @@ class Chain(Advancing):
         return item
 
     def real(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(itertools.chain([begun(self._current)], begun(self._sources)))
+        return itertools.chain.from_iterable(itertools.chain([as_iterable(self._current)], as_iterable(self._sources)))
 
 
 def chain_from_iterable(iterables: Iterable[Iterable[Any]]) -> Any:
@@ -47,7 +47,7 @@ def chain_from_iterable(iterables: Iterable[Iterable[Any]]) -> Any:
     return chain
 
 
-@poses_as(itertools.count)
+@emulates(itertools.count)
 class Count(Advancing):
     __slots__ = ("_step", "_value")
 
@@ -63,7 +63,7 @@ class Count(Advancing):
         return itertools.count(self._value, self._step)
 
 
-@poses_as(itertools.repeat)
+@emulates(itertools.repeat)
 class Repeat(Advancing):
     __slots__ = ("_item", "_turns")
 
@@ -78,7 +78,7 @@ class Repeat(Advancing):
         return itertools.repeat(self._item, *times)
 
 
-@poses_as(itertools.cycle)
+@emulates(itertools.cycle)
 class Cycle(Advancing):
     __slots__ = ("_first", "_items", "_seen")
 
@@ -99,11 +99,11 @@ class Cycle(Advancing):
         seen = self._seen
         if not self._first:
             return _skipping(len(seen) - length_hint(self._items), itertools.cycle(seen))
-        items = itertools.chain(seen, begun(self._items)) if seen else begun(self._items)
+        items = itertools.chain(seen, as_iterable(self._items)) if seen else as_iterable(self._items)
         return _skipping(len(seen), itertools.cycle(items))
 
 
-@poses_as(itertools.islice)
+@emulates(itertools.islice)
 class Slice(Advancing):
     __slots__ = ("_items", "_position", "_step", "_stop", "_wanted")
 
@@ -135,10 +135,10 @@ class Slice(Advancing):
 
     def real(self) -> Iterator[Any]:
         stop = None if self._stop is None else max(self._stop - self._position, 0)
-        return itertools.islice(begun(self._items), self._wanted - self._position, stop, self._step)
+        return itertools.islice(as_iterable(self._items), self._wanted - self._position, stop, self._step)
 
 
-@poses_as(itertools.accumulate)
+@emulates(itertools.accumulate)
 class Accumulate(Advancing):
     __slots__ = ("_combine", "_initial", "_items", "_total")
 
@@ -159,16 +159,18 @@ class Accumulate(Advancing):
 
     def real(self) -> Iterator[Any]:
         if self._total is DONE:
-            return itertools.accumulate(begun(self._items), self._combine, initial=self._initial)
-        return _skipping(1, itertools.accumulate(itertools.chain([self._total], begun(self._items)), self._combine))
+            return itertools.accumulate(as_iterable(self._items), self._combine, initial=self._initial)
+        return _skipping(
+            1, itertools.accumulate(itertools.chain([self._total], as_iterable(self._items)), self._combine)
+        )
 
 
-@poses_as(itertools.zip_longest)
+@emulates(itertools.zip_longest)
 class ZipLongest(Advancing):
     __slots__ = ("_fill", "_iterators", "_left")
 
     def __init__(self, *iterables: Iterable[Any], fillvalue: Any = None) -> None:
-        self._iterators: list[Iterator[Any] | None] = begin_each(iterables)
+        self._iterators: list[Iterator[Any] | None] = iter_each(iterables)
         self._fill, self._left = fillvalue, len(iterables)
 
     def advance(self) -> Any:
@@ -186,11 +188,11 @@ class ZipLongest(Advancing):
         return tuple(row) if row else DONE
 
     def real(self) -> Iterator[Any]:
-        iterables = [() if iterator is None else begun(iterator) for iterator in self._iterators if self._left]
+        iterables = [() if iterator is None else as_iterable(iterator) for iterator in self._iterators if self._left]
         return itertools.zip_longest(*iterables, fillvalue=self._fill)
 
 
-@poses_as(itertools.starmap)
+@emulates(itertools.starmap)
 class StarMap(Advancing):
     __slots__ = ("_function", "_rows")
 
@@ -205,10 +207,10 @@ class StarMap(Advancing):
             return DONE
 
     def real(self) -> Iterator[Any]:
-        return itertools.starmap(self._function, begun(self._rows))
+        return itertools.starmap(self._function, as_iterable(self._rows))
 
 
-@poses_as(itertools.pairwise)
+@emulates(itertools.pairwise)
 class Pairwise(Advancing):
     __slots__ = ("_items", "_last")
 
@@ -227,7 +229,7 @@ class Pairwise(Advancing):
         return row_of(last, item)
 
     def real(self) -> Iterator[Any]:
-        items = begun(self._items)
+        items = as_iterable(self._items)
         return itertools.pairwise(items if self._last is DONE else itertools.chain([self._last], items))
 
 
@@ -253,7 +255,7 @@ class Selecting(Advancing):
         return _skipping(self._taken, getattr(itertools, self._name)(*self._pools, **self._options))
 
 
-@poses_as(itertools.product)
+@emulates(itertools.product)
 class Product(Selecting):
     __slots__ = ()
 
@@ -261,7 +263,7 @@ class Product(Selecting):
         self._begin("product", iterables if repeat else (), repeat=repeat)
 
 
-@poses_as(itertools.combinations)
+@emulates(itertools.combinations)
 class Combinations(Selecting):
     __slots__ = ()
 
@@ -269,7 +271,7 @@ class Combinations(Selecting):
         self._begin("combinations", (iterable,), r=r)
 
 
-@poses_as(itertools.permutations)
+@emulates(itertools.permutations)
 class Permutations(Selecting):
     __slots__ = ()
 
@@ -277,7 +279,7 @@ class Permutations(Selecting):
         self._begin("permutations", (iterable,), r=r)
 
 
-@poses_as(itertools.combinations_with_replacement)
+@emulates(itertools.combinations_with_replacement)
 class Multisets(Selecting):
     __slots__ = ()
 
@@ -304,7 +306,7 @@ STANDS_FOR: dict[Any, Any] = {
 if sys.version_info >= (3, 12):
     _REAL_BATCHED = itertools.batched
 
-    @poses_as(itertools.batched)
+    @emulates(itertools.batched)
     class Batched(Advancing):
         __slots__ = ("_items", "_size")
 
@@ -324,6 +326,6 @@ if sys.version_info >= (3, 12):
             return tuple(batch)
 
         def real(self) -> Iterator[Any]:
-            return itertools.batched(begun(self._items), self._size)
+            return itertools.batched(as_iterable(self._items), self._size)
 
     STANDS_FOR[itertools.batched] = Batched

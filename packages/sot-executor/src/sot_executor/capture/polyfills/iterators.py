@@ -1,6 +1,6 @@
 """Lazy iterators as plain objects, so that a graph break in mid-loop needs nothing special.
 
-Each is a look-alike of a built-in iterator, and can turn into one that goes on from the same point.
+Each emulates a built-in iterator, and can be materialised: turned into a real one that goes on from the same point.
 """
 
 from __future__ import annotations
@@ -34,13 +34,13 @@ class Advancing:
         return next(self.successor) if hasattr(self, "successor") else advance_or_stop(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return become_real(self).__reduce_ex__(protocol)
+        return materialise(self).__reduce_ex__(protocol)
 
 
-def become_real(look_alike: Advancing) -> Iterator[Any]:
-    if not hasattr(look_alike, "successor"):
-        look_alike.successor = look_alike.real()
-    return look_alike.successor
+def materialise(emulated: Advancing) -> Iterator[Any]:
+    if not hasattr(emulated, "successor"):
+        emulated.successor = emulated.real()
+    return emulated.successor
 
 
 def advance_or_stop(iterator: Advancing) -> Any:
@@ -55,7 +55,7 @@ def advance_or(iterator: Advancing, default: object) -> Any:
     return default if item is DONE else item
 
 
-class _Begun:
+class _AsIterable:
     """Gives an iterator to a constructor, which would otherwise call the iterator's `__iter__` a second time."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
@@ -65,19 +65,19 @@ class _Begun:
         return self.iterator
 
 
-def begun(iterator: Iterator[Any]) -> Iterable[Any]:
-    return _Begun(iterator) if is_heap_type(type(iterator)) else iterator
+def as_iterable(iterator: Iterator[Any]) -> Iterable[Any]:
+    return _AsIterable(iterator) if is_heap_type(type(iterator)) else iterator
 
 
-def begin_each(iterables: tuple[Iterable[Any], ...]) -> list[Any]:
+def iter_each(iterables: tuple[Iterable[Any], ...]) -> list[Any]:
     iterators: list[Any] = []
     for iterable in iterables:
-        iterators += [iter(iterable)]  # `append` would turn a look-alike into the real thing
+        iterators += [iter(iterable)]  # `append` would turn an emulated iterator into the real thing
     return iterators
 
 
-def poses_as(builtin: type) -> Callable[[type], type]:
-    """It answers to the name and the class of what it stands for, in messages and to `isinstance`."""
+def emulates(builtin: type) -> Callable[[type], type]:
+    """Give a class the name and the `__class__` of `builtin`, for the sake of messages and `isinstance`."""
 
     def disguise(cls: type) -> type:
         namespace = {**vars(cls), "__module__": builtin.__module__, "__class__": property(lambda _: builtin)}
@@ -88,7 +88,7 @@ def poses_as(builtin: type) -> Callable[[type], type]:
     return disguise
 
 
-@poses_as(enumerate)
+@emulates(enumerate)
 class Enumerate(Advancing):
     __slots__ = ("_count", "_items")
 
@@ -105,15 +105,15 @@ class Enumerate(Advancing):
         return row_of(count, item)
 
     def real(self) -> Iterator[Any]:
-        return enumerate(begun(self._items), self._count)
+        return enumerate(as_iterable(self._items), self._count)
 
 
-@poses_as(zip)
+@emulates(zip)
 class Zip(Advancing):
     __slots__ = ("_iterators", "_strict")
 
     def __init__(self, *iterables: Iterable[Any], strict: bool = False) -> None:
-        self._iterators = begin_each(iterables)
+        self._iterators = iter_each(iterables)
         self._strict = bool(strict)
 
     def advance(self) -> Any:
@@ -128,7 +128,7 @@ class Zip(Advancing):
         return tuple(row) if row else DONE
 
     def real(self) -> Iterator[Any]:
-        return zip(*map(begun, self._iterators), strict=self._strict)
+        return zip(*map(as_iterable, self._iterators), strict=self._strict)
 
 
 def _check_all_ended(iterators: list[Iterator[Any]], ended: int) -> None:
@@ -138,7 +138,7 @@ def _check_all_ended(iterators: list[Iterator[Any]], ended: int) -> None:
             raise ValueError(f"zip() argument {position + 1} is {'shorter' if ended else 'longer'} than {earlier}")
 
 
-@poses_as(map)
+@emulates(map)
 class Map(Advancing):
     __slots__ = ("_function", "_rows")
 
@@ -154,10 +154,10 @@ class Map(Advancing):
             return DONE
 
     def real(self) -> Iterator[Any]:
-        return map(self._function, *map(begun, self._rows._iterators))
+        return map(self._function, *map(as_iterable, self._rows._iterators))
 
 
-@poses_as(filter)
+@emulates(filter)
 class Filter(Advancing):
     __slots__ = ("_accepts", "_items")
 
@@ -175,10 +175,10 @@ class Filter(Advancing):
         return DONE
 
     def real(self) -> Iterator[Any]:
-        return filter(self._accepts, begun(self._items))
+        return filter(self._accepts, as_iterable(self._items))
 
 
-@poses_as(type(iter(int, 0)))
+@emulates(type(iter(int, 0)))
 class UntilSentinel(Advancing):
     __slots__ = ("_function", "_sentinel")
 
@@ -206,7 +206,7 @@ class _Empty:
         raise IndexError
 
 
-@poses_as(type(iter(_Empty())))
+@emulates(type(iter(_Empty())))
 class ByIndex(Advancing):
     """Over an object that has `__getitem__` but no `__iter__`. `rows`, if given, tells where it ends."""
 
@@ -239,7 +239,7 @@ class ByIndex(Advancing):
         return iterator  # type: ignore[no-any-return]
 
 
-@poses_as(reversed)
+@emulates(reversed)
 class Backwards(Advancing):
     __slots__ = ("_position", "_sequence")
 

@@ -65,7 +65,7 @@ def arrange(positions: list[int], keys: list[Any], reverse: bool) -> None:
 
 
 def go_on_sorting(positions: list[int], keys: list[Any], reverse: bool, answers: list[bool]) -> Any:
-    """`arrange`, whose first comparisons have been made. Its model stops at the next, and gives those two keys."""
+    """`arrange`, given the answers to its first comparisons. Its model returns the two keys of the next comparison."""
     given = iter(answers)
     sort_by(positions, lambda left, right: next(given) if length_hint(given) else keys[left] < keys[right], reverse)
 
@@ -87,7 +87,7 @@ def behind(proxy: object) -> Any:
 
 
 def row_of(*items: Any) -> tuple[Any, ...]:
-    """A tuple that the program gets to see."""
+    """Make a tuple that the program will see, so that emulated iterators among `items` are materialised."""
     return items
 
 
@@ -97,7 +97,7 @@ def total(numbers: list[Any]) -> Any:
 
 
 def index_rows(name: str, *args: Any, **kwargs: Any) -> Any:
-    """What an `itertools` function gives for ranges: all of it if it is short, and otherwise lazily."""
+    """The tuples of indices that a combinatoric function of `itertools` gives: a tuple if few, or else an iterator."""
     rows = getattr(itertools, name)(*args, **kwargs)
     head = tuple(itertools.islice(rows, _FEW_ROWS))
     return head if len(head) < _FEW_ROWS else itertools.chain(head, rows)

@@ -1,4 +1,4 @@
-"""The functions of `itertools` that let some items through."""
+"""The functions of `itertools` that filter."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sot_executor.capture.polyfills.iterators import Advancing, begun, poses_as
+from sot_executor.capture.polyfills.iterators import Advancing, as_iterable, emulates
 from sot_executor.capture.polyfills.opcodes import DONE
 
 
-class Sieve(Advancing):
+class Filtering(Advancing):
     __slots__ = ("_items", "_switched", "_test")
 
     def __init__(self, test: Any, iterable: Iterable[Any], /) -> None:
@@ -27,8 +27,8 @@ class Sieve(Advancing):
         raise NotImplementedError
 
 
-@poses_as(itertools.filterfalse)
-class FilterFalse(Sieve):
+@emulates(itertools.filterfalse)
+class FilterFalse(Filtering):
     __slots__ = ()
 
     def _next_item(self) -> Any:
@@ -37,11 +37,11 @@ class FilterFalse(Sieve):
         return item
 
     def real(self) -> Iterator[Any]:
-        return itertools.filterfalse(self._test, begun(self._items))
+        return itertools.filterfalse(self._test, as_iterable(self._items))
 
 
-@poses_as(itertools.takewhile)
-class TakeWhile(Sieve):
+@emulates(itertools.takewhile)
+class TakeWhile(Filtering):
     __slots__ = ()
 
     def _next_item(self) -> Any:
@@ -52,11 +52,11 @@ class TakeWhile(Sieve):
         return DONE
 
     def real(self) -> Iterator[Any]:
-        return itertools.takewhile(self._test, () if self._switched else begun(self._items))
+        return itertools.takewhile(self._test, () if self._switched else as_iterable(self._items))
 
 
-@poses_as(itertools.dropwhile)
-class DropWhile(Sieve):
+@emulates(itertools.dropwhile)
+class DropWhile(Filtering):
     __slots__ = ()
 
     def _next_item(self) -> Any:
@@ -67,10 +67,10 @@ class DropWhile(Sieve):
         return item
 
     def real(self) -> Iterator[Any]:
-        return itertools.dropwhile((lambda _: False) if self._switched else self._test, begun(self._items))
+        return itertools.dropwhile((lambda _: False) if self._switched else self._test, as_iterable(self._items))
 
 
-@poses_as(itertools.compress)
+@emulates(itertools.compress)
 class Compress(Advancing):
     __slots__ = ("_items", "_selectors")
 
@@ -85,7 +85,7 @@ class Compress(Advancing):
         return DONE
 
     def real(self) -> Iterator[Any]:
-        return itertools.compress(begun(self._items), begun(self._selectors))
+        return itertools.compress(as_iterable(self._items), as_iterable(self._selectors))
 
 
 STANDS_FOR: dict[Any, Any] = {

@@ -1,4 +1,4 @@
-"""What stands between a caller and translated code. It lives here so that translations follow it unseen."""
+"""Wrappers around translated code. As polyfills, they appear in no traceback and in no location of a break."""
 
 from __future__ import annotations
 

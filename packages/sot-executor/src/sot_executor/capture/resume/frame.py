@@ -15,10 +15,10 @@ NULL: Any = type("Null", (), {"__repr__": lambda _: "NULL"})()
 
 
 class Running(NamedTuple, Generic[T]):
-    """What the frame of a generator needs besides, while it runs."""
+    """The extra state of a generator's frame while it runs."""
 
-    shell: T  # the generator object that the program sees
-    box: T  # the cell through which the shell is told where to go on
+    generator: T  # the generator object that the program sees
+    plan_cell: T  # see `real_frames.new_generator`
     handled: T  # the exception that the generator is handling, or None
     default: T  # what its caller gets when it ends; NULL to raise StopIteration
 

@@ -1,8 +1,8 @@
 """Where Ctrl-C, or any other exception from outside, may be raised in frames that the interpreter is not running.
 
 The dispatcher holds interrupts back, so none lands in our own code. One that has arrived is raised in the program's
-frames at a *safe point*: a place where the interpreter looks for signals too, and that is not within clean-up. The
-interpreter may raise one there, but rarely does. We would do so for every interrupt that came during the graph before.
+frames at a *safe point*: a place where the interpreter looks for signals too, and that is not within clean-up. Eager
+code is rarely interrupted in its clean-up, but here every interrupt that came during the preceding graph would be.
 """
 
 from __future__ import annotations
@@ -41,11 +41,11 @@ def take_due(frames: Sequence[Frame[Any] | Layout]) -> BaseException | None:
     return interrupts.take(_CLEANUP_SECONDS if is_cleaning_up(frames) else 0)
 
 
-def aim_at(site: Site) -> None:
+def request_site(site: Site) -> None:
     """Have this thread's next translation raise the pending interrupt on reaching `site`, and no sooner."""
     _this_thread.site = site
 
 
-def take_aim() -> Site | None:
+def take_requested_site() -> Site | None:
     site: Site | None = vars(_this_thread).pop("site", None)
     return site if interrupts.is_pending() else None

@@ -13,13 +13,14 @@ from sot_executor.capture.bytecode.program import Literal, Op
 from sot_executor.capture.polyfills.opcodes import leaving_generator
 from sot_executor.capture.resume.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.capture.resume.interrupts import is_cleaning_up, take_due
-from sot_executor.capture.resume.real_frames import Action, StandIns, add_traceback, beneath, rest_of
+from sot_executor.capture.resume.real_frames import Action, ShadowFrames, add_traceback, rest_of, under_shadow_frames
 from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation, interrupts
 
 _FRAMES_THAT_ALWAYS_FIT = 8  # a dispatcher checks for room before it runs an entry
 _FRAMES_FOR_A_STEP = 70  # of which 50 are lent to our own code by the dispatcher, and taken back for the step
 
-# Whatever a translation was given lives until it returns. Steps are taken from here, after it has.
+# An entry keeps its inputs alive until it returns. So a step is made by a tail call to one of this cache's dispatchers,
+# which never translate.
 _untranslated = OpcodeExecutorCache(lambda _: Translation((), None))
 
 
@@ -42,11 +43,11 @@ class Resumer:
         while action or len(frames) > keep:
             action = action or functools.partial(interrupts.call, _next_action(frames))
             first = _first_that_fits(len(frames))
-            call = beneath(frames[first:], action)
+            call = under_shadow_frames(frames[first:], action)
             result, failed = _attempt(call, [frame for frame in frames if frame.running])
             action = call = None  # type: ignore[assignment]
             if failed:
-                _drop_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames[first:]))
+                _drop_traceback_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames[first:]))
                 _unwind(frames, result.pop())
             elif frames:
                 frames[-1].stack.append(result.pop())
@@ -79,8 +80,11 @@ class Continuation:
         return self.resumer.run_later(unflatten(self.layouts, values), len(self.layouts) - 1)
 
 
-class Exit:
-    """How a translation ends when the call is not over. It serves the first run and every hit."""
+class SideExit:
+    """Where a translation hands over a call that is not finished. It serves the first run and every hit.
+
+    The outermost `keep` frames go on in a translation, and the interpreter finishes the others.
+    """
 
     def __init__(self, resumer: Resumer, layouts: tuple[Layout, ...], keep: int) -> None:
         self.resumer, self.layouts, self.keep = resumer, layouts, keep
@@ -91,15 +95,15 @@ class Exit:
         return self.resumer.dispatcher(self.layouts)
 
     @functools.cached_property
-    def _stand_ins(self) -> StandIns:
-        return StandIns(self.layouts)
+    def _shadow_frames(self) -> ShadowFrames:
+        return ShadowFrames(self.layouts)
 
     @functools.cached_property
     def after_step(self) -> Any:
         *outer, inner = self.layouts
         return self.resumer.dispatcher((*outer, inner._replace(stack=(*inner.stack, True))))
 
-    def go_on(self, values: tuple[Any, ...]) -> Any:
+    def resume(self, values: tuple[Any, ...]) -> Any:
         if self.keep == len(self.layouts):
             return TailCall(self._here, values)
         return self.resumer.run_later(unflatten(self.layouts, values), self.keep)
@@ -114,27 +118,29 @@ class Exit:
 
     def step_in_place(self, values: tuple[Any, ...], action: Action) -> Any:
         """All the frames go on in a translation, so they can stay flat unless the step fails."""
-        result, failed = _attempt(self._stand_ins.above(action, values), [])
+        result, failed = _attempt(self._shadow_frames.above(action, values), [])
         if not failed:
             return TailCall(self.after_step, (*values, result.pop()))
-        _drop_entries(result[0], 1 + len(self._stand_ins))
+        _drop_traceback_entries(result[0], 1 + len(self._shadow_frames))
         return self.resumer.throw(unflatten(self.layouts, values), self.keep, result.pop())()
 
-    def blind_step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A step that never looks at its callers, and so needs no stand-ins unless it fails."""
+    def frameless_step(
+        self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """A step that never looks at its callers, and so needs no shadow frames unless it fails."""
         try:
             return TailCall(self.after_step, (*values, function(*args, **kwargs)))
         except BaseException as error:
-            _drop_entries(error, 1)
+            _drop_traceback_entries(error, 1)
             rest = self.resumer.throw(unflatten(self.layouts, values), self.keep, error)
         return rest()
 
 
-_STEP_IN_PLACE = _untranslated.dispatcher(Exit.step_in_place, _untranslated.new_table("steps"), None)
+_STEP_IN_PLACE = _untranslated.dispatcher(SideExit.step_in_place, _untranslated.new_table("steps"), None)
 
 
 def _first_that_fits(count: int) -> int:
-    """Translated frames do not count towards the recursion limit, so there may be no room for all their stand-ins."""
+    """Translated frames do not count towards the recursion limit, so not all their shadow frames may fit."""
     if count <= _FRAMES_THAT_ALWAYS_FIT:
         return 0
     return min(count + _FRAMES_FOR_A_STEP - _room_for(count + _FRAMES_FOR_A_STEP), count)
@@ -159,7 +165,7 @@ def _attempt(call: Action, generators: list[Frame[Any]]) -> tuple[list[Any], boo
 
 
 def _inside(call: Action, generator: Frame[Any], *inner: Frame[Any]) -> Iterator[tuple[list[Any], bool]]:
-    """A generator has its own place for the exception being handled. This one lends its place to `generator`."""
+    """Each generator has its own `sys.exception()`. Being one, this holds that of `generator` during `call`."""
     assert generator.running is not None
     inherited = sys.exception()
     set_handled_exception(generator.running.handled)
@@ -171,7 +177,7 @@ def _inside(call: Action, generator: Frame[Any], *inner: Frame[Any]) -> Iterator
     yield outcome
 
 
-def _drop_entries(error: BaseException, count: int) -> None:
+def _drop_traceback_entries(error: BaseException, count: int) -> None:
     traceback = traceback_of(error)
     for _ in range(count):
         traceback = traceback and traceback.tb_next
@@ -187,7 +193,7 @@ def _unwind(frames: list[Frame[Any]], error: BaseException) -> None:
             if frame.catch(error, int):
                 return
             if frames.pop().running:
-                frame.running.shell.close()  # type: ignore[union-attr]
+                frame.running.generator.close()  # type: ignore[union-attr]
                 error = leaving_generator(error)
         reraise(error)
     finally:
@@ -199,7 +205,7 @@ def _raise(error: BaseException) -> NoReturn:
 
 
 def _next_action(frames: list[Frame[Any]]) -> Action:
-    """Finish the instruction that is under way, up to a call; or pop the frame, and give its rest."""
+    """The next call of the instruction that is under way; or else the rest of the frame, which is popped."""
     frame = frames[-1]
     stack = frame.stack
     while not (instr := frame.program.instrs[frame.pc]).first:

@@ -8,7 +8,7 @@ from types import GeneratorType
 
 from sot_executor.capture.bytecode.program import Op
 from sot_executor.capture.resume.frame import NULL, Frame, Running
-from sot_executor.capture.resume.real_frames import fill_shell, new_shell
+from sot_executor.capture.resume.real_frames import new_generator, restore_generator
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -19,7 +19,7 @@ class GeneratorState:
     """The `parts` of a generator. It does not keep the generator alive."""
 
     frame: Frame[Value] | None  # None once it has ended
-    box: Value
+    plan_cell: Value
     handled: Value
     owner: weakref.ref[Value]
 
@@ -36,33 +36,33 @@ class GeneratorState:
 
 
 def create(t: Trace, frame: Frame[Value]) -> Value:
-    box = fields.new_cell(t, None)
-    shell = t.make(new_shell, frame.function, const(frame.program), box)
-    shell.parts = GeneratorState(frame, box, const(None), weakref.ref(shell))
-    t.generators.add(shell.parts)
-    return shell
+    plan_cell = fields.new_cell(t, None)
+    generator = t.make(new_generator, frame.function, const(frame.program), plan_cell)
+    generator.parts = GeneratorState(frame, plan_cell, const(None), weakref.ref(generator))
+    t.generators.add(generator.parts)
+    return generator
 
 
-def wake(t: Trace, shell: Value, default: Value = NULL) -> Frame[Value]:
-    state: GeneratorState = shell.parts
+def wake(t: Trace, generator: Value, default: Value = NULL) -> Frame[Value]:
+    state: GeneratorState = generator.parts
     assert state.frame is not None
     if state in t.suspended_in_handlers:
         t.suspended_in_handlers.remove(state)
-    state.frame.running = Running(shell, state.box, state.handled, default)
+    state.frame.running = Running(generator, state.plan_cell, state.handled, default)
     return state.frame
 
 
 def suspend(t: Trace, frame: Frame[Value]) -> None:
     assert frame.running is not None
-    state: GeneratorState = frame.running.shell.parts
+    state: GeneratorState = frame.running.generator.parts
     state.handled, frame.running = frame.running.handled, None
     if frame.pc - 1 in frame.program.try_blocks.protected:  # so closing it would run some of its code
         t.suspended_in_handlers.append(state)
 
 
-def finish(t: Trace, shell: Value) -> None:
-    shell.parts.frame = None
-    t.edit(shell, GeneratorType.close, shell)
+def finish(t: Trace, generator: Value) -> None:
+    generator.parts.frame = None
+    t.edit(generator, GeneratorType.close, generator)
 
 
 def any_abandoned(t: Trace) -> bool:
@@ -70,16 +70,17 @@ def any_abandoned(t: Trace) -> bool:
 
 
 def make_real(t: Trace) -> list[Value]:
-    """Give each suspended generator its real body. Dropping the result finalises the abandoned ones."""
+    """Move each suspended frame into its generator object. Dropping the result finalises the abandoned ones."""
     abandoned = []
-    for state in list(t.generators):
-        frame, shell = state.frame, state.owner()
-        if frame is None or frame.running or (shell is None and state not in t.suspended_in_handlers):
+    states: list[GeneratorState] = list(t.generators)
+    for state in states:
+        frame, generator = state.frame, state.owner()
+        if frame is None or frame.running or (generator is None and state not in t.suspended_in_handlers):
             continue
-        rest = (state.box, const(frame.layout()), state.handled, *frame.values())
-        if shell is None:
-            abandoned.append(t.make(new_shell, frame.function, const(frame.program), state.box))
-            t.effect(fill_shell, abandoned[-1], *rest)
+        rest = (state.plan_cell, const(frame.layout()), state.handled, *frame.values())
+        if generator is None:
+            abandoned.append(t.make(new_generator, frame.function, const(frame.program), state.plan_cell))
+            t.effect(restore_generator, abandoned[-1], *rest)
         else:
-            t.edit(shell, fill_shell, shell, *rest)
+            t.edit(generator, restore_generator, generator, *rest)
     return abandoned

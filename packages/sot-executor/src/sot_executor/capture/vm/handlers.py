@@ -213,7 +213,7 @@ def return_value(t: Trace, frame: VirtualFrame, _: None) -> Leave:
         t.frames.pop()
         return Leave(value)
     stop = running.default is NULL and raising.new_error(t, StopIteration, *([] if t.is_(value, None) else [value]))
-    generators.finish(t, running.shell)
+    generators.finish(t, running.generator)
     t.frames.pop()
     if stop:
         raise Thrown(stop)

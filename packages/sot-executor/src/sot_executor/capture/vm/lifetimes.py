@@ -21,8 +21,8 @@ _SEARCH_LIMIT = 100  # objects beneath each value
 _callback_of = vars(weakref.ref)["__callback__"].__get__
 
 
-class Mortals:
-    """The objects that run code when they die, each with the way to it from a frame or from a changed container."""
+class Finalisers:
+    """The objects that run code when they die, each with the references to it from a frame or a container."""
 
     def __init__(self, t: Trace) -> None:
         self._t, self._effects = t, 0
@@ -31,13 +31,14 @@ class Mortals:
             for frame in t.frames
             for value in dict.fromkeys([*frame.slots, *frame.stack])
             if isinstance(value, Value)
-            for chain in _leading_to_mortals([(value.obj,)])
+            for chain in _leading_to_finalisers([(value.obj,)])
         ]
 
     def watch(self, container: Value) -> None:
-        """It is about to be changed. What it holds may have been read, so counting references would tell nothing."""
+        """For a container that is about to change. Its items are all watched: the trace's references skew their counts."""
         self.chains += [
-            (None, chain) for chain in _leading_to_mortals([(container.obj, part) for part in _nearest(container.obj)])
+            (None, chain)
+            for chain in _leading_to_finalisers([(container.obj, part) for part in _nearest(container.obj)])
         ]
 
     def any_dropped(self) -> bool:
@@ -53,8 +54,8 @@ def is_held(t: Trace, value: Value) -> bool:
     return any(value in frame.slots or value in frame.stack for frame in t.frames)
 
 
-def _leading_to_mortals(chains: list[Chain]) -> list[Chain]:
-    """These, and their extensions to the objects that have no other owner, nearest first."""
+def _leading_to_finalisers(chains: list[Chain]) -> list[Chain]:
+    """Extend `chains` through objects that have one owner, breadth first, and keep those that end in a finaliser."""
     for chain in chains:
         parts = [*_nearest(chain[-1]), object()]  # the last has no owner, for comparison
         *counts, unowned = map(sys.getrefcount, parts)
@@ -91,6 +92,6 @@ def _runs_code_at_death(obj: object) -> bool:
 
 
 def _is_users(callback: object) -> bool:
-    """Guards, too, are told when objects die."""
+    """The cache has callbacks of its own on weak references, which do not count."""
     function = callback.func if type(callback) is functools.partial else callback
     return not module_of(function).startswith("sot_") if type(function) is FunctionType else function is not None

@@ -51,7 +51,7 @@ class Interrupted:
     error: BaseException
 
 
-Ending: TypeAlias = Returned | Raised | Stopped | Interrupted
+Completion: TypeAlias = Returned | Raised | Stopped | Interrupted
 
 
 class Machine:
@@ -59,14 +59,14 @@ class Machine:
         self.t = t
         self._deadline = deadline
         self._count = 0
-        self._mortals = lifetimes.Mortals(t)
-        t.before_first_edit = self._mortals.watch
+        self._finalisers = lifetimes.Finalisers(t)
+        t.before_first_edit = self._finalisers.watch
         self._safe_points = SafePoints(t)
         self._loops = sharing.Loops(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
-    def run(self, request: Request = None) -> Ending:
+    def run(self, request: Request = None) -> Completion:
         """Never raises: whatever goes wrong, the frames are left where the interpreter can take over."""
         pending = [request]  # handed over, so that an exception dies when its handler ends
         while True:
@@ -90,11 +90,11 @@ class Machine:
                     frame.pc += 1
                 return Interrupted(error)
 
-    def _interpret(self, request: Request) -> Ending:
+    def _interpret(self, request: Request) -> Completion:
         t, frames = self.t, self.t.frames
         while True:
-            if request is not None and (ending := self._serve(request)):
-                return ending
+            if request is not None and (completion := self._serve(request)):
+                return completion
             frame = frames[-1]
             instr = frame.program.instrs[frame.pc]
             request = self._call = None
@@ -105,7 +105,7 @@ class Machine:
                     self._check_limits()
                 if t.suspended_in_handlers and generators.any_abandoned(t):
                     raise reasons.ABANDONED_GENERATOR()
-                if self._mortals.chains and instr.first and self._mortals.any_dropped():
+                if self._finalisers.chains and instr.first and self._finalisers.any_dropped():
                     raise reasons.FINALISER()
                 if frame.program.exception_entries:
                     self._safe_points.before_instruction(frame)
@@ -115,7 +115,7 @@ class Machine:
                 self._loops.before_jump_back(frame)
             request = HANDLERS[instr.op](t, frame, instr.arg)
 
-    def _serve(self, request: Invoke | Leave | Propagate) -> Ending | None:
+    def _serve(self, request: Invoke | Leave | Propagate) -> Completion | None:
         t = self.t
         if isinstance(request, Propagate):
             uncaught = raising.unwind(t, request.error)

@@ -40,7 +40,7 @@ def handled_object(t: Trace) -> BaseException | None:
 
 
 def swap_handled(t: Trace, error: Value) -> Value:
-    """Each generator has a place of its own for this, which the frames that it calls share."""
+    """Set the exception being handled. Each generator has its own, which the frames that it calls share."""
     for frame in reversed(t.frames):
         if frame.running:
             previous, frame.running = frame.running.handled, frame.running._replace(handled=error)
@@ -76,7 +76,7 @@ def unwind(t: Trace, error: Value) -> Value | None:
     """Pop frames until one catches `error`. If none does, return what the caller is to get."""
     while t.frames and not t.frames[-1].catch(error, const):
         if running := t.frames.pop().running:
-            generators.finish(t, running.shell)
+            generators.finish(t, running.generator)
             if cpython.is_instance(error.obj, StopIteration):
                 error = _leaving_generator(t, error)
         if t.frames:

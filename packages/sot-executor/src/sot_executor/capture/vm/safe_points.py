@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from sot_executor.base import reasons
-from sot_executor.capture.resume import interrupts
 from sot_executor.capture.resume.frame import Frame
+from sot_executor.capture.resume.interrupts import is_cleaning_up, site_of, take_due, take_requested_site
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm.locations import is_users
-from sot_guards.interrupts import take
+from sot_guards import interrupts
 
 
 class Interrupt(Exception):
@@ -21,16 +21,17 @@ class Interrupt(Exception):
 class SafePoints:
     def __init__(self, t: Trace) -> None:
         self._t = t
-        self._aim = interrupts.take_aim()
+        self._requested_site = take_requested_site()
         self._best = (-1, 0)  # how well the op at `t.failure_site` is protected
 
     def poll(self, depth: int | None = None) -> None:
         """Clean-up in the first `depth` frames makes an interrupt wait."""
-        if self._aim is None and (error := interrupts.take_due(self._t.frames[:depth])) is not None:
+        if self._requested_site is None and (error := take_due(self._t.frames[:depth])) is not None:
             raise Interrupt(error)
 
     def before_call(self) -> None:
-        if self._aim is not None and self._aim == interrupts.site_of(self._t.frames) and (error := take(0)) is not None:
+        is_there = self._requested_site is not None and self._requested_site == site_of(self._t.frames)
+        if is_there and (error := interrupts.take(0)) is not None:
             raise Interrupt(error)
 
     def after_op(self, had_written: bool) -> None:
@@ -40,9 +41,9 @@ class SafePoints:
         frames = [frame for frame in frames if is_users(frame.program.code)]
         catching = sum(frame.pc - 1 in frame.program.try_blocks.catching for frame in frames)
         is_better = not had_written and (catching, len(frames)) > self._best
-        if is_better and not interrupts.is_cleaning_up(t.frames):
+        if is_better and not is_cleaning_up(t.frames):
             self._best = (catching, len(frames))
-            t.failure_site, t.is_protected = interrupts.site_of(t.frames), bool(frames)
+            t.failure_site, t.is_protected = site_of(t.frames), bool(frames)
         if frames:
             self.poll()
 

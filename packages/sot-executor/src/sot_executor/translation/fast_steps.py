@@ -1,4 +1,4 @@
-"""Quicker ways to take the commonest step of a graph break."""
+"""A fast path for the commonest graph break: a branch on a boolean tensor."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _STOCK_TRUTH = _MEMBERS["__nonzero__"]
 _element = _MEMBERS["_getitem_from_offset"]
 
 
-def quicker(t: Trace, reason: reasons.Reason, step: Invoke) -> Invoke:
+def with_fast_path(t: Trace, reason: reasons.Reason, step: Invoke) -> Invoke:
     """Paddle takes as long over `bool(tensor)` as a small graph takes to run."""
     ref = step.args[0].parts if reason is reasons.TENSOR_BRANCH and len(step.args) == 1 else None
     if not isinstance(ref, TensorRef) or ref.var.dtype != "bool" or any(size != 1 for size in ref.var.shape):
