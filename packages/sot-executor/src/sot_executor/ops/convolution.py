@@ -21,7 +21,7 @@ from sot_executor.ops.shape_rules import (
 )
 
 
-def margins(s: Sizes, pads: Ints, rank: int, how: str = "EXPLICIT") -> list[tuple[Size, Size]]:
+def _margins(s: Sizes, pads: Ints, rank: int, how: str = "EXPLICIT") -> list[tuple[Size, Size]]:
     """The padding before and after each axis."""
     at_least(s, 0, pads)
     if how == "VALID":
@@ -42,7 +42,7 @@ def count_windows(
 
     at_least(s, 1, [*sizes, *taps, *strides])
     require(not (ceil_mode and how == "SAME") and len(taps) == len(strides) == len(sizes))
-    return tuple(map(count, sizes, taps, strides, margins(s, pads, len(sizes), how)))
+    return tuple(map(count, sizes, taps, strides, _margins(s, pads, len(sizes), how)))
 
 
 def _dilated(taps: Ints, dilations: Ints) -> list[Size]:
@@ -84,7 +84,7 @@ def conv_transpose(
         ]
     else:
         taps = _dilated(filters.shape[2:], others["dilations"])
-        cuts = [before + after for before, after in margins(s, pads, len(sizes), how)]
+        cuts = [before + after for before, after in _margins(s, pads, len(sizes), how)]
     least = [(size - 1) * stride + k - cut for size, stride, k, cut in zip(sizes, strides, taps, cuts, strict=True)]
     found = others["output_size"] or [*map(operator.add, least, others["output_padding"] or [0] * len(least))]
     for size, low, stride in zip(found, at_least(s, 1, least), strides, strict=True):

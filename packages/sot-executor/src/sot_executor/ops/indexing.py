@@ -61,15 +61,15 @@ def _with_sizes(x: Var, index: tuple[Any, ...]) -> list[tuple[Any, Size]]:
 
 
 def _clamped_slice(s: Sizes, size: Size, where: Any) -> Any:
-    """`[:k]` and `[-k:]` with `k` at most `size`, so that no guard has to compare the two."""
+    """`[-j:k]` with `j` and `k` at most `size`, so that no guard has to compare them with it."""
+
+    def clamped(bound: Any, sign: int) -> Any:
+        is_worth_it = isinstance(bound, Poly) or (type(bound) is int and abs(bound) in _WORTH_CLAMPING)
+        return sign * s.minimum(sign * bound, size) if is_worth_it and s.less(0, sign * bound) else bound
+
     if type(where) is not slice or not isinstance(size, Poly) or type(step := where.step or 1) is not int or step < 0:
         return where
-    from_end = where.stop is None and isinstance(where.start, (int, Poly))
-    bound = -where.start if from_end else where.stop
-    if not (isinstance(bound, Poly) or (type(bound) is int and bound in _WORTH_CLAMPING)) or not s.less(0, bound):
-        return where
-    bound = s.minimum(bound, size)
-    return slice(-bound, None, where.step) if from_end else slice(where.start, bound, where.step)
+    return slice(clamped(where.start, -1), clamped(where.stop, 1), where.step)
 
 
 def _clamped_index(s: Sizes, x: Var, index: Any) -> dict[str, Any]:
@@ -78,30 +78,28 @@ def _clamped_index(s: Sizes, x: Var, index: Any) -> dict[str, Any]:
     return {"index": tuple(_clamped_slice(s, size, item) for item, size in _with_sizes(x, index))}
 
 
-def _clamped_ends(s: Sizes, x: Var, axes: Any, ends: Any) -> dict[str, Any]:
-    if tensors_in([axes, ends]):
+def _clamped_bounds(s: Sizes, x: Var, axes: Any, starts: Any, ends: Any, steps: Any = None) -> dict[str, Any]:
+    if tensors_in([axes, starts, ends, steps]):
         return {}
-    pairs = zip(axes_of(s, axes, len(x.shape)), ends, strict=True)
-    return {"ends": [_clamped_slice(s, x.shape[at], slice(end)).stop for at, end in pairs]}
+    slices = map(slice, starts, ends, steps or [1] * len(axes))
+    sizes = [x.shape[at] for at in axes_of(s, axes, len(x.shape))]
+    clamped = [_clamped_slice(s, size, where) for size, where in zip(sizes, slices, strict=True)]
+    return {"starts": [where.start for where in clamped], "ends": [where.stop for where in clamped]}
 
 
 def _slice_length(s: Sizes, size: Size, where: slice) -> Size:
     step = 1 if where.step is None else s.static(single(where.step))
-    low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clamp(given: Size | None, default: Size) -> Size:
+    def position(given: Size | None, limit: Size, sign: int) -> Size:
         if given is None:
-            return default
-        bound = single(given)
-        if s.less(bound, 0):
-            return low if s.less(bound + size, low) else bound + size
-        return high if s.less(high, bound) else bound
+            return limit
+        bound = single(given) + (size if s.less(single(given), 0) else 0)
+        return limit if s.less(sign * limit, sign * bound) else bound
 
-    if step > 0:
-        span = clamp(where.stop, high) - clamp(where.start, low)
-    else:
-        span = clamp(where.start, high) - clamp(where.stop, low)
-    return 0 if s.less(span, 0) else s.floordiv(span + abs(step) - 1, abs(step))
+    # A bound that is out of range on its other side leaves the slice empty, whether it is clamped or not.
+    lower, upper, first = (where.start, where.stop, 0) if step > 0 else (where.stop, where.start, -1)
+    span = position(upper, size + first, 1) - position(lower, first, -1)
+    return s.floordiv(span + abs(step) - 1, abs(step)) if s.less(0, span) else 0
 
 
 def _selected_elements(s: Sizes, known: Known, x: Var, index: Any) -> list[Size]:
@@ -153,8 +151,8 @@ def set_item(s: Sizes, x: Var, index: tuple[Any, ...], value: Any) -> list[Shape
     return []
 
 
-@shape_of("slice", "x; axes starts ends flags dropped", symbolic=True, clamped=_clamped_ends, view=True)
-@shape_of("strided_slice", "x; axes starts ends steps", symbolic=True, view=True)
+@shape_of("slice", "x; axes starts ends flags dropped", symbolic=True, clamped=_clamped_bounds, view=True)
+@shape_of("strided_slice", "x; axes starts ends steps", symbolic=True, clamped=_clamped_bounds, view=True)
 def sliced(s: Sizes, x: Var, axes: Any, starts: Any, ends: Any, steps: Any = None, dropped: Any = ()) -> Shape:
     steps, shape = at_least(s, 1, steps or [1] * len(starts)), x.shape
     for axis, *bounds in zip(axes_of(s, axes, len(shape)), starts, ends, steps, strict=True):

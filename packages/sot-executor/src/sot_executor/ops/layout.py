@@ -9,7 +9,6 @@ from typing import Any
 from sot_executor.graph import Size, Sizes, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import product
-from sot_executor.ops.convolution import margins
 from sot_executor.ops.registry import define, shape_of
 from sot_executor.ops.shape_rules import (
     Ints,
@@ -163,10 +162,13 @@ def pad(s: Sizes, x: Var, widths: Ints) -> Shape:
 @shape_of("pad3d", "x; widths mode value layout", symbolic=True)
 def pad3d(s: Sizes, x: Var, widths: Ints, mode: str, layout: str) -> Shape:
     channels, sizes = image_of(x, layout)
-    pairs = list(zip(at_least(s, 1, sizes), margins(s, widths, 3)[::-1], strict=True))
+    befores, afters = widths[-2::-2], widths[::-2]
+    if mode != "constant":  # which crops where a width is negative
+        at_least(s, 0, widths)
     if mode == "reflect":
-        at_least(s, 1, [size - side for size, margin in pairs for side in margin])
-    return as_image(x, layout, channels, [size + sum(margin) for size, margin in pairs])
+        at_least(s, 1, [size - side for sides in (befores, afters) for size, side in zip(sizes, sides, strict=True)])
+    padded_sizes = map(sum, zip(at_least(s, 1, sizes), befores, afters, strict=True))
+    return as_image(x, layout, channels, at_least(s, 1, padded_sizes))
 
 
 @shape_of("crop", "x; shape offsets", symbolic=True)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from sot_executor.graph import Sizes, Var
 from sot_executor.graph.sizes import product
-from sot_executor.ops.registry import composite, define, shape_of
+from sot_executor.ops.registry import ask, composite, define, shape_of
 from sot_executor.ops.shape_rules import (
     Shape,
     agree,
     all_alike,
     axis_of,
+    broadcast,
     common_shape,
     pattern,
     replaced,
@@ -52,14 +56,19 @@ def label_smooth(s: Sizes, label: Var, prior: Var | None) -> Shape:
     return label.shape
 
 
-def _reduced_loss(s: Sizes, reduction: str) -> Shape:
-    require(reduction != "none")
-    return ()
+def _composite_loss(name: str, signature: str, unreduced: Callable[..., Shape]) -> None:
+    def rule(s: Sizes, reduction: str, **others: Any) -> Shape:
+        return ask(unreduced, others, s) if reduction == "none" else ()
+
+    composite(f"nn.functional.{name}", f"{signature} reduction='mean'", rule)
 
 
-for _name, _signature in {
-    "gaussian_nll_loss": "x label variance full=False epsilon=1e-6",
-    "multi_label_margin_loss": "x label",
-    "triplet_margin_with_distance_loss": "x positive negative distance_function=None margin=1.0 swap=False",
-}.items():
-    composite(f"nn.functional.{_name}", f"{_signature} reduction='mean'", _reduced_loss)
+_composite_loss(
+    "gaussian_nll_loss", "x label variance full=False epsilon=1e-6", lambda s, x, label: broadcast(s, x=x, y=label)
+)
+_composite_loss("multi_label_margin_loss", "x label", lambda s, x: x.shape[:1])
+_composite_loss(
+    "triplet_margin_with_distance_loss",
+    "x positive negative distance_function=None margin=1.0 swap=False",
+    lambda s, x: x.shape[:-1],
+)
