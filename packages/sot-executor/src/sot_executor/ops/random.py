@@ -26,7 +26,7 @@ _draws("randperm", "; count dtype place", lambda s, count: at_least(s, 1, [count
 _draws("gaussian_inplace uniform_inplace random gumbel_softmax", "x;", like_x)
 _draws("exponential_", "x; rate", like_x, writes="x")
 _draws("bernoulli poisson standard_gamma dirichlet binomial", "x", like_x, fallible=True)
-_draws("top_p_sampling", "x", lambda s, x: [(x.shape[0], 1)] * 2, fallible=True)
+_draws("top_p_sampling", "x", fallible=True)
 _draws("rrelu", "x low high is_test", like_x, view=True)
 define(
     "dropout",

@@ -9,11 +9,13 @@ from paddle.base import core
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.ops.modes import AMP_ATTRIBUTES, GRAD, MODES, Mode
+from sot_executor.paddle_abi.flags import changed_flags
 
 # `auto_cast` switches itself off on the CPU, and asking for its level takes as long as a small op.
 _HAS_ACCELERATOR = bool(
     core.is_compiled_with_cuda() or core.is_compiled_with_xpu() or core.get_all_custom_device_type()
 )
+_FLAGS = "flags"  # no graph changes them
 
 
 def read(t: Trace, mode: Mode) -> Any:
@@ -30,7 +32,9 @@ def write(t: Trace, mode: Mode, setting: Any) -> Value:
 
 
 def guard_for_op(t: Trace) -> None:
-    """The dtypes and `stop_gradient` flags that were observed hold only in the same modes."""
+    """What an op was observed to do holds only in the same modes, and with the same flags."""
+    if _FLAGS not in t.tape.modes:
+        t.tape.modes[_FLAGS] = t.specialise_literal(t.query(changed_flags))
     read(t, GRAD)
     if _HAS_ACCELERATOR and read(t, AMP_ATTRIBUTES["_amp_level"]) != core.AmpLevel.O0:
         for mode in MODES.values():

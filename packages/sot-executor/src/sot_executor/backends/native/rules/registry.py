@@ -11,7 +11,6 @@ An op without a formula has the derivative of the primitives that its rule spell
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 import typing
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -32,25 +31,12 @@ class Rule:
     def apply(self, context: Context, arguments: Arguments, *leading: Value) -> Lowered:
         """`arguments` are those of a node. A formula also takes `g` and `out`."""
         annotations = _annotations(self.function)
-        # To be deleted: rules whose parameters are positional.
-        parameters = [*inspect.signature(self.function).parameters.values()][1 + len(leading) :]
-        if any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in parameters):
-            need("out" not in arguments and "rest" not in arguments)
-            if arguments.keys() <= {p.name for p in parameters}:
-                return self(context, (*leading, *(arguments.get(p.name, p.default) for p in parameters)), {})
-            return self(context, (*leading, *arguments.values()), {})
         for name, arg in arguments.items():
             need(name not in ("out", "rest"), "it is given `out`, or more arguments than the op is known to take")
             if not _fits(arg, annotations.get(name, object)):
                 shown = "a tensor" if isinstance(arg, Value) else "varying" if isinstance(arg, (Dim, Float)) else arg
                 raise UnsupportedError(f"its `{name}` is {shown}, which the rule does not cover")
         return self.function(context, *leading, **arguments)
-
-    def __call__(self, context: Context, args: Sequence[object], kwargs: Mapping[str, object]) -> Lowered:
-        """To be deleted."""
-        bound = inspect.signature(self.function).bind(context, *args)
-        need(all(_fits(arg, _annotations(self.function)[name]) for name, arg in bound.arguments.items()))
-        return self.function(*bound.args)
 
 
 RULES: dict[str, Rule] = {}
