@@ -30,7 +30,7 @@ class Reason:
 
 
 class Stop(Exception):
-    """Ends the translation with a break, a fallback or a split. Whoever raises it has not yet changed anything for this instruction."""
+    """A break, a fallback or a split. Whoever raises it has not yet changed anything for this instruction."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)

@@ -9,7 +9,7 @@ from types import CodeType
 
 from sot_executor.capture import polyfills
 from sot_executor.capture.bytecode.program import Handler, Instr, Op, Program
-from sot_executor.capture.bytecode.spellings import EXPANSIONS, PREFIXES
+from sot_executor.capture.bytecode.spellings import EXPANSIONS, PREFIXES, Micro
 from sot_executor.capture.bytecode.try_blocks import find_try_blocks
 
 # By identity, since code objects from different files can be equal.
@@ -49,7 +49,7 @@ def _decode(code: CodeType) -> Program:
         if source.opname in PREFIXES:
             continue
         expansion = EXPANSIONS.get(source.opname)
-        micros = expansion(source) if expansion else [(Op.UNSUPPORTED, source.opname)]
+        micros: list[Micro] = expansion(source) if expansion else [(Op.UNSUPPORTED, source.opname)]
         if keywords:
             micros = [(Op.CALL, (source.arg, keywords))]
         position, handler = source.positions or dis.Positions(), handlers.get(source.offset)

@@ -35,7 +35,7 @@ class Finalisers:
         ]
 
     def watch(self, container: Value) -> None:
-        """For a container that is about to change. Its items are all watched: the trace's references skew their counts."""
+        """It is about to change. All its items are watched, since the trace's own references skew their counts."""
         self.chains += [
             (None, chain)
             for chain in _leading_to_finalisers([(container.obj, part) for part in _nearest(container.obj)])

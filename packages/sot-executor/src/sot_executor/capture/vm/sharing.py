@@ -19,7 +19,7 @@ from sot_executor.capture.vm.locations import is_users
 from sot_guards import MISSING
 
 _TAKING = cpython.Types(list.pop, deque.pop, deque.popleft, set.pop, dict.popitem, next)
-_SOURCES = (list, deque, set, dict, itertools.count, type(iter([])), type(iter(range(0))))
+_SOURCES: tuple[type, ...] = (list, deque, set, dict, itertools.count, type(iter([])), type(iter(range(0))))
 _FIRST_CHECK = {False: 4, True: 1024}  # the turn of a `while` and of a `for` loop; later checks are twice as far apart
 
 
