@@ -72,12 +72,12 @@ def test_what_paddle_sets_up_in_a_first_call_causes_no_second_translation(same_a
     assert same_as_eager(scenario, **REPLAYED).translations == 1
 
 
+NEW_ARGUMENT = pytest.mark.needs_paddle_3_3("lacks this argument")
 HOOKS = [
-    ("register_forward_pre_hook", {"prepend": True}),
+    ("register_forward_pre_hook", {}),
     ("register_forward_post_hook", {}),
-    pytest.param(
-        "register_forward_post_hook", {"always_call": True}, marks=pytest.mark.needs_paddle_3_3("lacks the argument")
-    ),
+    pytest.param("register_forward_pre_hook", {"prepend": True}, marks=NEW_ARGUMENT),
+    pytest.param("register_forward_post_hook", {"always_call": True}, marks=NEW_ARGUMENT),
 ]
 
 
@@ -216,7 +216,7 @@ def test_a_model_that_never_hits_is_soon_left_to_the_interpreter():
     with pytest.warns(sot.TranslationWarning, match=r"keeps missing.*len\(shape\)") as caught:
         for n in range(40):
             assert fast(x, (0,) * n).tolist() == (model(x) * n).tolist()
-    assert (len(caught), sot.stats().translations) == (1, 7)
+    assert (len(caught), sot.stats().translations) == (1, 6)
 
 
 def test_threads_that_make_the_first_call_together_translate_once():

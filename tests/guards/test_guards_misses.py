@@ -138,14 +138,14 @@ def test_ctrl_c_in_a_waiting_thread_disturbs_no_other(monkeypatch):
 
 
 def impatient(translator, reports):
-    return OpcodeExecutorCache(translator, policy=lambda: CachePolicy(patience=5), on_full=reports.append)
+    return OpcodeExecutorCache(translator, policy=lambda: CachePolicy(patience=4), on_full=reports.append)
 
 
 def test_translations_that_are_never_hit_become_rare():
     reports = []
     fast = impatient(specialise, reports).dispatcher(untranslated)
-    assert [x for x in range(1, 200) if fast(x) == "translated"] == [1, 2, 3, 4, 5, 11, 22, 43, 84, 165]
-    assert [request.args for request in reports] == [(22,)]
+    assert [x for x in range(1, 200) if fast(x) == "translated"] == [1, 2, 3, 4, 9, 26, 91]
+    assert [request.args for request in reports] == [(26,)]
 
 
 def test_a_cycle_that_is_longer_than_the_patience_is_translated_in_the_end():

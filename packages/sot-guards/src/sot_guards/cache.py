@@ -124,7 +124,9 @@ class OpcodeExecutorCache(CacheBase):
 
 def _back_off(unused: int, policy: CachePolicy) -> int:
     """How many misses to leave to the target after `unused` translations in a row that no call has hit."""
-    return 0 if policy.patience is None or unused < policy.patience else policy.patience << (unused - policy.patience)
+    if policy.patience is None or unused < policy.patience:
+        return 0
+    return policy.patience << 2 * (unused - policy.patience)  # four times as many each time
 
 
 def _warn_full(request: Request) -> None:

@@ -55,11 +55,11 @@ def safety_guards(guards: Sequence[Guard], inputs: Sequence[Source]) -> list[Gua
     return [guard for guard in guards if any(critical[source] for source in guard.operands)]
 
 
-def precheck_guards(guards: Sequence[Guard], wanted: Guard) -> list[Guard]:
-    """`wanted`, after the guards on the way to its operands. Empty if it has a `Call`, which may rely on any guard."""
+def precheck_guards(guards: Sequence[Guard], failed: Guard) -> list[Guard]:
+    """The guards on what `failed` reads, and on the way there. None for a `Call`, which may rely on any guard."""
     path: set[Source] = set()
-    for source in wanted.walk(path):
+    for source in failed.walk(path):
         path.add(source)
     if any(isinstance(source, Call) for source in path):
         return []
-    return [guard for guard in guards[: guards.index(wanted) + 1] if path.issuperset(guard.operands)]
+    return [guard for guard in guards if path.issuperset(guard.operands)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from sot_guards._native import EntryBase
 from sot_guards.compiler import Assembly, precheck_guards, safety_guards
 from sot_guards.guards import Guard, IdentityGuard
-from sot_guards.reference import Evaluator, cross_check
+from sot_guards.reference import cross_check
 from sot_guards.translation import CachePolicy, CustomCode, Translation
 
 if TYPE_CHECKING:
@@ -65,11 +65,11 @@ def store(request: Request, translation: Translation, policy: CachePolicy) -> No
 
 
 def add_prechecks(request: Request) -> None:
-    """Have each entry test first the guard that this call fails, which may otherwise come after thousands."""
-    evaluator = Evaluator(request.target, request.args)
-    for entry in request.comparable_entries():
-        if entry.precheck is None and (failure := evaluator.first_failure(entry.guards)):
-            entry.set_precheck(Assembly(precheck_guards(entry.guards, failure.guard), ()).program)
+    """Have each entry first test what makes this call miss, since that guard may come after thousands of others."""
+    if failure := request.failure():
+        for entry in request.comparable_entries():
+            if entry.precheck is None:
+                entry.set_precheck(Assembly(precheck_guards(entry.guards, failure.guard), ()).program)
 
 
 def run_once(code: CustomCode) -> EntryBase:

@@ -45,7 +45,7 @@ from sot_guards import (
 SECONDS_FOR_ONE_CODE = 40.0
 SECONDS_IN_ALL = 15 * 60.0
 _FAST_PATH_HITS = 32
-_PATIENCE = 5  # translations in a row that no call hits, before the cache backs off
+_PATIENCE = 4  # translations in a row that no call hits, before the cache backs off
 _TRIVIAL_GUARDS = 50  # a few ops need this many, and translate in a millisecond or two
 _STACK_NEEDED = 150
 # An entry whose objects die frees its place, so the size limit alone would not end the translating.
