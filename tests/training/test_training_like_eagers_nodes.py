@@ -30,7 +30,9 @@ def test_a_write_matters_only_to_the_ops_that_paddle_grad_runs(trained, wanted, 
     assert scenario(subject.fast)[1] == raises
 
 
-@pytest.mark.parametrize("activation", [F.relu, F.leaky_relu, F.tanh, lambda x: x * 2])
+@pytest.mark.parametrize(
+    "activation", [F.relu, F.leaky_relu, F.tanh, lambda x: x * 2, paddle.abs, lambda x: x * x.detach()]
+)
 def test_a_second_derivative_is_none_or_zeros_as_in_eager_code(trained, activation):
     first, second = nn.Linear(3, 4), nn.Linear(4, 1)
 
@@ -62,3 +64,17 @@ def test_hooks_on_several_weights_run_in_eagers_order(trained):
         return [*order], [weight.grad.clone() for weight in model.parameters()]
 
     trained(model).agrees(scenario, compiled=False)
+
+
+def test_a_check_for_nan_that_is_switched_on_between_the_passes(trained):
+    def scenario(function):
+        loss = function(leaf(3)).sum()
+        paddle.set_flags({"FLAGS_check_nan_inf": True})
+        try:
+            with pytest.raises(RuntimeError, match="NAN or INF"):
+                loss.backward()
+        finally:
+            paddle.set_flags({"FLAGS_check_nan_inf": False})
+        return loss
+
+    trained(lambda x: (x * 0).sqrt()).agrees(scenario)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import paddle
-
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.planning import plan
@@ -18,15 +16,9 @@ from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
 from sot_executor.graph.replay import mentions, write_node
 from sot_executor.paddle_abi import bridge, engine
 
-# Otherwise Paddle's views are copies, or each of its ops must see its own result.
-_ASSUMED_FLAGS = {"FLAGS_use_stride_kernel": True, "FLAGS_check_nan_inf": False}
-
 
 def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Callable[..., tuple[Any, ...]]:
     """The `native` backend. The code suits any inputs that the graph does, so it does not look at the examples."""
-    flags = paddle.base.core.globals()  # `get_flags` makes a call that unbalances the stack of cProfile
-    if any(flags[name] != value for name, value in _ASSUMED_FLAGS.items()):
-        return graph.replay
     lowered = with_masks(graph)
     parts = [part if isinstance(part, Region) else part.node for part in plan(lowered)]
     regions = [part for part in parts if isinstance(part, Region)]

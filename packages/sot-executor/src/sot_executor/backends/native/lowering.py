@@ -11,7 +11,6 @@ from typing import cast
 from sot_executor.backends.native.aliases import Alias, Storage
 from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.context import Context, Float, Lowered, View, need
-from sot_executor.backends.native.rules.registry import OWN_RULES
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
 from sot_kernels import Dim, Size, Value, dim, param
@@ -104,7 +103,7 @@ class Lowering:
         need(node.op in RULES, "the compiler has no rule for this op")
         need(not node.renames, "it changes the shape, the dtype or the `stop_gradient` of an argument")
         need(not node.by_strides, "its result depends on the strides of an argument")
-        rule = OWN_RULES.get(node.op) or RULES[node.op]
+        rule = RULES[node.op]
         results = operands[:1] if rule.in_place else list(node.results())
         need(bool(results), "it gives no tensor")
         if rule.in_place:

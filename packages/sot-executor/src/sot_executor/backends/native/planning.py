@@ -13,7 +13,7 @@ from sot_executor.backends.native.rules.registry import DERIVATIVES
 from sot_executor.backends.native.training import nested
 from sot_executor.graph import FunctionGraph, Node, Var
 from sot_executor.ops.autograd import GRAD
-from sot_executor.paddle_abi import bridge, tensors
+from sot_executor.paddle_abi import bridge, flags, tensors
 
 # Rough prices in microseconds: what compiled gradients cost, and what they save.
 _FOR_A_GRAD_NODE, _FOR_A_SOURCE = 35, 3
@@ -32,8 +32,9 @@ def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
 
 def plan(graph: FunctionGraph) -> Iterator[Region | Replayed]:
     grad_enabled = paddle.is_grad_enabled()
-    if not tensors.IS_AVAILABLE:
-        yield from (Replayed(node, "machine code runs only with Paddle for Linux") for node in graph.nodes)
+    if flags.changed_flags() or not tensors.IS_AVAILABLE:
+        reason = "a flag changes what Paddle's ops do" if tensors.IS_AVAILABLE else "this is not Paddle for Linux"
+        yield from (Replayed(node, reason) for node in graph.nodes)
         return
     if not bridge.is_available():
         yield from partition(graph, grad_enabled, "gradients are compiled only with Paddle 3.3 for Linux on x86-64")

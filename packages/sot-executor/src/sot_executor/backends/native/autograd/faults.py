@@ -1,24 +1,12 @@
-"""Gradient kernels of Paddle's that give no gradient, or a wrong one, in some calls.
-
-None is asked for the gradient of a tensor with `stop_gradient`, or of one that `paddle.grad` does not need.
-"""
+"""A fault of some versions of Paddle, which compiled gradients must share."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Container, Mapping
-from typing import Any
 
 import paddle
 from paddle.base import core
 
 from sot_executor.paddle_abi import engine
 from sot_executor.paddle_abi.bridge import Tensor
-
-# By a call's arguments, and the names of those that vary: whether the kernel is right. If not, it is replayed.
-IS_SOUND: dict[str, Callable[[Mapping[str, Any], Container[str]], bool]] = {
-    "lerp": lambda _, asked: "weight" not in asked,
-    "masked_fill": lambda _, asked: "value" not in asked,
-}
 
 _verdicts: list[bool] = []
 

@@ -55,8 +55,6 @@ class Formula:
     def is_faulty(self) -> bool:
         """Whether Paddle's kernel gives something other than the derivative for this call."""
         wanted = [name for name, at in self._positions().items() if self.operands[at].varies]
-        if self.call.node.op in faults.IS_SOUND:
-            return not faults.IS_SOUND[self.call.node.op]({}, wanted)
         return self._row.faulty(self._arguments([step.value for step in self.operands]), wanted)
 
     def forgotten(self) -> int | None:

@@ -16,7 +16,7 @@ from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.backends.native.training.passes import BackwardPass, compile_passes, exposed_storages
 from sot_executor.backends.native.training.pruning import running_grad
 from sot_executor.graph import Node, Var
-from sot_executor.paddle_abi import bridge
+from sot_executor.paddle_abi import bridge, flags
 from sot_executor.paddle_abi.bridge import Tensor
 from sot_kernels.autodiff import Step
 
@@ -96,6 +96,8 @@ class _Backward:
                 return None
         args = (*self._are_wanted(saved, self._compiled.flags), seed, *saved.reads)
         gradients = self._compute(saved.inputs, args)
+        if flags.inspects_ops():  # it was set after the forward pass, and only Paddle's ops obey it
+            gradients = [gradient.scale() for gradient in gradients]
         if not create_graph:
             return gradients
         self._forward.is_retired = True  # from now on Paddle's own nodes do better

@@ -57,7 +57,9 @@ def with_history(
 ) -> Sequence[Tensor]:
     """The `gradients` of the node's `sources`, which came from the gradient `seed` of its root, made differentiable."""
     edges: dict[Step, set[Step]] = {source: set() for source in sources}
-    for step in (x for x in grad_node.steps if getattr(DERIVATIVES.get(tape.origins[x].op), "fills_zeros", False)):
+    for step in grad_node.steps:
+        if (row := DERIVATIVES.get(tape.origins[step].op)) is None or not row.fills_zeros:
+            continue
         kept = {source for x in tape.kept[step] for source in grad_node.behind.get(x, ())}
         for source in grad_node.behind[step]:
             edges[source] |= kept

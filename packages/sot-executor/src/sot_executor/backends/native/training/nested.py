@@ -7,6 +7,7 @@ from paddle.base import core
 
 from sot_executor.backends.native.autograd.tape import OUTSIDE
 from sot_executor.backends.native.regions import Region
+from sot_executor.backends.native.rules.registry import DERIVATIVES
 from sot_executor.graph import FunctionGraph, Input, Symbol, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import hint
@@ -15,22 +16,13 @@ from sot_executor.ops.autograd import GRAD
 from sot_executor.paddle_abi import engine
 from sot_kernels.autodiff import history
 
-# The ops whose derivatives have been compared with Paddle's beyond the first.
-_SMOOTH = frozenset(
-    f"""
-    {GRAD} linear matmul add subtract multiply divide scale pow square exp log sqrt sin cos tanh sigmoid relu
-    sum mean reshape unsqueeze squeeze transpose concat split split_with_num
-    Tensor._getitem_dygraph Tensor.__matmul__
-    {" ".join(f"Tensor.__{name}__" for name in "add radd sub rsub mul rmul truediv pow".split())}
-    """.split()
-)
-
 
 def difference_from_paddle(graph: FunctionGraph, region: Region) -> str:
     """Why compiling the region's `paddle.grad` might not give what Paddle gives. Empty if it would."""
     steps = region.tape.freed | region.tape.steps
     passed = set(history(steps[var] for node in region.nodes if node.op == GRAD for var in node.arguments["outputs"]))
-    if others := {region.tape.origins[step].op for step in passed if step.edges} - _SMOOTH:
+    names = {region.tape.origins[step].op for step in passed if step.edges} - {GRAD}
+    if others := [name for name in names if not DERIVATIVES[name].any_order]:
         return f"Paddle's higher derivatives of {min(others)} may differ from the compiler's"
     if any(steps.get(var) in passed for var in _with_history(graph).intersection(region.tensors)):
         return OUTSIDE
