@@ -271,3 +271,26 @@ def test_sizes_that_were_only_likely_to_vary_are_compiled_in_until_they_do(same_
         [None, 3],
         [None] * 2,
     ]
+
+
+@pytest.mark.parametrize(("kind", "names"), [("AdamW", ["beta1", "weight_decay"]), ("RMSProp", ["rho", "momentum"])])
+@pytest.mark.parametrize("in_groups", [False, True])
+def test_hyperparameters_that_follow_a_schedule(same_as_eager, kind, names, in_groups):
+    def scenario(jit):
+        model = nn.Linear(4, 4)
+        parameters = [{"params": [model.weight]}, {"params": [model.bias]}] if in_groups else model.parameters()
+        optimizer = getattr(paddle.optimizer, kind)(0.01, parameters=parameters)
+
+        @jit
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+        for count in range(7):
+            for holder, prefix in [(group, "") for group in parameters] if in_groups else [(vars(optimizer), "_")]:
+                holder.update({prefix + name: 0.9 - count / 100 for name in names})
+            step(paddle.randn([2, 4]))
+        return model.weight, model.bias
+
+    assert same_as_eager(scenario, backend="replay").translations == 4

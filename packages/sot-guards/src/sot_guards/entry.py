@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -77,9 +79,15 @@ def run_once(code: CustomCode) -> EntryBase:
     return EntryBase(None, None, 0, (), code.function, Assembly((), code.inputs).program)
 
 
-def _drop(table_ref: weakref.ref[Table], entry_ref: weakref.ref[Entry], _dead: object) -> None:
+def _drop(
+    table_ref: weakref.ref[Table],
+    entry_ref: weakref.ref[Entry],
+    _dead: object,
+    is_finalizing: Callable[[], bool] = sys.is_finalizing,
+) -> None:
+    """`is_finalizing` is a default argument because globals and builtins may be gone by then."""
     table, entry = table_ref(), entry_ref()
-    if table is not None and entry is not None:
+    if table is not None and entry is not None and not is_finalizing():
         identities = (guard for guard in entry.guards if isinstance(guard, IdentityGuard))
         table._outlived = next((guard.source for guard in identities if not guard.held.alive), None)
         table._discard(entry)

@@ -24,6 +24,7 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import user_location
 from sot_executor.capture.vm.machine import Machine
+from sot_executor.paddle_abi import flags
 from sot_executor.reporting import events, progress
 from sot_executor.reporting.counters import counts
 from sot_executor.reporting.reporter import EVENTS, Reporter, warn
@@ -32,6 +33,7 @@ from sot_guards import (
     Argument,
     Attr,
     CachePolicy,
+    Call,
     Callee,
     Dispatcher,
     Guard,
@@ -63,6 +65,9 @@ def translate(request: Request) -> Translation:
     if not paddle.in_dynamic_mode() or not _has_stack_to_spare() or not builtin_names.are_intact():
         return _NOT_THIS_TIME
     reporter, history = Reporter(settings, request.options), request.table.history
+    if flags.inspects_ops():  # as under FLAGS_check_nan_inf, where any op may raise, even after it has written
+        reporter.log(EVENTS, "%s runs eagerly while Paddle's flags inspect every op", _name_of(request))
+        return Translation([Is(Call(flags.inspects_ops), True)], None)
     counts["translations"] += 1
     history["translations"] = history.get("translations", 0) + 1
     if reporter.wants_details:

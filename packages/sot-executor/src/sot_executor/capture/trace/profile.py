@@ -12,7 +12,7 @@ from paddle.base.framework import EagerParamBase
 from sot_executor.base import cpython
 from sot_guards import Argument, Item, Source
 
-VARIES = object()  # stored in place of a value once a second one has been seen
+_VARIES = object()  # stored in place of a value once a second one has been seen
 _MAX_NESTING, _MAX_ITEMS = 3, 256  # of the containers among the arguments that are searched for tensors
 _shape_of, _stops_gradient, _is_leaf = (
     vars(paddle.Tensor)[name].__get__ for name in ("shape", "stop_gradient", "is_leaf")
@@ -36,8 +36,8 @@ class Profile:
     def has_varied(self, key: object, now: object) -> bool:
         """As `is_dynamic`, for what even `dynamic=True` leaves static until it changes."""
         before = self._seen.setdefault(key, now)
-        varied = before is VARIES or (type(before) is type(now) and before != now and now == now)
-        self._seen[key] = VARIES if varied else now
+        varied = before is _VARIES or (type(before) is type(now) and before != now and now == now)
+        self._seen[key] = _VARIES if varied else now
         return varied and self._dynamic is not False
 
     def note_first(self, source: Source, obj: object) -> None:
@@ -46,10 +46,10 @@ class Profile:
             self._seen.setdefault(source, obj)
 
     def mark_dynamic(self, source: Source) -> None:
-        self._seen[source] = VARIES
+        self._seen[source] = _VARIES
 
     def is_marked(self, source: object) -> bool:
-        return self._dynamic is None and self._seen.get(source) is VARIES
+        return self._dynamic is None and self._seen.get(source) is _VARIES
 
     def mark_axes(self, source: Source, axes: Iterable[int]) -> None:
         """Make these axes of a tensor symbolic. Its other axes become so only if they are seen to vary."""

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from sot_executor.capture.trace.atoms import NUMPY_SCALARS
-from sot_executor.capture.trace.profile import VARIES as VARIES  # noqa: PLC0414
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.graph import Poly, Size, Symbol
