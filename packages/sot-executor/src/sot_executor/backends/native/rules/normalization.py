@@ -5,11 +5,11 @@ Each of Paddle's gradient kernels pairs the statistics that the forward pass sav
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from sot_executor.backends.native.rules.context import Context, Number, axis_of, need
+from sot_executor.backends.native.rules import eigen
+from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, Number, axis_of, need
 from sot_executor.backends.native.rules.registry import Gradients, derives, lowers
 from sot_kernels import Size, Value, ops, volume
 from sot_kernels.autodiff import snapshot, sum_to
@@ -20,24 +20,39 @@ _LARGEST_LAYER_NORM_EPSILON = 0.001
 _LARGEST_CANCELLATION = 512  # the ratio of a difference's terms to the difference: this loses nine bits
 
 
+def _inverse_root(x: Value) -> Value:
+    return 1 / ops.apply("sqrt", x)
+
+
+def _eigen_inverse_root(x: Value) -> Value:
+    return 1 / eigen.sqrt(x)
+
+
+def _eigen_root_of_inverse(x: Value) -> Value:
+    return eigen.sqrt(1 / x)
+
+
 class _Statistics(NamedTuple):
     """Both tensors broadcast against the input."""
 
     mean: Value
     variance: Value
     epsilon: Value
+    rsqrt: Callable[[Value], Value]  # the kernel's own spelling, which matters at infinity and for subnormals
 
     @property
     def factor(self) -> Value:
-        return 1 / ops.apply("sqrt", self.variance + self.epsilon)
+        return self.rsqrt(self.variance + self.epsilon)
 
     def normalized(self, x: Value) -> Value:
         return (x - self.mean) * self.factor
 
 
-def _statistics(x: Value, axes: Sequence[int], epsilon: Value) -> _Statistics:
+def _statistics(
+    x: Value, axes: Sequence[int], epsilon: Value, rsqrt: Callable[[Value], Value] = _inverse_root
+) -> _Statistics:
     centred = x - (mean := ops.mean(x, axes))
-    return _Statistics(mean, ops.mean(centred * centred, axes), epsilon)
+    return _Statistics(mean, ops.mean(centred * centred, axes), epsilon, rsqrt)
 
 
 def _affine(normal: Value, scale: Value | None, bias: Value | None, shape: Sequence[Size]) -> Value:
@@ -57,11 +72,6 @@ def _input_grad(g: Value, normal: Value, axes: Sequence[int], statistics: _Stati
     return (g - ops.mean(g, axes) - normal * ops.mean(g * normal, axes)) * statistics.factor
 
 
-def _check_root(context: Context, statistics: _Statistics) -> None:
-    """Paddle's vector code takes the root of infinity to be NaN, and its scalar code does not."""
-    context.checks.append(ops.everywhere(statistics.variance + statistics.epsilon < math.inf))
-
-
 def _by_channel(x: Value, layout: Layout = "NCHW") -> list[Size]:
     """The shape that aligns a vector with the channels of `x`."""
     channels = axis_of(x, 1 if layout == "NCHW" else -1)
@@ -72,10 +82,9 @@ def _by_channel(x: Value, layout: Layout = "NCHW") -> list[Size]:
 def layer_norm(
     context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number, first_axis: int
 ) -> Value:
-    need(x.is_float, "its input is not of floats")
+    need(x.is_float, NOT_FLOAT)
     first, small = axis_of(x, first_axis), context.single(epsilon)
-    if not isinstance(epsilon, (int, float)):  # tracing has shown that Paddle accepts a constant
-        context.checks.append((small >= 0) & (small <= context.single(_LARGEST_LAYER_NORM_EPSILON)))
+    context.require((small >= 0) & (small <= context.single(_LARGEST_LAYER_NORM_EPSILON)), epsilon)
     return _affine(_statistics(x, range(first, len(x.shape)), small).normalized(x), scale, bias, x.shape[first:])
 
 
@@ -103,7 +112,7 @@ def group_norm(
     context: Context, x: Value, scale: Value, bias: Value, epsilon: Number, groups: int, layout: Literal["NCHW"]
 ) -> Value:
     grouped, axes, by_channel = _grouped(context, x, groups)
-    mean, variance, small = statistics = _statistics(grouped, axes, context.setting(epsilon))
+    mean, variance, small, _ = statistics = _statistics(grouped, axes, context.setting(epsilon))
     # Paddle subtracts the square of the mean from the mean of the squares. Where those overflow or nearly cancel,
     # its answer depends on the order of its sums.
     count = volume(grouped.shape[2:])
@@ -145,8 +154,7 @@ def _grouped(context: Context, x: Value, groups: int) -> tuple[Value, range, Seq
 @lowers("instance_norm")
 def instance_norm(context: Context, x: Value, scale: Value | None, bias: Value | None, epsilon: Number) -> Value:
     need(len(x.shape) > 2, "its input has no axis after the channels")
-    statistics = _statistics(x, range(2, len(x.shape)), context.single(epsilon))
-    _check_root(context, statistics)
+    statistics = _statistics(x, range(2, len(x.shape)), context.single(epsilon), _eigen_inverse_root)
     return _affine(statistics.normalized(x), scale, bias, _by_channel(x))
 
 
@@ -159,7 +167,7 @@ def instance_norm_grad(
     context: Context, g: Value, out: Value, x: Value, scale: Value | None, bias: Value | None, epsilon: Number
 ) -> Gradients:
     axes, shape = range(2, len(x.shape)), _by_channel(x)
-    statistics = _statistics(snapshot(x), axes, context.single(epsilon))
+    statistics = _statistics(snapshot(x), axes, context.single(epsilon), _eigen_inverse_root)
     normal = statistics.normalized(x)
     by_x = _affine(_input_grad(g, normal, axes, statistics), scale, None, shape)
     return {x: by_x, **_affine_grads(g, normal, scale, bias, shape)}
@@ -183,13 +191,12 @@ def batch_norm(
     """The result, and in training mode the new running statistics."""
     shape, small = _by_channel(x, layout), context.single(epsilon)
     if is_test or use_global_stats:
-        statistics = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small)
+        statistics = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small, _eigen_inverse_root)
         running = [] if is_test else [mean, variance]
-        _check_root(context, statistics)
     else:
         axes, keep = _other_axes(x, layout), context.single(momentum)
         need(context.at_most(2, volume(x.shape[axis] for axis in axes)), "each channel has only one element")
-        statistics = _statistics(x, axes, small)
+        statistics = _statistics(x, axes, small, _eigen_root_of_inverse)
         pairs = [(mean, statistics.mean), (variance, statistics.variance)]
         running = [old * keep + ops.reshape(new, old.shape) * (1 - keep) for old, new in pairs]
     factor = _affine(statistics.factor, scale, None, shape)
@@ -213,9 +220,9 @@ def batch_norm_grad(
     **others: object,
 ) -> Gradients:
     axes, shape, small = _other_axes(x, layout), _by_channel(x, layout), context.single(epsilon)
-    running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small)
+    running = _Statistics(ops.reshape(mean, shape), ops.reshape(variance, shape), small, _eigen_inverse_root)
     is_frozen = others["is_test"] or others["use_global_stats"]
-    statistics = running if is_frozen else _statistics(snapshot(x), axes, small)
+    statistics = running if is_frozen else _statistics(snapshot(x), axes, small, _eigen_root_of_inverse)
     normal = statistics.normalized(x)
     by_x = g * statistics.factor if is_frozen else _input_grad(g, normal, axes, statistics)
     return {x: _affine(by_x, scale, None, shape), **_affine_grads(g, normal, scale, bias, shape)}

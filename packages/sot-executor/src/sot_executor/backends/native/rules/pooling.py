@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from sot_executor.backends.native.rules.context import Context, Ints, need
+from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, Ints, need
 from sot_executor.backends.native.rules.convolution import (
     Layout,
     Padding,
@@ -40,7 +40,7 @@ def pool(
     is_adaptive: bool,
     how: Padding,
 ) -> Value:
-    need(x.is_float, "its input is not of floats")
+    need(x.is_float, NOT_FLOAT)
     need(kind == "avg" or not is_adaptive, "it is an adaptive maximum")
     need(not (ceil_mode and how == "SAME"), "it has both ceil_mode and SAME padding")
     image = channels_first(x, layout)

@@ -45,17 +45,22 @@ def _nearest(x: Value, grid: _Grid) -> Value:
 
 def _linear(x: Value, grid: _Grid) -> Value:
     pixels, ratio, axis = grid.pixels, grid.ratio, grid.axis
-    places = pixels * ratio
+    places = whole = pixels * ratio
     if grid.align_mode == 0 and not grid.align_corners:
-        centres = ops.cast(ratio, "float64") * (ops.cast(pixels, "float64") + 0.5)
-        is_rounded_early = PADDLE_3_2 and len(x.shape) == 3
-        places = ops.apply("max", (ops.cast(centres, ratio.dtype) if is_rounded_early else centres) - 0.5, 0)
-    lower = ops.cast(places, "int64")  # before `places` is rounded, which may make it whole
+        # For an image, Paddle chooses the pixel in doubles and its weight in floats. For a line it keeps to one type.
+        places, whole = (_centres(pixels, ratio, dtype) for dtype in ("float32", "float64"))
+        if len(x.shape) == 3:
+            places = whole = places if PADDLE_3_2 else whole
+    lower = ops.cast(whole, "int64")
     fraction = ops.cast(places, ratio.dtype) - ops.cast(lower, ratio.dtype)
     weight = ops.reshape(fraction, (*pixels.shape, *[1] * (len(x.shape) - axis - 1)))
     first = ops.take(x, lower, axis)
     blend = first * (1 - weight) + ops.take(x, lower + 1, axis) * weight
     return blend if grid.is_copy is None else ops.where(grid.is_copy, first, blend)  # 0 * inf would show
+
+
+def _centres(pixels: Value, ratio: Value, dtype: str) -> Value:
+    return ops.apply("max", ops.cast(ratio, dtype) * (ops.cast(pixels, dtype) + 0.5) - 0.5, 0)
 
 
 def _ratio(context: Context, old: Size, new: Size, scale: float, align_corners: bool) -> Value:
