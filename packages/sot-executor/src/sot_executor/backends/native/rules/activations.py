@@ -78,7 +78,7 @@ def gelu(_: Context, x: Value, approximate: bool = False) -> Value:
 
 
 @derives("gelu", keeps="x")
-def gelu_grad(_: Context, g: Value, out: Value, /, x: Value, approximate: bool = False) -> Gradients:
+def gelu_grad(_: Context, g: Value, out: Value, x: Value, approximate: bool = False) -> Gradients:
     gate = _gelu_gate(x, approximate)
     if approximate:
         return {x: g * 0.5 * (1 + gate + x * (1 - gate * gate) * (_GELU_SCALE + 3 * _GELU_CUBIC * _GELU_SCALE * x * x))}
@@ -94,7 +94,7 @@ def leaky_relu(context: Context, x: Value, slope: Number) -> Value:
 
 
 @derives("leaky_relu", keeps="x")
-def leaky_relu_grad(context: Context, g: Value, out: Value, /, x: Value, slope: Number) -> Gradients:
+def leaky_relu_grad(context: Context, g: Value, out: Value, x: Value, slope: Number) -> Gradients:
     return {x: g * (masked(context.setting(slope), x < 0) + ops.cast(x >= 0, x.dtype))}
 
 
@@ -106,7 +106,7 @@ def prelu(
 
 
 @derives("prelu", keeps="x slopes")
-def prelu_grad(_: Context, g: Value, out: Value, /, x: Value, slopes: Value, layout: str, mode: str) -> Gradients:
+def prelu_grad(_: Context, g: Value, out: Value, x: Value, slopes: Value, layout: str, mode: str) -> Gradients:
     aligned = _by_channel(slopes, x, layout, mode)
     by_slopes = ops.reshape(sum_to(ops.where(x > 0, 0, x * g), aligned.shape), slopes.shape)
     return {x: ops.where(x > 0, g, aligned * g), slopes: by_slopes + 0}
@@ -123,7 +123,7 @@ def elu(context: Context, x: Value, alpha: Number) -> Value:
 
 
 @derives("elu", keeps="x out")
-def elu_grad(context: Context, g: Value, out: Value, /, x: Value, alpha: float) -> Gradients:
+def elu_grad(context: Context, g: Value, out: Value, x: Value, alpha: float) -> Gradients:
     need(alpha > 0, "its alpha is not positive")
     return {x: ops.where(out > 0, g, g * (out + context.single(alpha)))}
 
@@ -134,7 +134,7 @@ def hardtanh(context: Context, x: Value, low: Number, high: Number) -> Value:
 
 
 @derives("hardtanh", keeps="x")
-def hardtanh_grad(context: Context, g: Value, out: Value, /, x: Value, low: Number, high: Number) -> Gradients:
+def hardtanh_grad(context: Context, g: Value, out: Value, x: Value, low: Number, high: Number) -> Gradients:
     return {x: masked(g, (x > context.single(low)) & (x < context.single(high)))}
 
 
@@ -144,7 +144,7 @@ def hardsigmoid(context: Context, x: Value, slope: Number, offset: Number) -> Va
 
 
 @derives("hardsigmoid", keeps="out")
-def hardsigmoid_grad(context: Context, g: Value, out: Value, /, x: Value, slope: Number, offset: Number) -> Gradients:
+def hardsigmoid_grad(context: Context, g: Value, out: Value, x: Value, slope: Number, offset: Number) -> Gradients:
     return {x: masked(g, (out > 0) & (out < 1)) * context.single(slope)}
 
 
@@ -157,7 +157,7 @@ def softplus(context: Context, x: Value, beta: Number = 1, threshold: Number = 2
 
 @derives("softplus", keeps="x")
 def softplus_grad(
-    context: Context, g: Value, out: Value, /, x: Value, beta: Number = 1, threshold: Number = 20
+    context: Context, g: Value, out: Value, x: Value, beta: Number = 1, threshold: Number = 20
 ) -> Gradients:
     scaled = x * context.setting(beta)
     return {x: ops.where(scaled > context.setting(threshold), g, g / (1 + _exp(-scaled)))}
@@ -169,7 +169,7 @@ def mish(context: Context, x: Value, threshold: Number) -> Value:
 
 
 @derives("mish", keeps="x")
-def mish_grad(context: Context, g: Value, out: Value, /, x: Value, threshold: Number) -> Gradients:
+def mish_grad(context: Context, g: Value, out: Value, x: Value, threshold: Number) -> Gradients:
     soft = softplus(context, x, 1, threshold)
     gate = _tanh(soft)
     return {x: g * (gate + x * (1 - gate * gate) * (1 - _exp(-soft)))}
@@ -182,6 +182,6 @@ def swiglu(_: Context, x: Value, y: Value) -> Value:
 
 
 @derives("swiglu", keeps="x y")
-def swiglu_grad(_: Context, g: Value, out: Value, /, x: Value, y: Value) -> Gradients:
+def swiglu_grad(_: Context, g: Value, out: Value, x: Value, y: Value) -> Gradients:
     gate = ops.sigmoid(x)
     return {x: g * y * gate * (1 + x - x * gate), y: g * (x * gate)}

@@ -45,12 +45,12 @@ def _plain(function: Callable[[Value, Value], Value]) -> _Binary:
 
 
 @derives("add Tensor.__add__ Tensor.__radd__", any_order=True)
-def add_grad(_: Context, g: Value, out: Value, /, x: Operand, y: Operand) -> Gradients:
+def add_grad(_: Context, g: Value, out: Value, x: Operand, y: Operand) -> Gradients:
     return dict.fromkeys((x, y), g if _are_tensors(x, y) else g + 0)
 
 
 @derives("subtract Tensor.__sub__ Tensor.__rsub__", any_order=True)
-def subtract_grad(_: Context, g: Value, out: Value, /, x: Operand, y: Operand) -> Gradients:
+def subtract_grad(_: Context, g: Value, out: Value, x: Operand, y: Operand) -> Gradients:
     return {x: g, y: -g} if _are_tensors(x, y) else {x: g + 0, y: 0 - g}
 
 
@@ -63,23 +63,27 @@ def multiply(context: Context, x: Operand, y: Operand) -> Value:
     "multiply Tensor.__mul__ Tensor.__rmul__",
     keeps=lambda arguments: _unpromoted(arguments) if _are_tensors(arguments["x"], arguments["y"]) else "",
     any_order=True,
+    fills_zeros=True,
 )
-def multiply_grad(context: Context, g: Value, out: Value, /, x: Operand, y: Operand) -> Gradients:
+def multiply_grad(context: Context, g: Value, out: Value, x: Operand, y: Operand) -> Gradients:
     return {x: multiply(context, g, y), y: multiply(context, g, x)}
 
 
 def divide(context: Context, x: Operand, y: Operand) -> Value:
     a, b = _promoted(context, x, y)
     need(a.is_float, "it divides integers")
-    return a * (1 / b) + 0 if PADDLE_3_2 and not isinstance(y, Value) else a / b  # `scale` there too
+    if PADDLE_3_2 and not isinstance(y, Value):  # `scale` there too
+        return a * ops.cast(1 / context.scalar(y, "float64"), a.dtype) + 0
+    return a / b
 
 
 @derives(
     "divide Tensor.__truediv__ Tensor.__rtruediv__",
     keeps=lambda arguments: f"{_unpromoted(arguments)} out" if isinstance(arguments["y"], Value) else "",
     any_order=True,
+    fills_zeros=True,
 )
-def divide_grad(context: Context, g: Value, out: Value, /, x: Operand, y: Operand) -> Gradients:
+def divide_grad(context: Context, g: Value, out: Value, x: Operand, y: Operand) -> Gradients:
     return {x: divide(context, g, y), y: divide(context, -g * out, y)}
 
 
@@ -125,9 +129,9 @@ def power(context: Context, x: Operand, y: Operand) -> Value:
     return _raised(base, context.single(y), y if isinstance(y, (int, float)) else None)
 
 
-@derives("pow Tensor.__pow__", keeps="x y", any_order=True)
-@derives("elementwise_pow", keeps="x y")
-def power_grad(context: Context, g: Value, out: Value, /, x: Value, y: Operand) -> Gradients:
+@derives("pow Tensor.__pow__", keeps="x y", any_order=True, fills_zeros=True)
+@derives("elementwise_pow", keeps="x y", fills_zeros=True)
+def power_grad(context: Context, g: Value, out: Value, x: Value, y: Operand) -> Gradients:
     if isinstance(y, Value):
         need(x.dtype == y.dtype, "its operands differ in dtype")
         by_x, by_y = y * ops.apply("pow", x, y - 1), ops.apply("log", x) * ops.apply("pow", x, y)
@@ -153,7 +157,7 @@ def _compare(function: Callable[[Value, Value], Value], context: Context, x: Ope
 
 def _derive_extreme(name: str, beats: Callable[[Value, Value], Value]) -> None:
     @derives(name, keeps=_unpromoted)
-    def extreme_grad(context: Context, g: Value, out: Value, /, x: Value, y: Value) -> Gradients:
+    def extreme_grad(context: Context, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         a, b = _promoted(context, x, y)
         tie = masked(g / 2, ops.equal(a, b))
         return {x: masked(g, beats(a, b)) + tie, y: masked(g, beats(b, a)) + tie}
@@ -215,7 +219,7 @@ def add_all(_: Context, terms: Sequence[Value]) -> Value:
 
 
 @derives("add_n")
-def add_all_grad(_: Context, g: Value, out: Value, /, terms: Sequence[Value]) -> Gradients:
+def add_all_grad(_: Context, g: Value, out: Value, terms: Sequence[Value]) -> Gradients:
     return dict.fromkeys(terms, g + 0)
 
 
@@ -226,9 +230,7 @@ def scale(context: Context, x: Value, factor: Number, bias: Number, bias_after_s
 
 
 @derives("scale", any_order=True)
-def scale_grad(
-    context: Context, g: Value, out: Value, /, x: Value, factor: Number, bias: Number, bias_after_scale: bool
-) -> Gradients:
+def scale_grad(context: Context, g: Value, out: Value, x: Value, factor: Number, **others: object) -> Gradients:
     return {x: multiply(context, g, factor)}
 
 
@@ -240,7 +242,7 @@ def clip(context: Context, x: Value, low: Number, high: Number) -> Value:
 
 
 @derives("clip", keeps="x")
-def clip_grad(context: Context, g: Value, out: Value, /, x: Value, low: Number, high: Number) -> Gradients:
+def clip_grad(context: Context, g: Value, out: Value, x: Value, low: Number, high: Number) -> Gradients:
     least, most = _promoted(context, low, high)
     return {x: ops.where((x >= least) & (x <= most), g, 0)}
 
@@ -252,7 +254,7 @@ def lerp(_: Context, x: Value, y: Value, weight: Value) -> Value:
 
 
 @derives("lerp", keeps="x y weight out", faulty=lambda _, wanted: "weight" in wanted)
-def lerp_grad(_: Context, g: Value, out: Value, /, x: Value, y: Value, weight: Value) -> Gradients:
+def lerp_grad(_: Context, g: Value, out: Value, x: Value, y: Value, weight: Value) -> Gradients:
     return {x: (1 - weight) * g + 0, y: weight * g + 0}
 
 

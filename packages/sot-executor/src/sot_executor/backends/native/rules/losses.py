@@ -25,9 +25,9 @@ def cross_entropy(
     label: Value,
     is_soft: bool,
     use_softmax: Literal[True],
-    is_stable: bool,
     ignored: int,
     axis: int,
+    **others: object,
 ) -> list[Value]:
     axis = axis_of(x, axis)
     logarithms = log_probabilities(x, axis)
@@ -44,17 +44,7 @@ def cross_entropy(
 
 @derives("cross_entropy_with_softmax", keeps="label", result=1)
 def cross_entropy_grad(
-    context: Context,
-    g: Value,
-    out: Value,
-    /,
-    x: Value,
-    label: Value,
-    is_soft: bool,
-    use_softmax: Literal[True],
-    is_stable: bool,
-    ignored: int,
-    axis: int,
+    _: Context, g: Value, out: Value, x: Value, label: Value, is_soft: bool, ignored: int, axis: int, **others: object
 ) -> Gradients:
     """Of the loss. The op's other result, the softmax, passes no gradient on."""
     softmax = _exp(log_probabilities(x, axis_of(x, axis)))
@@ -95,7 +85,7 @@ def nll_loss(
 
 @derives("nll_loss", keeps="x label weight")
 def nll_loss_grad(
-    _: Context, g: Value, out: Value, /, x: Value, label: Value, weight: Value | None, ignored: int, reduction: str
+    _: Context, g: Value, out: Value, x: Value, label: Value, weight: Value | None, ignored: int, reduction: str
 ) -> Gradients:
     is_picked, _counts, weights = _picks(x, label, weight, ignored)
     slopes = -(ops.reshape(g, weights.shape) if reduction == "none" else g) * weights
@@ -112,7 +102,7 @@ def kl_divergence(_: Context, x: Value, label: Value, reduction: Literal["none"]
 
 @derives("kldiv_loss", keeps="label")
 def kl_divergence_grad(
-    _: Context, g: Value, out: Value, /, x: Value, label: Value, reduction: str, is_logarithm: bool
+    _: Context, g: Value, out: Value, x: Value, label: Value, reduction: str, is_logarithm: bool
 ) -> Gradients:
     return {x: -_exp(label) * g if is_logarithm else ops.where(label <= 0, 0, -label * g)}
 
@@ -136,7 +126,7 @@ def huber(context: Context, x: Value, label: Value, delta: Number) -> Value:
 
 
 @derives("huber_loss")
-def huber_grad(context: Context, g: Value, out: Value, /, x: Value, label: Value, delta: Number) -> Gradients:
+def huber_grad(context: Context, g: Value, out: Value, x: Value, label: Value, delta: Number) -> Gradients:
     error, limit = label - x, context.single(delta)
     slope = g * ops.where(abs(error) <= limit, error, ops.where(error > 0, limit, -limit))
     return {x: -slope, label: slope}
@@ -163,7 +153,7 @@ def bce_with_logits(
 
 @derives("sigmoid_cross_entropy_with_logits", keeps="x label weight")
 def bce_with_logits_grad(
-    _: Context, g: Value, out: Value, /, x: Value, label: Value, weight: Value | None, normalize: bool, ignored: int
+    _: Context, g: Value, out: Value, x: Value, label: Value, weight: Value | None, normalize: bool, ignored: int
 ) -> Gradients:
     """Paddle differentiates term by term. At a logit of 0 its two kinks disagree, so the slope is 1 too low."""
     if weight is None:
@@ -185,5 +175,5 @@ def bce(context: Context, x: Value, label: Value) -> Value:
 
 
 @derives("bce_loss", keeps="x label")
-def bce_grad(_: Context, g: Value, out: Value, /, x: Value, label: Value) -> Gradients:
+def bce_grad(_: Context, g: Value, out: Value, x: Value, label: Value) -> Gradients:
     return {x: g * ((x - label) / ops.apply("max", (1 - x) * x, _LEAST_VARIANCE))}

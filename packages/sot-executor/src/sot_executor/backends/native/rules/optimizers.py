@@ -68,14 +68,13 @@ def adam(
     first_beta: Number,
     second_beta: Number,
     epsilon: Number,
-    is_lazy: bool,
-    rows_for_threads: int,
     mixed: Literal[False],
     shares_powers: Literal[False],
     uses_peak: bool,
     ratio: Number = 1,  # this and the rest are AdamW's
     decay: Number = 0,
     decays: bool = False,
+    **others: object,
 ) -> Sequence[Value]:
     _need_alike(weight, gradient, mean, square, peak)
     need(uses_peak == (peak is not None), "its state does not match `amsgrad`")

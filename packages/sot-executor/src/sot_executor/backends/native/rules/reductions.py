@@ -75,7 +75,7 @@ for _row in {"max": "max", "min": "min", "amax": "max", "amin": "min", "all": "a
 
 
 @derives("max min", keeps="x out")
-def extreme_grad(_: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
+def extreme_grad(_: Context, g: Value, out: Value, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
     """Ties share the gradient. Nothing equals NaN, so a row that has one divides 0 by 0."""
     wins = ops.equal(x, _aligned(out, x, axis))
     return {x: masked(_aligned(g, x, axis), wins) / ops.total(ops.cast(wins, x.dtype), _axes(x, axis))}
@@ -83,19 +83,11 @@ def extreme_grad(_: Context, g: Value, out: Value, /, x: Value, axis: Axes = Non
 
 def _register_position(combine: str) -> None:
     @lowers(f"arg{combine}")
-    def op(
-        context: Context,
-        x: Value,
-        axis: int | None = None,
-        keepdim: bool = False,
-        flatten: bool = False,
-        dtype: object = None,
-    ) -> Value:
+    def op(context: Context, x: Value, axis: int | None, flatten: bool = False, **others: object) -> Value:
         need(x.dtype != "bool", "its input is bool")
         if axis is None or flatten:
-            x = ops.reshape(x, [x.size])
-        position = ops.arg_extreme(combine, x, 0 if flatten else axis_of(x, axis or 0))
-        return ops.cast(ops.reshape(position, context.shape), context.dtype)
+            x, axis = ops.reshape(x, [x.size]), 0
+        return ops.cast(ops.reshape(ops.arg_extreme(combine, x, axis_of(x, axis)), context.shape), context.dtype)
 
 
 _register_position("max")
@@ -112,9 +104,7 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
 
 
 @derives("logsumexp", keeps="x out")
-def logsumexp_grad(
-    _: Context, g: Value, out: Value, /, x: Value, axis: Axes = None, keepdim: bool = False
-) -> Gradients:
+def logsumexp_grad(_: Context, g: Value, out: Value, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
     return {x: _aligned(g, x, axis) * eigen.exp(x - _aligned(out, x, axis))}
 
 
@@ -145,7 +135,7 @@ def softmax(_: Context, x: Value, axis: int = -1) -> Value:
 
 
 @derives("softmax", keeps="out")
-def softmax_grad(_: Context, g: Value, out: Value, /, x: Value, axis: int = -1) -> Gradients:
+def softmax_grad(_: Context, g: Value, out: Value, x: Value, axis: int = -1) -> Gradients:
     return {x: (g - ops.total(g * out, [axis_of(x, axis)])) * out}
 
 
@@ -161,7 +151,7 @@ def log_softmax(_: Context, x: Value, axis: int = -1) -> Value:
 
 
 @derives("log_softmax", keeps="out")
-def log_softmax_grad(_: Context, g: Value, out: Value, /, x: Value, axis: int = -1) -> Gradients:
+def log_softmax_grad(_: Context, g: Value, out: Value, x: Value, axis: int = -1) -> Gradients:
     return {x: g - ops.apply("exp", out) * ops.total(g, [axis_of(x, axis)])}
 
 
@@ -194,13 +184,12 @@ def p_norm_grad(
     context: Context,
     g: Value,
     out: Value,
-    /,
     x: Value,
     order: float,
     axis: int,
     epsilon: Number,
-    keepdim: bool,
     as_vector: bool,
+    **others: object,
 ) -> Gradients:
     g, out = (_aligned(reduced, x, None if as_vector else axis) for reduced in (g, out))
     small = context.single(epsilon)

@@ -33,12 +33,18 @@ class Unary(NamedTuple):
         if (gradient := self.gradient) is not None:
 
             @derives(name, self.keeps, any_order=self.any_order)
-            def op_grad(_: Context, g: Value, out: Value, /, x: Value) -> Gradients:
+            def op_grad(_: Context, g: Value, out: Value, x: Value) -> Gradients:
                 return {x: gradient(g, out, x)}
 
 
 def sign(x: Value) -> Value:
     return ops.where(ops.equal(x, x), ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype), x)
+
+
+def _abs_grad(g: Value, out: Value, x: Value) -> Value:
+    """Paddle multiplies by `x / abs(x)`. Made of constants, that factor has no derivative of its own, as in Paddle."""
+    slope = ops.where(abs(x) < math.inf, ops.where(x < 0, -1, ops.const(1, x.dtype)), math.nan)
+    return ops.where(ops.equal(x, 0), 0, g * slope)
 
 
 def _primitive(name: str) -> Callable[[Value], Value]:
@@ -59,9 +65,7 @@ _FUNCTIONS = {
     "atan": Unary(_primitive("atan"), "x", lambda g, out, x: g / (1 + x * x)),
     "tanh": Unary(_primitive("tanh"), "out", lambda g, out, x: g * (1 - out * out), in_place=True, any_order=True),
     "erf": Unary(_primitive("erf"), "x", lambda g, out, x: g * (2 / math.sqrt(math.pi)) * eigen.exp(-(x * x))),
-    "abs": Unary(
-        abs, "x", lambda g, out, x: ops.where(ops.equal(x, 0), 0, g * (x / abs(x))), in_place=True, any_dtype=True
-    ),
+    "abs": Unary(abs, "x", _abs_grad, in_place=True, any_dtype=True),
     "sign": Unary(sign, "", lambda g, out, x: g * 0 + 0, any_dtype=True),
     "floor": Unary(_primitive("floor"), "", lambda g, out, x: g * 0, in_place=True),
     "ceil": Unary(_primitive("ceil"), "", lambda g, out, x: g * 0, in_place=True),
