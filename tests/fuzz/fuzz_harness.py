@@ -177,10 +177,10 @@ def observe(code, plans, jit):
 def _recorded_faults():
     faults, report = [], reporting.Reporter.stop
 
-    def stop(self, stop, where, within=(), cause=None):
+    def stop(self, stop, where, cause=None, forbidden=False):
         if stop.reason is reasons.INTERNAL_ERROR and not isinstance(cause, Injected):
             faults.append(f"internal error at {where}:\n{''.join(traceback.format_exception(cause, limit=-3))}")
-        report(self, stop, where, within, cause)
+        report(self, stop, where, cause, forbidden)
 
     with mock.patch.object(reporting.Reporter, "stop", stop):
         yield faults

@@ -36,9 +36,7 @@ def find_try_blocks(program: Program) -> TryBlocks:
         protected=frozenset(itertools.chain(*bodies.values())),
         catching=frozenset(itertools.chain(*catching.values())),
         starts=frozenset(body[0] for body in catching.values()),
-        ends=frozenset(
-            end for start, body in catching.items() for end in _end_of(program, body, start) if end in normal
-        ),
+        ends=frozenset(end for start, body in catching.items() for end in _end_of(program, body, start, normal)),
         entering=frozenset(entering),
         cleanup=frozenset({index for index, instr in enumerate(instrs) if instr.position in positions} - entering),
     )
@@ -72,11 +70,12 @@ def _may_catch_interrupts(program: Program, start: int) -> bool:
     return True
 
 
-def _end_of(program: Program, body: list[int], start: int) -> list[int]:
+def _end_of(program: Program, body: list[int], start: int, normal: set[int]) -> list[int]:
     """Where `body` goes on after its last call or loop, which is where the interpreter last looks for signals."""
     instrs = program.instrs
     own = [index for index in body if (handler := instrs[index].handler) and program.index_at[handler.target] == start]
-    ends = [index + 1 for index in own if instrs[index].op in _CALLS or instrs[index].jumps_back][-1:]
+    checks = [index for index in own if instrs[index].op in _CALLS or instrs[index].jumps_back]
+    ends = [index + 1 for index in checks if {index, index + 1} <= normal][-1:]
     outside = set(range(len(instrs))).difference(body)
     return [] if any(_successors(program, index) & {*ends} for index in outside) else ends
 
