@@ -18,16 +18,31 @@ import nox
 nox.needs_version = ">=2025.10"
 nox.options.default_venv_backend = "uv|virtualenv"  # uv links Paddle into each environment, where pip unpacks it
 nox.options.download_python = "never"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile Paddle's modules again
 
 ROOT = Path(__file__).parent.resolve()
 PYTHONS = ["3.11", "3.12", "3.13"]
 OLDEST_PADDLE = "3.2.2"
 PACKAGES = {folder.name: folder for folder in sorted((ROOT / "packages").glob("sot-*"))}
 PROJECTS = {**PACKAGES, "sot": ROOT}
-C_EXTENSIONS = {"sot-hook": "tests/hook", "sot-guards": "tests/guards"}
-# Slow, and about tensors more than bytecode, so each runs on one Python unless arguments ask for it.
-TENSOR_TESTS = {"tests/kernels": "3.11", "tests/native": "3.11", "tests/training": "3.12", "tests/sweep": "3.13"}
+C_TESTS = [
+    "tests/hook",
+    "tests/guards",
+    "tests/native/test_native_backend.py",
+    "tests/native/test_native_safety.py",
+    "tests/training/test_training_bridge.py",
+    "tests/training/test_training_dropout.py",
+    "tests/training/test_training_lifetimes.py",
+]
+# These do not depend on the Python, so each runs on only one unless arguments ask for it.
+TESTS_ONLY_ON = {
+    "3.11": ["tests/kernels", "tests/native"],
+    "3.12": ["tests/training", "tests/benchmarks", "tests/env", "tests/packaging"],
+    "3.13": ["tests/sweep", *(f"tests/end_to_end/test_{name}.py" for name in ("command_line", "docs", "export"))],
+}
+PYTEST = ["pytest", "-q", "--numprocesses=2", "--dist=worksteal"]
 CONFORMANCE = "tests/conformance/run.py"
+EXPORTS = "tests/export/run.py"
 FUZZ_PROGRAMS = 6700  # on each Python
 QUICKSTART = ROOT / "examples" / "quickstart.py"
 DIST = ROOT / "dist"
@@ -44,51 +59,72 @@ def add_pyenv_versions_to_path() -> None:
 add_pyenv_versions_to_path()
 
 
-@nox.session(python=PYTHONS[0])
-def lint(session: nox.Session) -> None:
-    """Check style, types and imports."""
-    install_tools(session, "lint")
-    install_project(session)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("lint-imports")
-    session.run("mypy")
-
-
-@nox.session(python=PYTHONS)
+@nox.session(python=PYTHONS, allow_parallel=True)
 def tests(session: nox.Session) -> None:
-    """Run the tests. Arguments go to pytest."""
+    """Run the tests and the conformance cases. Arguments go to pytest, which then runs alone."""
     install_tools(session, "test")
     install_project(session)
-    elsewhere = [f"--ignore={folder}" for folder, python in TENSOR_TESTS.items() if python != session.python]
-    session.run("pytest", "-q", "--numprocesses=2", *(session.posargs or elsewhere))
+    elsewhere = [path for python, paths in TESTS_ONLY_ON.items() if python != session.python for path in paths]
+    session.run(*PYTEST, *(session.posargs or (f"--ignore={path}" for path in elsewhere)))
+    if not session.posargs:
+        session.run("python", CONFORMANCE)
 
 
-@nox.session(python=PYTHONS)
-def conformance(session: nox.Session) -> None:
-    """Compare translated code with eager code on the conformance cases. Arguments go to their runner."""
-    install_project(session)
-    session.run("python", CONFORMANCE, *session.posargs)
-
-
-@nox.session(python=PYTHONS[0])
+@nox.session(python=PYTHONS[0], allow_parallel=True)
 def packaging(session: nox.Session) -> None:
     """Install the project in each way that a user can, outside the checkout, and run it there."""
     build_distributions(session)
+    wheels = sorted(DIST.glob("*.whl"))
+    session.env["CFLAGS"] = "-O0 -g0"  # the wheels have shown that the C builds as it is released
     with clean_environment(session) as python:
         # With pip itself, since that is what users have, and it treats paths and URLs differently from uv.
+        # It is slow to unpack Paddle, so uv links what the wheels depend on first.
+        session.run("uv", "pip", "install", "--quiet", "--python", python, "pip", *wheels)
         pip = [python, "-m", "pip", "--quiet"]
-        session.run(python, "-m", "ensurepip", external=True, silent=True)
-        for source in (sorted(DIST.glob("*.whl")), [f"git+{ROOT.as_uri()}"]):
+        for source in (wheels, [f"git+{ROOT.as_uri()}"]):
+            session.run(*pip, "uninstall", "--yes", *PROJECTS, external=True)
             session.run(*pip, "install", "--no-compile", *source, external=True)
             session.run(*pip, "check", external=True)
             session.run(python, shutil.copy(QUICKSTART, "."), external=True)
-            session.run(*pip, "uninstall", "--yes", *PROJECTS, external=True)
     for folder in PACKAGES.values():
         with clean_environment(session) as python:
             session.run("uv", "pip", "install", "--quiet", "--python", python, *rebuilding(), folder)
             Path("example.py").write_text(readme_examples(folder), encoding="utf-8")
             session.run(python, "example.py", external=True, silent=True)
+
+
+@nox.session(python=PYTHONS[0], allow_parallel=True)
+def lint(session: nox.Session) -> None:
+    """Check style, types and imports."""
+    # These tools only read the sources, so nothing is built.
+    install_tools(session, "lint")
+    session.install(*third_party_dependencies())
+    session.env["PYTHONPATH"] = os.pathsep.join(str(folder / "src") for folder in PROJECTS.values())
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+    session.run("mypy", env={"PYTHONPATH": None})
+
+
+@nox.session(python=PYTHONS, default=False)
+def conformance(session: nox.Session) -> None:
+    """Compare translated code with eager code on the conformance cases alone. Arguments go to their runner."""
+    install_project(session)
+    session.run("python", CONFORMANCE, *session.posargs)
+
+
+@nox.session(python=PYTHONS, default=False)
+def probes(session: nox.Session) -> None:
+    """Look for crashes, hangs, leaks and high peaks of memory, each in its own process. Arguments go to the runner."""
+    install_project(session)
+    session.run("python", "tests/probes/run.py", *session.posargs)
+
+
+@nox.session(python=PYTHONS[0], default=False)
+def export(session: nox.Session) -> None:
+    """Export a model of each of Paddle's families, and check it at other sizes. Arguments go to the runner."""
+    install_project(session)
+    session.run("python", EXPORTS, *session.posargs)
 
 
 @nox.session(default=False)
@@ -102,18 +138,21 @@ def bench(session: nox.Session) -> None:
     """Write the tables and the chart of docs/performance.md. Arguments go to benchmarks/performance.py."""
     install_tools(session, "bench")
     install_project(session, "pip")
-    if "libraries" in session.posargs:
-        install_libraries(session)
+    install_libraries(session)
+    session.install("onnx", "onnxruntime", "openvino", "packaging")
+    session.install("--no-deps", "paddle2onnx==2.1.0")  # it asks for a build of Paddle that no index has
     session.run("python", "benchmarks/performance.py", *session.posargs)
 
 
 @nox.session(python=PYTHONS[0], default=False)
 def libraries(session: nox.Session) -> None:
-    """Install published model libraries, then check and time their models. Arguments go to benchmarks/bench.py."""
+    """Install published model libraries, then check, time and export their models. Arguments go to bench.py."""
     install_project(session, "pip")
     install_libraries(session)
     options = ["--suite", "benchmarks/libraries", "--tuned", "--contenders", "eager,sot", *session.posargs]
     session.run("python", "benchmarks/bench.py", *options)
+    if not session.posargs:
+        session.run("python", EXPORTS, "nlp_", "seg_", "more_")
 
 
 @nox.session(python=PYTHONS[0], default=False)
@@ -121,21 +160,19 @@ def oldest_paddle(session: nox.Session) -> None:
     """Run the tests and the conformance cases on the oldest supported Paddle."""
     install_tools(session, "test")
     install_project(session, f"paddlepaddle=={OLDEST_PADDLE}")
-    session.run("pytest", "-q", "--numprocesses=2")
+    session.run(*PYTEST)
     session.run("python", CONFORMANCE, *session.posargs)
 
 
 @nox.session(python=PYTHONS, default=False)
-@nox.parametrize("package", list(C_EXTENSIONS), ids=list(C_EXTENSIONS))
-def asan(session: nox.Session, package: str) -> None:
-    """Run a C extension's tests under AddressSanitizer. Needs Linux and gcc."""
+def asan(session: nox.Session) -> None:
+    """Run the tests of the C extensions under AddressSanitizer. Needs Linux and gcc. Arguments go to pytest."""
     install_tools(session, "test")
-    session.install("paddlepaddle", "setuptools")  # the guards read its tensors in C; it needs the second to import
     flags = "-fsanitize=address -fno-omit-frame-pointer -g -O1 -UNDEBUG -Wall -Wextra"
     with tempfile.TemporaryDirectory() as scratch:
         # A copy, so that no later build picks up the instrumented objects.
-        ignored = shutil.ignore_patterns("build", "*.so", "*.egg-info")
-        copy = shutil.copytree(PACKAGES[package], Path(scratch, package), ignore=ignored)
+        ignored = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info")
+        copy = shutil.copytree(ROOT, Path(scratch, "sot"), ignore=ignored)
         session.install(str(copy), env={"CC": "gcc", "CFLAGS": flags, "LDFLAGS": "-fsanitize=address"})
     # The sanitizer can pass on Paddle's C++ exceptions only if their library is loaded when it starts.
     libraries = [["gcc", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so.6")]
@@ -145,7 +182,7 @@ def asan(session: nox.Session, package: str) -> None:
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
         "PYTHONMALLOC": "malloc",  # its own allocator would hide objects from the sanitizer
     }
-    session.run("pytest", "-q", "--capture=sys", C_EXTENSIONS[package], *session.posargs, env=sanitized)
+    session.run("pytest", "-q", "--capture=sys", *C_TESTS, *session.posargs, env=sanitized)
 
 
 @nox.session(python=PYTHONS, default=False)
@@ -170,16 +207,28 @@ def install_tools(session: nox.Session, group: str) -> None:
 
 
 def install_project(session: nox.Session, *more: str) -> None:
-    """Install every package, editable, with a kernel cache that starts empty."""
+    """Install every package, editable, with the kernel cache that .ci/run shares, or else an empty one."""
     editable = [f"--editable={folder}" for folder in PROJECTS.values()]
     session.install(*(rebuilding() if session.venv_backend == "uv" else []), *editable, *more)
-    session.env["SOT_CACHE_DIR"] = str(Path(session.bin).resolve().with_name("kernels"))
+    own = str(Path(session.bin).resolve().with_name("kernels"))
+    session.env["SOT_CACHE_DIR"] = os.environ.get("TEST_KERNEL_CACHE", own)
 
 
 def install_libraries(session: nox.Session) -> None:
-    """Install the published model libraries into a folder of their own, with the session's pip."""
-    session.env["MODEL_LIBRARIES"] = folder = str(session.cache_dir / "libraries")
-    session.run("python", "benchmarks/thirdparty.py", folder)
+    """Install the published model libraries with the session's pip, unless MODEL_LIBRARIES names their folder."""
+    if "MODEL_LIBRARIES" not in os.environ:
+        session.env["MODEL_LIBRARIES"] = folder = str(session.cache_dir / "libraries")
+        session.run("python", "benchmarks/thirdparty.py", folder)
+
+
+def third_party_dependencies() -> list[str]:
+    """What the packages need, apart from each other. A package with a metadata hook lists them in its table."""
+    found: list[str] = []
+    for folder in PACKAGES.values():
+        config = nox.project.load_toml(folder / "pyproject.toml")
+        hook = config.get("tool", {}).get("hatch", {}).get("metadata", {}).get("hooks", {}).get("custom")
+        found += (hook or config["project"]).get("dependencies", [])
+    return [requirement for requirement in found if not requirement.startswith("sot-")]
 
 
 def rebuilding() -> list[str]:
