@@ -51,6 +51,7 @@ def test_a_call_owns_the_memory_of_its_arguments_until_it_returns(replace):
     assert seen == [True] and memory() is None
 
 
+@pytest.mark.needs_paddle_3_3("keeps its own nodes")
 @pytest.mark.parametrize("replace", ["data", "buffer"])
 @pytest.mark.parametrize("which", range(3))
 def test_a_backward_pass_reads_the_storage_that_eager_code_would(replace, which):
@@ -80,7 +81,7 @@ def test_a_backward_pass_reads_the_storage_that_eager_code_would(replace, which)
         paddle.from_dlpack,
         lambda y: paddle.from_dlpack(paddle.utils.dlpack.to_dlpack(y[3:])),
         np.from_dlpack,
-        lambda y: pickle.loads(pickle.dumps(y)),
+        pytest.param(lambda y: pickle.loads(pickle.dumps(y)), marks=pytest.mark.needs_paddle_3_3("pickles no tensor")),
         copy.deepcopy,
         lambda y: y.resize_([200, 200], fill_zero=True),
         lambda y: y.set_(paddle.ones([3])),

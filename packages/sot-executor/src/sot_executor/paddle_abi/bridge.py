@@ -54,18 +54,11 @@ def with_spent_history(result: Tensor) -> Tensor:
     return attached
 
 
-def attach(result: Tensor, inputs: Sequence[Tensor], *rest: Any) -> Tensor:
+def attach(result: Tensor, inputs: Sequence[Tensor], backward: Backward) -> Tensor:
     """`result`, as a function of `inputs`. `backward` must own no tensor that has the new node in its history."""
-    backward = rest[-1]
-    if len(rest) == 2:
-        watched, versions = rest[0], versions_of(rest[0])
-        backward = lambda *args: rest[1](*args) if versions_of(watched) == versions else None  # noqa: E731
     attached = _Context.apply(inputs, lambda: result, backward)  # `paddle.grad` prunes no input of a list
     _native.adopt_node(attached)
     return attached
-
-
-frozen = with_current_history
 
 
 def deposit(leaf: Tensor, gradient: Tensor, stop_gradient: bool) -> None:

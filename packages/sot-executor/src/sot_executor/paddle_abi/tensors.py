@@ -11,6 +11,7 @@ import numpy as np
 from paddle.base import core
 
 from sot_executor.paddle_abi import _native
+from sot_executor.paddle_abi.symbols import LIBRARY
 from sot_executor.paddle_abi.version import PADDLE_3_2
 
 # From the sizes, the floats and the tensors to new tensors. It gives None, having changed nothing, if an argument is
@@ -26,7 +27,7 @@ def _dtype_number(name: str) -> int:
 
 def _load() -> object | None:
     x = core.eager.Tensor(value=np.zeros((2, 3)), place=core.CPUPlace(), name="trial")  # no op: any mode may be on
-    return _native.load_tensors(x, _dtype_number("float64"), x.data_ptr(), not PADDLE_3_2)
+    return _native.load_tensors(LIBRARY._handle, x, _dtype_number("float64"), x.data_ptr(), not PADDLE_3_2)
 
 
 EXCHANGE_API = _load() if sys.platform == "linux" else None  # for a `TensorProbe`

@@ -4,19 +4,19 @@
 
 #include <dlfcn.h>
 
-static void *library;       /* Paddle's extension, which is never closed */
+void *paddle_library;
 
 int
 find_symbols(const Symbol *table)
 {
-    for (; library != NULL && table->name != NULL; table++) {
-        void *address = dlsym(library, table->name);
+    for (; table->name != NULL; table++) {
+        void *address = dlsym(paddle_library, table->name);
         if (address == NULL) {
             return 0;
         }
         memcpy(table->pointer, &address, sizeof(address));
     }
-    return library != NULL;
+    return 1;
 }
 
 void
@@ -60,16 +60,7 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC
 PyInit__native(void)
 {
-    PyObject *paddle = PyImport_ImportModule("paddle.base.libpaddle");
-    PyObject *name = paddle ? PyModule_GetFilenameObject(paddle) : NULL;
-    PyObject *path = name ? PyUnicode_EncodeFSDefault(name) : NULL;
-    PyObject *module = path ? PyModule_Create(&definition) : NULL;
-    if (path != NULL) {
-        library = dlopen(PyBytes_AS_STRING(path), RTLD_LAZY | RTLD_NOLOAD);
-    }
-    Py_XDECREF(path);
-    Py_XDECREF(name);
-    Py_XDECREF(paddle);
+    PyObject *module = PyModule_Create(&definition);
     if (module != NULL
         && (PyModule_AddFunctions(module, tensor_functions) < 0
             || PyModule_AddFunctions(module, region_functions) < 0

@@ -95,6 +95,7 @@ typedef struct {
     const char *name;
 } Symbol;
 
+extern void *paddle_library;                /* from dlopen(), never closed */
 int find_symbols(const Symbol *table);      /* 1 if Paddle has all, or 0 */
 void drop_use(Counter *counter);            /* consumes the use */
 

@@ -29,8 +29,7 @@ struct Node {
     const NodeClass *class;
     char unread[792];
     size_t hooks;                       /* at 800: how many, on gradients */
-    char unread_too[104];
-    bool base_tail;
+    char unread_too[105];
     bool is_stale;                      /* at 913, for a leaf */
     PyObject *context;                  /* at 920, for a PyLayer: owned */
     char gap[8];
@@ -127,7 +126,7 @@ handles_signals(void)
 #endif
 }
 
-/* Return a new list: context.pull(gradient, create_graph).
+/* Return a new list of tensors: context.pull(gradient, create_graph).
 
    An eager backward pass runs no bytecode, so Ctrl-C, or what another signal's
    handler raises, arrives once the pass is over. Paddle would turn it into an
@@ -170,7 +169,7 @@ new_paddle_error(void)
     summary.text = utf8 ? utf8 : "";
     summary.length = strlen(summary.text);
     void *error = allocate_error(ERROR_BYTES);
-    construct_error(error, &summary, __FILE__, __LINE__);
+    construct_error(error, &summary, "sot", 0);
     Py_XDECREF(text);
     Py_DECREF(cause);
     return error;
@@ -193,8 +192,8 @@ node_run(Slots *result, Node *node, Slots *given, bool create_graph,
         /* Paddle's nodes clear stop_gradient. Setting the property would also
            give each tensor a node. */
         for (Py_ssize_t i = 0; i < PyList_GET_SIZE(found); i++) {
-            ensure_meta(as_tensor(PyList_GET_ITEM(found, i)))->stops_gradient
-                = 0;
+            Tensor *x = as_tensor(PyList_GET_ITEM(found, i));
+            ensure_meta(x)->stops_gradient = 0;
         }
         slot_from_python(result->first, found, false);
     }

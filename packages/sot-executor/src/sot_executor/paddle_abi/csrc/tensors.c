@@ -183,10 +183,13 @@ load_tensors(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *example;
     int dtype, has_ids;
-    unsigned long long data;
-    if (!PyArg_ParseTuple(args, "OiKp", &example, &dtype, &data, &has_ids)) {
+    unsigned long long library, data;
+    if (!PyArg_ParseTuple(args, "KOiKp", &library, &example, &dtype, &data,
+                          &has_ids))
+    {
         return NULL;
     }
+    paddle_library = (void *)(uintptr_t)library;
     place_word = 1 + has_ids;       /* after a deleter, and perhaps an id */
     DenseTensor *x = find_symbols(symbols) ? as_dense_tensor(example) : NULL;
     if (x == NULL || x->dtype != dtype || x->offset != 0
