@@ -287,8 +287,9 @@ def test_hyperparameters_that_follow_a_schedule(same_as_eager, kind, names, in_g
             optimizer.step()
             optimizer.clear_grad()
 
+        holders = [(group, "") for group in optimizer._param_groups] if in_groups else [(vars(optimizer), "_")]
         for count in range(7):
-            for holder, prefix in [(group, "") for group in parameters] if in_groups else [(vars(optimizer), "_")]:
+            for holder, prefix in holders:
                 holder.update({prefix + name: 0.9 - count / 100 for name in names})
             step(paddle.randn([2, 4]))
         return model.weight, model.bias
