@@ -1,6 +1,7 @@
 """Each special schedule is chosen where it should be, and gives what the evaluator gives, behind guard pages."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from hypothesis import strategies as st
 from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.compiler import plan
 from sot_kernels.ir.sizes import resolve
+from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import plan_arena
 from sot_kernels.schedule.bounds import verify_steps
+from sot_kernels.schedule.printing import format_steps
 
 
 def examples(count):
@@ -149,3 +152,63 @@ def test_heads_that_share_their_keys_are_rows_of_one_product(check):
     program = attention(1, 2, 3, 1, dim("n"), 16, "plain")
     check(program, Target.host(), "product [2, 3, n]", [{"n": 37}])
     assert plan_arena(plan(program)).nbytes(n=1000) < 1000 * 2 * 3 * 16 * 4
+
+
+@pytest.fixture(scope="module", params=[2, 4], ids="tiles of {}".format)
+def winograd(request):
+    """Every convolution that can take that way does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "_WINOGRAD_GAIN", 1e6)
+        patch.setitem(costs._TRANSFORM_COSTS, 6 - request.param, (10**5, 10**5))
+        yield
+
+
+def convolution(batch, channels, filters, space, padding=1):
+    slides = [ops.Slide(3, length + 2 * padding - 2, before=padding) for length in space]
+    shapes = (batch, channels, *space), (filters, channels, 3, 3), (batch, filters, *(s.length for s in slides))
+    image, weights, residual = params = [param("float32", shape) for shape in shapes]
+    result = ops.convolve(image, weights, slides)
+    return Program(params, [ops.apply("max", result + residual, 0), result])
+
+
+@examples(2)
+@given(
+    batch=st.sampled_from([1, 2]),
+    sizes=st.sampled_from([(5, 19), (16, 24), (64, 20), (40, 128)]),
+    space=st.sampled_from([(7, 9), (38, 70), (dim("h"), dim("w"))]),
+    padding=st.sampled_from([1, 1, 0, 2]),
+)
+def test_winograd_gives_the_convolution_up_to_rounding(check, winograd, target, batch, sizes, space, padding):
+    program = convolution(batch, *sizes, space, padding)
+    all_sizes = [{"h": 3, "w": 5}, {"h": 21, "w": 66}] if program.size_names else [{}]
+    check(program, target, "for @block", all_sizes, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(8, 16), (32, 128)], ids=["kept filters", "blocks of filters"])
+def test_winograd_gives_the_same_bits_on_any_number_of_threads(check, winograd, team, sizes):
+    program, all_sizes = convolution(dim("n"), *sizes, (22, 13)), [{"n": 2}]
+    alone, divided = (check(program, Target.host(), "for @block", all_sizes, pool, 1e-5) for pool in (None, team))
+    assert np.array_equal(alone, divided)
+
+
+def test_early_layers_of_a_deep_network_get_the_tiles_that_round_best():
+    x, weights = params = [param("float32", shape) for shape in ((1, 64, 56, 56), (64, 64, 3, 3))]
+    for _ in range(40):
+        x = ops.convolve(x, weights, [ops.Slide(3, 56, before=1)] * 2)
+    points = re.findall(r"product \[(\d+),", format_steps(plan(Program(params, [x]))))
+    assert (points[0], points[-1]) == ("16", "36")
+
+
+@pytest.mark.parametrize("operand", [0, 1], ids=["image", "filters"])
+@pytest.mark.parametrize("outlier", [np.inf, np.nan, 2.0**100, -(2.0**30)])
+def test_an_outlier_reaches_only_the_windows_that_cover_it(winograd, operand, outlier):
+    program = convolution(1, 8, 16, (12, 12))
+    arrays = whole_numbers(program, {})
+    arrays[operand][0, 3, 2, 2] = outlier
+    compiled = compile_program(program)
+    assert "for @block" in str(compiled)
+    with np.errstate(invalid="ignore"):
+        for got, want in zip(compiled(*arrays), evaluate(program, *arrays), strict=True):
+            np.testing.assert_allclose(got[np.abs(want) > 1e6], want[np.abs(want) > 1e6], rtol=1e-5)
+            np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+            assert operand == 1 or np.array_equal(got[np.abs(want) < 1e6], want[np.abs(want) < 1e6])

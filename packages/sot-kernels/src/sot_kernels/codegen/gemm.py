@@ -155,9 +155,10 @@ class _Gemm:
             left, down, along = origin, self.row_table.at(row, "i64"), self.right.depth_table
         if self.schedule.skips_zeros == "left":
             depth = self.right.skipper.needed_depth(Lines(left, tile.rows, down, depth))
+        adds = 1 if self.schedule.accumulates else k_block.start
         ahead: tuple[Reg, Int] = k_block.right, 0
         if tile.prefetches == "panel":
             ahead = next_k_block(frame, self.loop, self.schedule, k_block, done)
         elif tile.prefetches and tile.is_busy:
             ahead = take(frame.scratch["cursor"], depth)
-        frame.call(tile, left, down, along, *right, depth, k_block.columns, *sums, k_block.start, *ahead, 0)
+        frame.call(tile, left, down, along, *right, depth, k_block.columns, *sums, adds, *ahead, 0)

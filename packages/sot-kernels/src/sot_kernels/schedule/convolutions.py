@@ -12,19 +12,20 @@ from sot_kernels.loops.steps import Access, Depth, Loop, Patches
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.plan import Stencil, Step
 from sot_kernels.schedule.products import as_gemm, scheduled
+from sot_kernels.schedule.winograd import with_winograd
 from sot_kernels.target import Target
 
 _WIDEST_VECTOR = 16
 
 
-def schedule_convolution(loop: Loop, target: Target) -> Iterator[Step]:
+def schedule_convolution(loop: Loop, target: Target, layers_after: int) -> Iterator[Step]:
     loop = _as_products(loop)
     if loop.patches and _is_stencil(loop.patches):
         pitch = stencil_pitch(loop.patches)
         planes = max(1, costs.STENCIL_BLOCK // estimate(pitch))
         yield scheduled(loop, Stencil(planes), sums=planes * pitch)
     else:
-        yield as_gemm(loop, target)
+        yield from with_winograd(as_gemm(loop, target), target, layers_after)
 
 
 def stencil_pitch(patches: Patches) -> Size:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sot_kernels.loops.steps import Check, Loop
+from sot_kernels.loops.steps import Buffer, Check, Loop
 from sot_kernels.schedule.attention import tile_attention
 from sot_kernels.schedule.axes import ordered, with_transpositions_first
 from sot_kernels.schedule.convolutions import schedule_convolution
@@ -17,13 +18,27 @@ from sot_kernels.target import Target
 
 
 def schedule(loops: Sequence[Loop | Check], target: Target) -> list[Step]:
-    steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target)]
+    layers = _products_after(loops)
+    steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target, layers)]
     return plan_lookahead(tile_rows(steps, count_users(steps)))
 
 
-def _scheduled(step: Step, target: Target) -> Iterable[Step]:
+def _scheduled(step: Step, target: Target, layers: Counter[Buffer]) -> Iterable[Step]:
     if not isinstance(step, Loop):
         return [step]
+    if step.patches:
+        return schedule_convolution(step, target, max(layers[buffer] for buffer in step.writes))
     if step.dot:
-        return (schedule_convolution if step.patches else schedule_matmul)(step, target)
+        return schedule_matmul(step, target)
     return (part for loop in with_transpositions_first(ordered(step)) for part in flatten(loop))
+
+
+def _products_after(loops: Sequence[Loop | Check]) -> Counter[Buffer]:
+    """For each buffer, the longest chain of products that depends on it."""
+    layers: Counter[Buffer] = Counter()
+    for loop in reversed(loops):
+        if isinstance(loop, Loop):
+            after = max(layers[buffer] for buffer in loop.writes) + bool(loop.dot)
+            for buffer in loop.reads:
+                layers[buffer] = max(layers[buffer], after)
+    return layers

@@ -24,6 +24,7 @@ class Gemm:
     skips_zeros: Literal["left", "right"] | None = None  # the operand that is searched for rows of zeros
     prefetches: Literal["operands", "later steps"] | None = None
     stores_directly: bool = False  # there is no epilogue, so tiles write the result themselves
+    accumulates: bool = False  # and they add to what it holds
 
 
 @dataclass(frozen=True)
