@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import sot
+
 small = st.integers(1, 3)
 sizes = st.lists(st.tuples(st.integers(1, 5), st.integers(1, 6)), min_size=4, max_size=5)
 number = st.sampled_from("0 1 2 3 5 -1 -2 -4 n m m-1 n-m m//2 -m".split())
@@ -78,3 +80,31 @@ def test_every_accepted_size(compare, family, data):
     comparison = compare(data.draw(FAMILIES[family]), dynamic=True)
     for n, m in data.draw(sizes):
         comparison.call(n, m)
+
+
+# Sizes that are equal at first, change order, and pass each bound and window from either side.
+UNSETTLING = [(4, 4), (5, 5), (7, 3), (2, 9), (6, 6), (9, 2)]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "x[:, :5] * 2, x[-4:], x[1:6, :7:2], x[:, -5:-1], x[:, :n], x[-m:], put(y, at[-4:, :5], 0.0)",
+        "paddle.slice(x, [0, 1], [-4, 0], [2**31 - 1, 5]), paddle.strided_slice(x, [1], [0], [5], [2])",
+        "F.avg_pool2d(img[:, :, 4:], (3, 2)), F.max_pool2d(img[:, :, 4:], 4), F.conv2d(img[:, :, 4:], w2, stride=2)",
+        "F.avg_pool2d(img, 2, 2, 1, ceil_mode=True), F.max_pool2d(img, 2, 2, 1, ceil_mode=True, return_mask=True)",
+        "F.conv2d_transpose(img, w2, stride=2, padding='SAME'), F.pad(img, [0, 5 - m, -1, 0])",
+        "F.interpolate(img, scale_factor=0.7), F.interpolate(img, scale_factor=1 + rate)",
+        "paddle.tril_indices(n, m, -1), paddle.triu_indices(n, m, 1), paddle.crop(x, [-1, 2], [1, 0])",
+        "signal.frame(seq.T, 4, 2, 0), signal.overlap_add(seq, 2, 0), F.gaussian_nll_loss(x, y, p, reduction='none')",
+        "paddle.geometric.send_ue_recv(x, y[:2], rows, rows, out_size=n + 1)",
+        "paddle.vision.ops.prior_box(img, img, [2.0, 3.0], [4.0, 5.0], [2.0, 0.5, 3.0], flip=True)",
+        "paddle.vision.ops.yolo_box(img.tile([1, 3, 1, 1]), paddle.full([n, 2], 64, 'int32'), [1, 2, 3, 4], 1, 0.1, 8)",
+        "paddle.vision.ops.box_coder(vec, vec2, tok[0])",
+        "paddle.vision.ops.box_coder(tok[0], tok[0], tok, 'decode_center_size')",
+    ],
+)
+def test_no_needless_guard(compare, case):
+    comparison = compare(case, fullgraph=True)
+    assert all(comparison.call(*sizes) for sizes in UNSETTLING)
+    assert sot.stats().translations == 2
