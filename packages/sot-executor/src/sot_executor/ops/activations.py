@@ -5,15 +5,7 @@ from __future__ import annotations
 from sot_executor.graph import Sizes, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import define, shape_of
-from sot_executor.ops.shape_rules import (
-    Shape,
-    common_shape,
-    divided,
-    image_of,
-    like_x,
-    replaced,
-    require,
-)
+from sot_executor.ops.shape_rules import Shape, common_shape, divided, image_of, like_x, replaced, require
 
 # A layer's `act` argument names an op of Paddle's older API.
 LEGACY = "relu relu6 leaky_relu sigmoid tanh softmax gelu swish silu mish hard_swish hard_sigmoid".split()

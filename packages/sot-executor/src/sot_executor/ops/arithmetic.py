@@ -68,11 +68,9 @@ def _binary(names: str, stems: str, **traits: Any) -> None:
 _binary("add", "add", elements=_elementwise(lambda s, a, b: a + b))
 _binary("subtract", "sub", elements=_elementwise(lambda s, a, b: a - b))
 _binary("multiply", "mul", elements=_elementwise(lambda s, a, b: a * b))
-for _name, _stem, _elements in (
-    ("floor_divide", "floordiv", _elementwise(lambda s, a, b: s.floordiv(*_naturals(s, a, b)))),
-    ("remainder", "mod", _elementwise(lambda s, a, b: s.mod(*_naturals(s, a, b)))),
-):
-    _binary(_name, _stem, fallible=_may_divide_by_zero, elements=_elements)
+_division = functools.partial(_binary, fallible=_may_divide_by_zero)
+_division("floor_divide", "floordiv", elements=_elementwise(lambda s, a, b: s.floordiv(*_naturals(s, a, b))))
+_division("remainder", "mod", elements=_elementwise(lambda s, a, b: s.mod(*_naturals(s, a, b))))
 _binary("", "div truediv pow")
 define("divide trunc_divide elementwise_pow", "x y", broadcast, fallible=_may_divide_by_zero)
 define("maximum minimum fmax fmin atan2 heaviside copysign nextafter complex", "x y", broadcast)

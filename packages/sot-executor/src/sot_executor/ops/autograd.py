@@ -52,7 +52,8 @@ define(
 
 def given_gradients(node: Node) -> list[tuple[Var, Var]]:
     """The leaves whose gradients a node changes, each with that gradient."""
-    return ask(traits_of(node).changes_gradients or [], node.arguments)
+    changes = traits_of(node).changes_gradients
+    return ask(changes, node.arguments) if changes else []
 
 
 def partial_gradients(

@@ -8,17 +8,7 @@ from typing import Any
 from sot_executor.graph import Size, Sizes, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import shape_of
-from sot_executor.ops.shape_rules import (
-    Ints,
-    Shape,
-    agree,
-    as_image,
-    at_least,
-    divided,
-    image_of,
-    require,
-    shapes_in,
-)
+from sot_executor.ops.shape_rules import Ints, Shape, agree, as_image, at_least, divided, image_of, require, shapes_in
 
 
 def _margins(s: Sizes, pads: Ints, rank: int, how: str = "EXPLICIT") -> list[tuple[Size, Size]]:
@@ -59,9 +49,8 @@ def conv(
     channels, sizes = image_of(x, layout)
     require(s.equal(channels, filters.shape[1] * groups) and s.equal(s.mod(count, groups), 0))
     require(all(s.equal(product(shape), count) for shape in shapes_in(others.get("bias"))))
-    return as_image(
-        x, layout, count, count_windows(s, sizes, _dilated(filters.shape[2:], dilations), strides, pads, how)
-    )
+    taps = _dilated(filters.shape[2:], dilations)
+    return as_image(x, layout, count, count_windows(s, sizes, taps, strides, pads, how))
 
 
 @shape_of(
@@ -77,11 +66,8 @@ def conv_transpose(
     at_least(s, 1, strides)
     if how == "SAME":  # the padding is that of a convolution of the input, with no dilation
         taps = list(filters.shape[2:])
-        counts = count_windows(s, sizes, taps, strides, pads, how)
-        cuts = [
-            s.maximum((n - 1) * step + k - size, 0)
-            for n, step, k, size in zip(counts, strides, taps, sizes, strict=True)
-        ]
+        axes = zip(sizes, strides, taps, strict=True)
+        cuts = [s.maximum(k - 1 - s.mod(size - 1, stride), 0) for size, stride, k in axes]
     else:
         taps = _dilated(filters.shape[2:], others["dilations"])
         cuts = [before + after for before, after in _margins(s, pads, len(sizes), how)]

@@ -10,17 +10,7 @@ import numpy as np
 from sot_executor.graph import Poly, Size, Sizes, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import composite, define, shape_of
-from sot_executor.ops.shape_rules import (
-    Known,
-    Shape,
-    at_least,
-    common_shape,
-    given,
-    like_x,
-    require,
-    scalar,
-    single,
-)
+from sot_executor.ops.shape_rules import Known, Shape, at_least, common_shape, given, like_x, require, scalar, single
 
 _EXACT_IN_FLOAT32 = 1 << 24
 

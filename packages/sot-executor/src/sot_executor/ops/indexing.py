@@ -107,7 +107,7 @@ def _selected_elements(s: Sizes, known: Known, x: Var, index: Any) -> list[Size]
     (item,) = _items(index)
     is_slice = type(item) is slice and item.step is None and all(type(end or 0) is int for end in leaves(item))
     require(is_slice or type(item) is int)
-    return known(x)[item] if is_slice else [known(x)[item]]  # type: ignore[no-any-return]
+    return known(x)[item] if is_slice else [known(x)[item]]
 
 
 @shape_of(
@@ -169,12 +169,7 @@ def set_value(s: Sizes, x: Var, added: Any, value: Var, **bounds: Any) -> Shape:
     return x.shape
 
 
-define("set_value", "x;")
-
-
-@shape_of(
-    "embedding", "x weight; padding_idx sparse", fallible=True, sparse_gradient=lambda sparse: sparse is not False
-)
+@shape_of("embedding", "x weight; padding_idx sparse", fallible=True, sparse_gradient=lambda sparse: sparse)
 def embedding(s: Sizes, x: Var, weight: Var) -> Shape:
     return (*x.shape, weight.shape[1])
 
@@ -209,6 +204,7 @@ define("scatter", "x index part overwrite", like_x, fallible=True)
 define("scatter_nd_add", "x index part", like_x, fallible=True)
 define("index_add", "x index part axis", like_x, fallible=True)
 define("index_put", "x indices value accumulate=False", like_x, fallible=True)
+define("set_value", "x;")
 define("put_along_axis gather_tree shard_index", "x", like_x, fallible=True)
 composite("masked_scatter scatter_add scatter_reduce", "x", like_x)
 

@@ -103,7 +103,6 @@ def expand(s: Sizes, x: Var, shape: Ints, y: Var | None = None) -> Shape:
 
 define("broadcast_tensors", "x", lambda s, x: [broadcast(s, x=x)] * len(x))
 define("meshgrid", "lines", lambda s, lines: [tuple(map(product, shapes_in(lines)))] * len(lines))
-define("kron", "x y", lambda s, x, y: tile(s, x, y.shape))
 define("repeat_interleave_with_tensor_index", "x repeats", data_dependent_axis=0)
 
 
@@ -111,6 +110,9 @@ define("repeat_interleave_with_tensor_index", "x repeats", data_dependent_axis=0
 def tile(s: Sizes, x: Var, repeats: Ints) -> Shape:
     rank = max(len(x.shape), len(repeats))
     return tuple(map(operator.mul, padded(x.shape, rank), padded(at_least(s, 1, repeats), rank)))
+
+
+define("kron", "x y", lambda s, x, y: tile(s, x, y.shape))
 
 
 @shape_of("repeat_interleave", "x; repeats axis output_size=-1", symbolic=True)

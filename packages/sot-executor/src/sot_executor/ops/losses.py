@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from sot_executor.graph import Sizes, Var
 from sot_executor.graph.sizes import product
-from sot_executor.ops.registry import ask, composite, define, shape_of
+from sot_executor.ops.registry import composite, define, shape_of
 from sot_executor.ops.shape_rules import (
     Shape,
     agree,
@@ -56,19 +55,16 @@ def label_smooth(s: Sizes, label: Var, prior: Var | None) -> Shape:
     return label.shape
 
 
-def _composite_loss(name: str, signature: str, unreduced: Callable[..., Shape]) -> None:
-    def rule(s: Sizes, reduction: str, **others: Any) -> Shape:
-        return ask(unreduced, others, s) if reduction == "none" else ()
+def _composite_loss(name: str, signature: str, kept: slice) -> None:
+    """`kept` picks the axes of its tensors that the loss has before it is reduced."""
+
+    def rule(s: Sizes, reduction: str, **tensors: Any) -> Shape:
+        return broadcast(s, **tensors)[kept] if reduction == "none" else ()
 
     composite(f"nn.functional.{name}", f"{signature} reduction='mean'", rule)
 
 
-_composite_loss(
-    "gaussian_nll_loss", "x label variance full=False epsilon=1e-6", lambda s, x, label: broadcast(s, x=x, y=label)
-)
-_composite_loss("multi_label_margin_loss", "x label", lambda s, x: x.shape[:1])
-_composite_loss(
-    "triplet_margin_with_distance_loss",
-    "x positive negative distance_function=None margin=1.0 swap=False",
-    lambda s, x: x.shape[:-1],
-)
+_composite_loss("gaussian_nll_loss", "x label variance full=False epsilon=1e-6", slice(None))
+_composite_loss("multi_label_margin_loss", "x label", slice(1))
+_TRIPLET = "x positive negative distance_function=None margin=1.0 swap=False"
+_composite_loss("triplet_margin_with_distance_loss", _TRIPLET, slice(-1))

@@ -7,15 +7,7 @@ from typing import Any
 from sot_executor.graph import Sizes, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import define, shape_of
-from sot_executor.ops.shape_rules import (
-    Ints,
-    Shape,
-    agree,
-    image_of,
-    like_x,
-    require,
-    shapes_in,
-)
+from sot_executor.ops.shape_rules import Ints, Shape, agree, image_of, like_x, require, shapes_in
 
 define("renorm", "x order axis limit", like_x)
 define("spectral_norm", "x u v")

@@ -7,12 +7,7 @@ from typing import Any
 from sot_executor.graph import Sizes
 from sot_executor.graph.ir import leaves
 from sot_executor.ops.registry import define
-from sot_executor.ops.shape_rules import (
-    Shape,
-    like_x,
-    pattern,
-    shapes_in,
-)
+from sot_executor.ops.shape_rules import Shape, like_x, pattern, shapes_in
 
 _LEAST_LIMIT = 1e-37  # a smaller one may be 0 as a `float32`
 _MOMENTUM = "weight gradient velocity rate master inertia is_nesterov regularizer decay mixed rescale"

@@ -7,13 +7,7 @@ from typing import Any
 from sot_executor.graph import Sizes, Var
 from sot_executor.ops.convolution import count_windows
 from sot_executor.ops.registry import define, shape_of
-from sot_executor.ops.shape_rules import (
-    Ints,
-    Shape,
-    as_image,
-    at_least,
-    image_of,
-)
+from sot_executor.ops.shape_rules import Ints, Shape, as_image, at_least, image_of
 
 _POOL = "x; taps strides pads ceil_mode exclusive layout kind is_global is_adaptive how"
 

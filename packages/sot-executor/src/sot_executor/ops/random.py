@@ -6,15 +6,7 @@ import functools
 
 from sot_executor.graph import Size, Sizes, Var
 from sot_executor.ops.registry import define, shape_of
-from sot_executor.ops.shape_rules import (
-    Ints,
-    Shape,
-    at_least,
-    given,
-    like_x,
-    require,
-    single,
-)
+from sot_executor.ops.shape_rules import Ints, Shape, at_least, given, like_x, require, single
 
 _draws = functools.partial(define, random=True)
 _creates = functools.partial(_draws, shape=given, symbolic=True)

@@ -6,13 +6,7 @@ from collections.abc import Sequence
 
 from sot_executor.graph import Sizes, Var
 from sot_executor.ops.registry import shape_of
-from sot_executor.ops.shape_rules import (
-    Shape,
-    agree,
-    at_least,
-    require,
-    shapes_in,
-)
+from sot_executor.ops.shape_rules import Shape, agree, at_least, require, shapes_in
 
 
 @shape_of(

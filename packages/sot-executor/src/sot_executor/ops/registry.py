@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from paddle.base import core
 
-from sot_executor.graph import Node, Var
+from sot_executor.graph import Node, Size, Var
 from sot_executor.graph.ir import tensors_in
 from sot_executor.ops.shape_rules import broadcast, broadcast_in_place
 from sot_executor.ops.signatures import Signature
@@ -44,10 +44,10 @@ class Op:
     by_strides: Trait[bool] = False  # the values depend on how `x` is laid out
     reads_data: bool = True  # or only the shape of `x`
     undefined: bool = False  # it may expose memory that nothing has written
-    elements: Callable[..., Any] | None = None  # the values, if those of its operands are known sizes
+    elements: Callable[..., list[Size]] | None = None  # the values, if those of its operands are known sizes
 
     # Its effects
-    writes: Trait[Any] = ""  # the names of the tensors, or a function that gives them
+    writes: str | Callable[..., Sequence[Var]] = ""  # the names of the tensors, or a function that gives them
     unversioned: bool = False  # it writes only data, and autograd does not notice
     statistics: bool = False  # it writes only running statistics, and they are its further results
     retypes: bool = False  # its in-place form changes the dtype, and fails halfway unless the tensor is contiguous
@@ -67,8 +67,8 @@ class Op:
     def written(self, arguments: Mapping[str, Any]) -> tuple[Var, ...]:
         if not self.writes and "out" not in arguments:
             return ()
-        is_function = callable(self.writes)
-        targets = ask(self.writes, arguments) if is_function else [*map(arguments.get, self.writes.split())]
+        writes = self.writes
+        targets = [*map(arguments.get, writes.split())] if isinstance(writes, str) else ask(writes, arguments)
         return tuple(tensors_in([targets, arguments.get("out")]))
 
 

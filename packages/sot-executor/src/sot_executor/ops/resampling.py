@@ -10,16 +10,7 @@ import numpy as np
 
 from sot_executor.graph import Size, Sizes, Symbol, Var
 from sot_executor.ops.registry import shape_of
-from sot_executor.ops.shape_rules import (
-    Ints,
-    Shape,
-    agree,
-    as_image,
-    at_least,
-    divided,
-    image_of,
-    require,
-)
+from sot_executor.ops.shape_rules import Ints, Shape, agree, as_image, at_least, divided, image_of, require
 from sot_executor.paddle_abi.version import PADDLE_3_2
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from sot_executor.ops.registry import composite, define
-from sot_executor.ops.shape_rules import (
-    like_x,
-)
+from sot_executor.ops.shape_rules import like_x
 
 define(
     """

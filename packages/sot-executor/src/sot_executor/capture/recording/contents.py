@@ -68,7 +68,7 @@ def _elements(t: Trace, node: Node, op: Op) -> list[Size] | None:
         return [size for part in parts for size in part or ()]
 
     try:
-        return ask(op.elements, node.arguments, t.symbols, known)
+        return ask(op.elements, node.arguments, t.symbols, known) if op.elements else None
     except NoRuleError:
         return None
 

@@ -82,7 +82,7 @@ class _Recording:
             return const(result)  # an operator has declined its operand
         value = self._observe(result)
         if fails_on_data and t.tape.wrote_input:
-            self._rehearse()
+            self._add_pure_form_first()
         t.tape.nodes.append(node)
         return value
 
@@ -96,20 +96,21 @@ class _Recording:
                 raise reasons.OP_ARGUMENT(kind="view whose dtype it changes in place")
 
     def _guard_layout(self, var: Var) -> None:
+        """For an op whose values may depend on strides, which no other guard covers."""
         if self._is_contiguous(var):
             return
         if var in self.t.tape.inputs:
-            self.t.specialise_literal(self.t.query(_strides_of, self.tensors[var]))
+            self.t.specialise_literal(self.t.query(_strides_of, self.t.tape.inputs[var]))
         strides = _strides_of(self.tensors[var].obj)
         self.node.by_strides = any(outer <= inner for outer, inner in itertools.pairwise(strides))
 
     def _is_contiguous(self, var: Var) -> bool:
-        t, tensor = self.t, self.tensors[var]
-        if tensor.is_fresh or var not in t.tape.inputs:
-            return tensor.is_fresh and not t.tape.is_view(var)
-        return bool(t.pin(t.query(paddle.Tensor.is_contiguous, tensor)))
+        t = self.t
+        if var in t.tape.inputs:
+            return bool(t.pin(t.query(paddle.Tensor.is_contiguous, t.tape.inputs[var])))
+        return self.tensors[var].is_fresh and not t.tape.is_view(var)
 
-    def _rehearse(self) -> None:
+    def _add_pure_form_first(self) -> None:
         """An op that fails halfway through an input would do that half twice, so its pure form goes first."""
         node, name = self.node, self.op.pure
         pure = getattr(paddle._C_ops, name, None)
@@ -128,15 +129,15 @@ class _Recording:
         outs = [self.tensors[var].obj for var in tensors_in(node.arguments.get("out"))]
         shapes = {id(tensor): shape for some in (counted, outs) for tensor, shape in zip(some, predicted, strict=False)}
         self._follow_changes(shapes)
-        # `out` lends its storage to the result, and a view may be of any argument.
-        lenders = list(self.tensors) if self.op.view else node.writes
-        borrowed = any(self.tensors[var].parts.borrowed for var in lenders)
+        # A result may share the storage of `out`, and a view that of any argument.
+        bases = list(self.tensors) if self.op.view else node.writes
+        borrowed = any(self.tensors[var].parts.borrowed for var in bases)
         known = {id(value.obj): value for value in self.tensors.values()}
         for position, tensor in enumerate(produced):
             if id(tensor) not in known:
                 var = self._var_of(tensor, shapes.get(id(tensor)))
                 shares = position > 0 or not self.op.statistics
-                t.tape.note_view(var, lenders if shares else ())
+                t.tape.note_view(var, bases if shares else ())
                 ref = TensorRef(var, borrowed and shares)
                 known[id(tensor)] = Value(tensor, ref, ref)
         value, node.result = self._wrap(result, known)

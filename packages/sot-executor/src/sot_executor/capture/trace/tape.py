@@ -65,9 +65,9 @@ class Tape:
         if affects_ops or self.modes[node.op] != first:
             self.nodes.append(node)
 
-    def note_view(self, var: Var, lenders: Iterable[Var]) -> None:
-        """`var` may share the storage of any of `lenders`."""
-        if bases := frozenset().union(*map(self._bases_of, lenders)):
+    def note_view(self, var: Var, viewed: Iterable[Var]) -> None:
+        """`var` may share the storage of any of `viewed`."""
+        if bases := frozenset().union(*map(self._bases_of, viewed)):
             self._bases[var] = bases
 
     def is_view(self, var: Var) -> bool:

@@ -75,7 +75,6 @@ class Derivative:
 
 
 DERIVATIVES: dict[str, Derivative] = {}
-OWN_RULES: dict[str, Rule] = {}  # lowering rules for ops that write and also give a result
 
 _G = TypeVar("_G", bound=Callable[..., Gradients])
 _Keeps: TypeAlias = str | Callable[[Arguments], str]
