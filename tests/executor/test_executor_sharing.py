@@ -137,6 +137,15 @@ def test_an_error_leaves_eagers_random_stream(backend):
     assert sot.stats().graphs == 1
 
 
+def test_a_backend_that_runs_the_graph_in_a_thread_of_its_own_leaves_no_trace():
+    def backend(graph, examples):
+        in_another_thread(lambda: graph(*examples))
+        return graph
+
+    assert stream_after_an_error(sot.symbolic_translate(loss_of, backend=backend)) == stream_after_an_error(loss_of)
+
+
+@pytest.mark.usefixtures("idle_thread")
 def test_a_graph_that_fails_repeats_no_draw_of_another_thread():
     drawn = []
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 QUIET_SECONDS = 2.0
+THREAD_NAME = "sot progress"
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -20,7 +21,7 @@ def showing(activity: str) -> Iterator[None]:
         yield
         return
     done = threading.Event()
-    thread = threading.Thread(target=_tick, args=(stream, activity, done), daemon=True)
+    thread = threading.Thread(target=_tick, name=THREAD_NAME, args=(stream, activity, done), daemon=True)
     thread.start()
     try:
         yield

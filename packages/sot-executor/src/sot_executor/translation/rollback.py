@@ -40,14 +40,15 @@ class Rollback:
         self.reads_inputs = bool(self._statistics)
         self.covers_statistics = not any(traits_of(node).statistics and node.writes for node in graph.nodes[last:])
 
-    def save(self, inputs: Sequence[Any]) -> Saved:
+    def save(self, inputs: Sequence[Any], is_alone: bool = False) -> Saved:
+        """`is_alone` says that the program has no other thread. Any that runs meanwhile is ours or a backend's."""
         saved: Saved = [(mode.set, mode.get()) for mode in self._modes]
         for positions in self._statistics:
             tensors = [*map(inputs.__getitem__, positions)]
             saved.append((_put_back, tensors, _stack(tensors, 0)))  # few ops, since this runs on every call
         if self._generator:
             get_state, set_state = self._generator
-            saved.append((_rewind, set_state, thread_switches(), get_state()))
+            saved.append((_rewind, set_state, None if is_alone else thread_switches(), get_state()))
         return saved
 
     @staticmethod
@@ -65,9 +66,9 @@ def _generator_of(graph: FunctionGraph) -> tuple[Callable[[], Any], Callable[[An
     return paddle.get_rng_state, paddle.set_rng_state
 
 
-def _rewind(set_state: Callable[[Any], None], switches: int, state: Any) -> bool:
+def _rewind(set_state: Callable[[Any], None], switches: int | None, state: Any) -> bool:
     """Threads share the generator. If another has run, it may have drawn, and its numbers must not come again."""
-    is_unseen = thread_switches() == switches
+    is_unseen = switches in (None, thread_switches())
     if is_unseen:
         set_state(state)
     return is_unseen

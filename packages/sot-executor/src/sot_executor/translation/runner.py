@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,8 +48,7 @@ class GraphRunner:
             backend = self._unclaimed.pop()
         except IndexError:
             return self._graph.replay(*inputs)
-        with progress.showing(f"compiling {self._graph.name}"):
-            self._compile(backend, inputs)
+        self._compile(backend, inputs)
         saved = self.rollback.save(inputs)  # the caller's is out of date if compiling has run other threads
         try:
             outputs: Sequence[Any] = self._namespace["run"](*inputs)
@@ -60,7 +60,8 @@ class GraphRunner:
     def compile_with_users_backend(self, inputs: Sequence[Any]) -> None:
         """It may run the graph, which must leave no trace. It may also hang, so Ctrl-C must reach it."""
         copies = copies_of(self._graph, inputs)
-        saved = self.rollback.save(copies)
+        is_alone = sum(thread.name != progress.THREAD_NAME for thread in threading.enumerate()) == 1
+        saved = self.rollback.save(copies, is_alone)
         try:
             self._compile(functools.partial(_interruptible, self._unclaimed.pop()), copies)
         finally:
@@ -71,7 +72,7 @@ class GraphRunner:
     def _compile(self, backend: Backend, inputs: Sequence[Any]) -> None:
         self._namespace["run"] = self._graph.replay
         try:
-            with sot_hook.intercept(None):
+            with sot_hook.intercept(None), progress.showing(f"compiling {self._graph.name}"):
                 compiled = backend(self._graph, inputs)
             if not callable(compiled):
                 raise TypeError(f"the backend returned {type(compiled).__name__}, not a callable")
