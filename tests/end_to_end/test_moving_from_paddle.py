@@ -1,3 +1,4 @@
+import functools
 import io
 import pickle
 
@@ -59,7 +60,7 @@ def test_to_static_changes_a_layer_in_place_and_can_be_rolled_back():
 
 
 def test_to_static_on_functions_allows_branches_and_obeys_paddles_switch():
-    @to_static(full_graph=True)
+    @to_static
     def f(x):
         """Mine."""
         return x + 1 if x.sum() > 0 else x, sot.psdb.in_sot()
@@ -173,7 +174,7 @@ def test_marked_code_is_left_to_the_interpreter(mark):
         assert Marked()(paddle.ones([1]))[1] is False
 
 
-def test_paddles_not_to_static_in_an_installed_library_is_passed_over(tmp_path, monkeypatch):
+def test_paddles_not_to_static_in_an_installed_library_is_honoured(tmp_path, monkeypatch):
     (tmp_path / "marked_library-1.0.dist-info").mkdir()
     (tmp_path / "marked_library").mkdir()
     (tmp_path / "marked_library" / "__init__.py").write_text(
@@ -182,7 +183,27 @@ def test_paddles_not_to_static_in_an_installed_library_is_passed_over(tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     import marked_library
 
-    assert sot.symbolic_translate(marked_library.f, fullgraph=True)(paddle.ones([1])).item() == 2
+    with pytest.raises(sot.GraphBreakError, match="marked with"):
+        sot.symbolic_translate(marked_library.f, fullgraph=True)(paddle.ones([1]))
+    sot.export(marked_library.f, paddle.ones([1]), tmp_path / "model")  # as `paddle.jit.save` does
+
+
+def test_a_replaced_forward_of_paddles_own_layer_is_captured_despite_the_mark(monkeypatch):
+    monkeypatch.setattr(nn.Identity, "forward", paddle.jit.not_to_static(lambda self, x: x + 1))
+    assert sot.symbolic_translate(nn.Identity(), fullgraph=True)(paddle.ones([1])).item() == 2
+
+
+class Branching(nn.Layer):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x
+
+
+def test_full_graph_makes_a_break_an_error_that_names_the_line(duplicate):
+    layer = to_static(Branching(), full_graph=True)
+    for strict in (layer, duplicate(layer), to_static(functools.partial(Branching()), full_graph=True)):
+        with pytest.raises(sot.GraphBreakError, match=f"py:{Branching.forward.__code__.co_firstlineno + 1}: "):
+            strict(paddle.ones([1]))
+    assert to_static(Branching(), full_graph=False)(paddle.ones([1])).item() == 2
 
 
 def test_only_functions_and_layer_classes_can_be_marked():

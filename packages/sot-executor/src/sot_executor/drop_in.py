@@ -28,7 +28,7 @@ class TranslatedFunction(ASTStaticFunction):  # type: ignore[type-arg]
         super().__init__(function, input_spec, **kwargs)  # type: ignore[no-untyped-call]
         plain = self._dygraph_function
         table = cache.new_table(plain.__qualname__) if inspect.ismethod(function) else table_for(plain)
-        self._sot_dispatcher = cache.dispatcher(plain, table, Options.of(backend=kwargs["sot_backend"]))
+        self._sot_dispatcher = cache.dispatcher(plain, table, kwargs["sot_options"])
         self._sot_first_call: list[Any] | None = None
         self.__signature__ = inspect.signature(plain)
         functools.update_wrapper(self, plain, updated=())
@@ -65,17 +65,15 @@ class TranslatedFunction(ASTStaticFunction):  # type: ignore[type-arg]
     def __reduce__(self) -> Any:
         if self._class_instance is None:
             return self.__qualname__
-        return _bind, (
-            self.class_instance,
-            self._dygraph_function.__name__,
-            self._input_spec,
-            self._kwargs["sot_backend"],
-        )
+        options = self._kwargs["sot_options"]
+        name = self._dygraph_function.__name__
+        return _bind, (self.class_instance, name, self._input_spec, options.backend, options.fullgraph)
 
 
-def _bind(layer: Any, name: str, input_spec: Any, backend: Any) -> Any:
+def _bind(layer: Any, name: str, input_spec: Any, backend: Any, full_graph: bool = False) -> Any:
     """Pickles name this function. The layer has no attributes yet."""
-    return to_static(getattr(type(layer), name), input_spec, backend=backend).__get__(layer, type(layer))
+    static = to_static(getattr(type(layer), name), input_spec, backend=backend, full_graph=full_graph)
+    return static.__get__(layer, type(layer))
 
 
 def to_static(
@@ -89,11 +87,10 @@ def to_static(
 ) -> Any:
     """Translate a function, or in place, the `forward` of a layer.
 
-    `input_spec`, `build_strategy` and `property` matter only to `paddle.jit.save`. `full_graph` has no effect: code
-    that Paddle accepts under it may branch on tensors, which here is a graph break. `backend` may name one of
-    Paddle's, which stands for the default, or one of sot's.
+    `input_spec`, `build_strategy` and `property` matter only to `paddle.jit.save`. `full_graph=True` makes a graph
+    break raise `GraphBreakError`. `backend` may name one of Paddle's, which stands for the default, or one of sot's.
     """
-    ours = None if backend in _PADDLES_BACKENDS else Options.of(backend=backend).backend
+    options = Options.of(bool(full_graph), None if backend in _PADDLES_BACKENDS else backend)
 
     def translate(target: Any) -> Any:
         if isinstance(target, paddle.nn.Layer):
@@ -105,7 +102,7 @@ def to_static(
             paddles: Any = paddle.jit.to_static(
                 target, input_spec, build_strategy, None, full_graph=True, property=property
             )
-            return TranslatedFunction(target, input_spec, sot_backend=ours, **paddles._kwargs)
-        return symbolic_translate(target, backend=ours)
+            return TranslatedFunction(target, input_spec, sot_options=options, **paddles._kwargs)
+        return symbolic_translate(target, fullgraph=options.fullgraph, backend=options.backend)
 
     return translate if function is None else translate(function)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from sot_executor.backends import pir
 from sot_executor.base.options import Backend, Compiled
 from sot_executor.graph import FunctionGraph, Node
 
@@ -30,10 +30,6 @@ def native_backend() -> ModuleType | None:
     return native
 
 
-def _pir() -> ModuleType:
-    return importlib.import_module("sot_executor.backends.pir")
-
-
 def _compile_native(graph: FunctionGraph, example_inputs: Sequence[Any]) -> Compiled:
     native = native_backend()
     return native.compile_native(graph, example_inputs) if native else graph.replay
@@ -47,7 +43,7 @@ def _not_native(graph: FunctionGraph) -> dict[Node, str]:
 BUILT_IN = {
     "replay": BuiltIn(lambda graph, _: graph.replay, lambda graph: dict.fromkeys(graph.nodes, "the backend is replay")),
     "native": BuiltIn(_compile_native, _not_native),
-    "pir": BuiltIn(lambda *args: _pir().compile_pir(*args), lambda graph: _pir().replayed_nodes(graph)),
+    "pir": BuiltIn(pir.compile_pir, pir.replayed_nodes),
 }
 
 _wrappers: list[Callable[[FunctionGraph, Compiled], Compiled]] = []

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
@@ -18,6 +18,7 @@ T = TypeVar("T", bound=Callable[..., Any])
 _PADDLES_MARK = "___jit_transform_options___"
 _PADDLES_LISTS = "paddle.jit.sot.utils.paddle_api_config"  # read if the user's marker has loaded it; never imported
 
+HONOURED = ContextVar("markers.HONOURED", default=True)  # not during an export, whose model has no interpreter
 _marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -45,22 +46,34 @@ def not_to_static(func: Any = None) -> Any:
 
 def is_marked(function: FunctionType, receiver: object) -> bool:
     """`receiver` is the first argument of the call, or None."""
-    if _is_marked(function, vars(function), "break_graph_functions"):
+    if not HONOURED.get():
+        return False
+    classes = cpython.mro_of(type(receiver))
+    if _is_listed(function, "break_graph_functions"):
         return True
-    classes = cpython.mro_of(type(receiver)) if function.__code__.co_name == "__call__" else ()
-    return any(_is_marked(cls, cpython.namespace_of(cls), "break_graph_layer_classes") for cls in classes)
+    if _is_not_to_static(vars(function)):
+        return not _only_evades_the_converter(function, classes)
+    return function.__code__.co_name == "__call__" and any(
+        _is_listed(cls, "break_graph_layer_classes") or _is_not_to_static(cpython.namespace_of(cls)) for cls in classes
+    )
 
 
-def _is_marked(target: Any, attributes: Any, paddles_list: str) -> bool:
+def _is_listed(target: object, paddles_list: str) -> bool:
     listed: Collection[object] = getattr(sys.modules.get(_PADDLES_LISTS), paddles_list, ())
-    if id(target) in _marked or any(target is each for each in listed):
-        return True
+    return id(target) in _marked or any(target is each for each in listed)
+
+
+def _is_not_to_static(attributes: Any) -> bool:
     # Paddle's `unified` sets the flag SOT too, and means only that the function needs no help.
     skipped = getattr(attributes.get(_PADDLES_MARK), "skip_transform_mode", None)
-    return getattr(skipped, "name", None) == "AST" and not _is_installed(target.__module__)
+    return getattr(skipped, "name", None) == "AST"
 
 
-def _is_installed(module: str) -> bool:
-    """A library uses `not_to_static` to get round Paddle's source converter, and its users cannot take the mark off."""
-    package = sys.modules.get(module.partition(".")[0])
-    return any(any(Path(folder).parent.glob("*.dist-info")) for folder in getattr(package, "__path__", ()))
+def _only_evades_the_converter(function: FunctionType, classes: Sequence[type]) -> bool:
+    """Paddle's source converter forces its mark on two kinds of function, which Paddle's own tracer then follows.
+
+    One replaces the `forward` of a class of Paddle's, which the converter would have skipped. The other calls
+    `recompute`, which the converter cannot handle, and which is left to the interpreter in any case.
+    """
+    paddles = (cpython.namespace_of(cls) for cls in classes if cls.__module__.startswith("paddle.nn."))
+    return "recompute" in function.__code__.co_names or any(each.get("forward") is function for each in paddles)

@@ -5,13 +5,10 @@ from __future__ import annotations
 import linecache
 from collections.abc import Iterable, Iterator
 from html import escape
-from typing import TYPE_CHECKING
 
+from sot_executor.reporting.events import Break
 from sot_executor.tools.explain import picture, text
-
-if TYPE_CHECKING:
-    from sot_executor.reporting.events import Break
-    from sot_executor.tools.explain.report import Placement, Report
+from sot_executor.tools.explain.findings import Findings, Placement
 
 _CONTEXT = 3
 # Every rule is inside `.sot`, and every colour is translucent, so a notebook keeps its own look.
@@ -33,14 +30,14 @@ _STYLE = """
 """
 
 
-def document(report: Report) -> str:
+def document(report: Findings) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += '<meta name="color-scheme" content="light dark">'
     head += "<title>sot report</title>"
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{fragment(report)}</body></html>\n'
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Findings) -> str:
     sections = {
         "Source": _sources(report),
         "Retranslations": _retranslations(report),
@@ -60,7 +57,7 @@ def _folded(label: str, content: str) -> str:
     return f"<details><summary>{escape(label)}</summary><pre>{escape(content)}</pre></details>"
 
 
-def _sources(report: Report) -> Iterator[str]:
+def _sources(report: Findings) -> Iterator[str]:
     marks: dict[str, dict[int, str]] = {}
     nodes = [(node, node in placement.replayed) for placement in report.placements for node in placement.ops]
     for node, replayed in sorted(nodes, key=lambda pair: pair[1]):
@@ -88,7 +85,7 @@ def _listing(filename: str, marks: dict[int, str], breaks: Iterable[Break]) -> I
                 yield f'<div class="note">{cause}<br>{escape(each.hint)}</div>'
 
 
-def _retranslations(report: Report) -> Iterator[str]:
+def _retranslations(report: Findings) -> Iterator[str]:
     if report.retranslations:
         yield "<table><tr><th>Function</th><th>Guard that failed</th><th>Was</th><th>Is now</th></tr>"
         for each in report.retranslations:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from html import escape
-from typing import TYPE_CHECKING
 
 from sot_executor.graph import Input, Node, Var
-
-if TYPE_CHECKING:
-    from sot_executor.tools.explain.report import Placement
+from sot_executor.tools.explain.findings import Placement
 
 MOST_OPS = 300
 _WIDTH, _HEIGHT = 150, 34

@@ -3,72 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from dataclasses import asdict
 from typing import Any
 
-import paddle
-
 from sot_executor.api import untranslated
-from sot_executor.backends.choices import BUILT_IN
 from sot_executor.base.options import Backend, Options
-from sot_executor.graph import FunctionGraph, Node
 from sot_executor.reporting import events
 from sot_executor.tools.explain import page, text
+from sot_executor.tools.explain.findings import Findings, Placement
 from sot_executor.translation.translator import cache, code_of
 
 
-@dataclass(frozen=True, slots=True)
-class Retranslation:
-    function: str
-    guard: str
-    old: str
-    new: str
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where the ops of one graph run."""
-
-    captured: events.Captured
-
-    @property
-    def ops(self) -> list[Node]:
-        return [node for node in self.captured.graph.nodes if not node.stateful]
-
-    @cached_property
-    def replayed(self) -> dict[Node, str]:
-        """The ops that Paddle runs one by one, each with the reason. The backend has the rest."""
-        backend = BUILT_IN.get(self.captured.backend)
-        with paddle.set_grad_enabled(self.captured.records_gradients):
-            reasons = backend.replayed(self.captured.graph) if backend else {}
-        return {node: reasons[node] for node in self.ops if node in reasons}
-
-
-@dataclass(repr=False)
-class Report:
+class Report(Findings):
     """`str()` is for a terminal. A notebook shows the page that `html()` gives."""
 
-    placements: list[Placement] = field(default_factory=list)  # one for each graph
-    breaks: list[events.Break] = field(default_factory=list)  # fallbacks too: see `kind`
-    guards: list[str] = field(default_factory=list)
-    retranslations: list[Retranslation] = field(default_factory=list)
     result: Any = None  # of the last call, for `explain`
-
-    @property
-    def graphs(self) -> list[FunctionGraph]:
-        return [placement.captured.graph for placement in self.placements]
-
-    def record(self, event: events.Event) -> None:
-        match event:
-            case events.Break():
-                self.breaks.append(event)
-            case events.Captured():
-                self.placements.append(Placement(event))
-            case events.Guarded(guards):
-                self.guards += map(str, guards)
-            case events.Started(function, failure) if failure:
-                self.retranslations.append(Retranslation(function, str(failure.guard), failure.expected, failure.found))
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, for JSON."""

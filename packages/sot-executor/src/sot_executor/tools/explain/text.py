@@ -6,10 +6,8 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from sot_executor.tools.explain.report import Placement, Report
+from sot_executor.tools.explain.findings import Findings, Placement
 
 _SHOWN = 12
 # The steps through Python's and Paddle's own storage, which the user did not write.
@@ -26,7 +24,7 @@ def readable(guard: str) -> str:
     return _STORAGE.sub(r".\1", _GLOBAL.sub(r"\1", guard))
 
 
-def summary(report: Report) -> str:
+def summary(report: Findings) -> str:
     ops = sum(len(placement.ops) for placement in report.placements)
     replayed = sum(len(placement.replayed) for placement in report.placements)
     breaks = sum(each.kind == "graph break" for each in report.breaks)
@@ -53,7 +51,7 @@ def replayed_lines(placement: Placement) -> Iterator[str]:
         yield f"Replayed, because {why}: {', '.join(names)}{', ...' if len(ops) > _SHOWN else ''}"
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     sections = {"Breaks": _breaks(report), "Retranslations": _retranslations(report), "Graphs": _graphs(report)}
     lines = [summary(report)]
     for title, entries in sections.items():
@@ -62,7 +60,7 @@ def render(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _breaks(report: Report) -> Iterator[str]:
+def _breaks(report: Findings) -> Iterator[str]:
     for each, times in Counter(report.breaks).items():
         where = f"{each.filename}:{each.lineno}: " if each.filename else ""
         yield f"{where}{each.kind} [{each.id}]{f', in {times} translations' if times > 1 else ''}"
@@ -71,14 +69,14 @@ def _breaks(report: Report) -> Iterator[str]:
         yield from [f"  Hint: {each.hint}"] if each.hint else []
 
 
-def _retranslations(report: Report) -> Iterator[str]:
+def _retranslations(report: Findings) -> Iterator[str]:
     for each in report.retranslations[: 2 * _SHOWN]:
         yield f"{each.function}: the guard `{readable(each.guard)}` failed: it was {each.old}, and is now {each.new}"
     if (more := len(report.retranslations) - 2 * _SHOWN) > 0:
         yield f"... and {more} more"
 
 
-def _graphs(report: Report) -> Iterator[str]:
+def _graphs(report: Findings) -> Iterator[str]:
     for placement in report.placements:
         yield heading(placement)
         yield from (f"  {line}" for line in replayed_lines(placement))

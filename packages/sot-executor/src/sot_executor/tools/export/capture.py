@@ -24,6 +24,7 @@ from sot_executor.capture.resume.resumer import Resumer
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
+from sot_executor.capture.vm import markers
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import is_users, user_location
 from sot_executor.capture.vm.machine import Machine, Returned
@@ -82,6 +83,7 @@ def capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: Mappin
         allow_dynamic_shape=True, enable_0_size_fallback=False, specialized_dim_numbers="0"
     ) as settings:
         t = _Trace(settings, _OPTIONS, {})
+    token = markers.HONOURED.set(False)
     try:
         for at, model_input in inputs.items():
             t.profile.mark_axes(sources[at], model_input.axes)
@@ -98,6 +100,7 @@ def capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: Mappin
         graph, graph_sources, examples = t.tape.graph(outputs, t.symbols, "exported")
         return Model(inputs, graph, graph_sources, examples, [result.obj for result in results])
     finally:
+        markers.HONOURED.reset(token)
         t.close()
 
 
