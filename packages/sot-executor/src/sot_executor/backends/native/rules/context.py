@@ -17,7 +17,10 @@ _TOO_LARGE = "it is given an int that is too large"
 
 
 class UnsupportedError(Exception):
-    """This node is left to replay. The message is the reason that `sot.explain` shows."""
+    """This node is left to replay. The reason is what `sot.explain` shows."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Context:
         return ops.cast(self.scalar(number, "float32"), self.dtype)
 
 
-def need(condition: bool, otherwise: str = "") -> None:
+def need(condition: bool, otherwise: str) -> None:
     """`otherwise` says what is wrong with the call, as in "its slope is negative"."""
     if not condition:
         raise UnsupportedError(otherwise)

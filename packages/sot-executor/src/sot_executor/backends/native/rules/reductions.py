@@ -46,7 +46,8 @@ def _aligned(reduced: Value, x: Value, axis: Axes) -> Value:
 def total(
     context: Context, x: Value, axis: Axes = None, dtype: DataType | str | None = None, keepdim: bool = False
 ) -> Value:
-    return _reduced(ops.total, ops.cast(x, context.dtype), axis, keepdim)
+    x = ops.cast(x, context.dtype)
+    return _reduced(ops.total, x, axis, keepdim) if x.shape else x + 0  # a sum starts from 0.0, and so is never -0.0
 
 
 @lowers("mean", "mean_all")
