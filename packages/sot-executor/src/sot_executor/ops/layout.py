@@ -201,6 +201,7 @@ def frame(s: Sizes, x: Var, window: int, step: int, axis: int) -> Shape:
 @shape_of("overlap_add", "x; step axis")
 def overlap_add(s: Sizes, x: Var, step: int, axis: int) -> Shape:
     count, window, *others = x.shape[:: -1 if axis else 1]
+    require(not s.less(window, step))
     return ((count - 1) * step + window, *others)[:: -1 if axis else 1]
 
 

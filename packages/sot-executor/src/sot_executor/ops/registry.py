@@ -67,8 +67,8 @@ class Op:
     def written(self, arguments: Mapping[str, Any]) -> tuple[Var, ...]:
         if not self.writes and "out" not in arguments:
             return ()
-        writes = self.writes
-        targets = [*map(arguments.get, writes.split())] if isinstance(writes, str) else ask(writes, arguments)
+        writes: Any = self.writes
+        targets: Any = [*map(arguments.get, writes.split())] if isinstance(writes, str) else ask(writes, arguments)
         return tuple(tensors_in([targets, arguments.get("out")]))
 
 

@@ -6,6 +6,7 @@ Guards determine their data, so reading it needs no graph break.
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from sot_executor.capture.trace.tape import Contents
@@ -54,21 +55,21 @@ def _distributed(t: Trace, node: Node, op: Op, results: list[Var]) -> list[list[
     counts = [t.symbols.simplify(product(var.shape)) for var in results]
     small = [count for count in counts if isinstance(count, int) and count <= _MOST_ELEMENTS]
     fit = len(small) == len(results) and all(len(var.shape) < 2 and var.dtype in _EXACT_BELOW for var in results)
-    elements = _elements(t, node, op) if fit and results else None
+    elements = _elements(t, node, op.elements) if fit and results and op.elements else None
     if elements is None or len(elements) != sum(small):
         return [None] * len(results)
     remaining = iter(elements)
     return [[next(remaining) for _ in range(count)] for count in small]
 
 
-def _elements(t: Trace, node: Node, op: Op) -> list[Size] | None:
+def _elements(t: Trace, node: Node, rule: Callable[..., list[Size]]) -> list[Size] | None:
     def known(some: Any) -> list[Size]:
         parts = [exact_sizes(t, leaf) for leaf in leaves(some)]
         require(None not in parts)
         return [size for part in parts for size in part or ()]
 
     try:
-        return ask(op.elements, node.arguments, t.symbols, known) if op.elements else None
+        return [*ask(rule, node.arguments, t.symbols, known)]
     except NoRuleError:
         return None
 

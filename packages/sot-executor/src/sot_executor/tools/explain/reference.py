@@ -14,7 +14,7 @@ from sot_executor.ops import OPS
 _INTRODUCTION = """\
 # Graph breaks
 
-<!-- Generated from sot_executor/reasons.py by `python -m sot_executor.tools.explain.reference docs`. -->
+<!-- Generated from sot_executor/base/reasons.py by `python -m sot_executor.tools.explain.reference docs`. -->
 
 Where sot cannot model something exactly, it lets the interpreter do it. The result is eager's either way, and only
 speed is lost. `sot.explain`, `sot explain script.py` and `SOT_LOG_LEVEL=1` give the line and the id of each such place.
