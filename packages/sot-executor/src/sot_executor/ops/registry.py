@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, overload
 
 from paddle.base import core
 
@@ -67,8 +67,8 @@ class Op:
     def written(self, arguments: Mapping[str, Any]) -> tuple[Var, ...]:
         if not self.writes and "out" not in arguments:
             return ()
-        writes: Any = self.writes
-        targets: Any = [*map(arguments.get, writes.split())] if isinstance(writes, str) else ask(writes, arguments)
+        writes = self.writes
+        targets = [*map(arguments.get, writes.split())] if isinstance(writes, str) else ask(writes, arguments)
         return tuple(tensors_in([targets, arguments.get("out")]))
 
 
@@ -81,7 +81,11 @@ def traits_of(node: Node) -> Op:
     return OPS.get(node.op, _PLAIN)
 
 
-def ask(trait: Trait[_T], arguments: Mapping[str, Any], *leading: Any) -> _T:
+@overload
+def ask(trait: Callable[..., _T], arguments: Mapping[str, Any], *leading: Any) -> _T: ...
+@overload
+def ask(trait: Trait[_T], arguments: Mapping[str, Any]) -> _T: ...
+def ask(trait: Any, arguments: Mapping[str, Any], *leading: Any) -> Any:
     """What a trait or a rule says of one call. A function takes `leading` first."""
     if not callable(trait):
         return trait

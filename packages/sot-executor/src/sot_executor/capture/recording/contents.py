@@ -69,7 +69,7 @@ def _elements(t: Trace, node: Node, rule: Callable[..., list[Size]]) -> list[Siz
         return [size for part in parts for size in part or ()]
 
     try:
-        return [*ask(rule, node.arguments, t.symbols, known)]
+        return ask(rule, node.arguments, t.symbols, known)
     except NoRuleError:
         return None
 

@@ -80,7 +80,7 @@ def _apply_rule(t: Trace, op: Op, arguments: Mapping[str, Any]) -> list[Shape | 
     if op.shape is None:
         return None
     try:
-        found: Any = ask(op.shape, arguments, t.symbols)
+        found = ask(op.shape, arguments, t.symbols)
     except Exception as error:  # a rule that cannot cope costs speed, never correctness
         if asks_for_break(error):
             raise
