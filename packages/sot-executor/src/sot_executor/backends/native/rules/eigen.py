@@ -37,7 +37,7 @@ def in_packet(x: Value) -> Value:
         return ops.const(True, "bool")
     if isinstance(size, int) and size < lanes:
         return ops.const(False, "bool")
-    return (ops.reshape(ops.iota(size), x.shape) | (lanes - 1)) < size
+    return ops.reshape(ops.iota(size), x.shape) < (ops.as_value(size, "int64") & -lanes)
 
 
 def exp(x: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, Number, need
 from sot_executor.backends.native.rules.registry import lowers
-from sot_kernels import Value, ops
+from sot_kernels import Target, Value, ops
 
 
 def _need_alike(weight: Value, *others: Value | None) -> None:
@@ -52,6 +52,13 @@ def momentum(
     return [weight - _scalar(context, rate) * (g + velocity * kept if is_nesterov else velocity), velocity]
 
 
+def _peak(square: Value, peak: Value) -> Value:
+    """The larger one. If either is NaN, Paddle's AVX-512 kernel keeps `peak`, and its portable one takes `square`."""
+    if square.dtype == "float32" and Target.host().vector_bytes == 64:
+        return ops.where(square > peak, square, peak)
+    return ops.where(square < peak, peak, square)
+
+
 @lowers(updates=["adam_", "adamw_"])
 def adam(
     context: Context,
@@ -84,7 +91,7 @@ def adam(
         weight = weight - rate * context.single(decay) * weight
     first, second, small = (context.scalar(x, context.dtype) for x in (first_beta, second_beta, epsilon))
     mean, square = first * mean + (1 - first) * gradient, second * square + (1 - second) * gradient * gradient
-    squares = [square] if peak is None else [square, ops.where(square < peak, peak, square)]
+    squares = [square] if peak is None else [square, _peak(square, peak)]
     correction = ops.apply("sqrt", 1 - _scalar(context, second_power))
     step = rate * (correction / (1 - _scalar(context, first_power)))
     weight = weight - step * (mean / (ops.apply("sqrt", squares[-1]) + small * correction))
