@@ -1,6 +1,7 @@
 """Each special schedule is chosen where it should be, and gives what the evaluator gives, behind guard pages."""
 
 import dataclasses
+import itertools
 import re
 
 import numpy as np
@@ -212,3 +213,33 @@ def test_an_outlier_reaches_only_the_windows_that_cover_it(winograd, operand, ou
             np.testing.assert_allclose(got[np.abs(want) > 1e6], want[np.abs(want) > 1e6], rtol=1e-5)
             np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
             assert operand == 1 or np.array_equal(got[np.abs(want) < 1e6], want[np.abs(want) < 1e6])
+
+
+def branches(batch, channels, space, kind, returns_all):
+    """Three convolutions of one image, scaled and added up."""
+    taps, stride, groups = {"pointwise": (1, 1, 1), "depthwise": (3, 1, channels), "strided": (3, 2, channels)}[kind]
+    image = param("float32", (batch, channels, *(stride * length for length in space)))
+    weights = [param("float32", (channels, channels // groups, taps, taps)) for _ in range(3)]
+    scale, slides = param("float32", (channels, 1, 1)), [ops.Slide(taps, n, stride, before=taps // 2) for n in space]
+    terms = (
+        ops.convolve(image, w, slides, groups) * ops.apply("rint", ops.apply("sqrt", scale * scale)) for w in weights
+    )
+    sums = list(itertools.accumulate(terms))
+    return Program([image, *weights, scale], sums if returns_all else sums[-1:])
+
+
+@examples(4)
+@given(
+    batch=st.sampled_from([1, 2]),
+    space=st.sampled_from([(48, 80), (19, 601), (dim("h"), dim("w"))]),
+    kind=st.sampled_from(["pointwise", "depthwise", "strided"]),
+    returns_all=st.booleans(),
+)
+def test_parallel_branches_take_turns_on_a_tile(check, target, batch, space, kind, returns_all):
+    program = branches(batch, 7, space, kind, returns_all)
+    check(program, target, "for @branch", [{"h": 1, "w": 3}, {"h": 70, "w": 67}] if program.size_names else [{}])
+
+
+@pytest.mark.parametrize("kind", ["pointwise", "depthwise"])
+def test_threads_divide_the_tiles_of_branches(check, team, kind):
+    check(branches(2, 7, (48, 80), kind, returns_all=False), Target.host(), "parallel for @branch", pool=team)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, volume
 from sot_kernels.loops.layouts import flat_stride
 
 
@@ -177,6 +177,14 @@ class Loop:
         moved = self.map_accesses(lambda a: a._replace(strides=tuple(a.strides[axis] for axis in axes)))
         reduced = frozenset(new for new, old in enumerate(axes) if old in self.reduced)
         return replace(moved, shape=tuple(shape or [self.shape[axis] for axis in axes]), reduced=reduced)
+
+    def at(self, point: Sequence[Size]) -> Self:
+        """The rest of the loop, at one index of its first axes, which are not reduced."""
+        rank = len(point)
+        inner = self.map_accesses(
+            lambda a: Access(a.buffer, a.offset + inner_product(point, a.strides[:rank]), a.strides[rank:])
+        )
+        return replace(inner, shape=self.shape[rank:], reduced=frozenset(axis - rank for axis in self.reduced))
 
     def split(self, axis: int, lengths: Shape) -> Loop:
         """Make several axes of one that is not reduced."""

@@ -137,9 +137,8 @@ def _tiled(chain: _Chain, users: Counter[Buffer], target: Target) -> Step:
     height, nest = costs.attention_rows(target, chain.loops[0].shape[-1]), Nest("tile")
     scratch = _scratch(chain, height)
     with ExitStack() as stack:
-        # Each thread packs into its own scratch, so that must be inside a loop even if there is no batch.
-        point = [stack.enter_context(nest.tiles(size))[0] for size in batch or [1]][: len(batch)]
-        loops = [_with_right_packed(_at(loop, point), nest, target) for loop in chain.loops]
+        point = stack.enter_context(nest.points(tuple(batch)))
+        loops = [_with_right_packed(loop.at(point), nest, target) for loop in chain.loops]
         first, count = stack.enter_context(nest.tiles(rows, height))
 
         def moved(access: Access) -> Access:
@@ -176,12 +175,6 @@ def _scratch(chain: _Chain, height: int) -> dict[Buffer, tuple[Buffer, Size]]:
         later = count_users(chain.loops[position + 1 :])
         free += (tile for x, (tile, _) in tiles.items() if x in loop.reads and x not in later)
     return tiles
-
-
-def _at(loop: Loop, point: Sequence[Size]) -> Loop:
-    """The loop for one point of its first axes."""
-    moved = loop.map_accesses(lambda x: x._replace(offset=x.offset + inner_product(point, x.strides[: len(point)])))
-    return moved.with_axes(range(len(point), len(loop.shape)))
 
 
 def _with_right_packed(loop: Loop, nest: Nest, target: Target) -> Loop:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sot_kernels.ir.primitives import Slide
-from sot_kernels.ir.sizes import Size, estimate, may_exceed, volume
+from sot_kernels.ir.sizes import may_exceed, volume
 from sot_kernels.loops.layouts import flat_stride
 from sot_kernels.loops.steps import Access, Depth, Loop, Patches
 from sot_kernels.schedule import costs
@@ -21,18 +21,12 @@ _WIDEST_VECTOR = 16
 def schedule_convolution(loop: Loop, target: Target, layers_after: int) -> Iterator[Step]:
     loop = _as_products(loop)
     if loop.patches and _is_stencil(loop.patches):
-        pitch = stencil_pitch(loop.patches)
-        planes = max(1, costs.STENCIL_BLOCK // estimate(pitch))
-        yield scheduled(loop, Stencil(planes), sums=planes * pitch)
+        height, width = (1, *loop.patches.lengths)[-2:]
+        rows = costs.even_part(height, costs.STENCIL_ROWS) if isinstance(height, int) else costs.STENCIL_ROWS
+        room = costs.STENCIL_BLOCK + rows * width + 2 * _WIDEST_VECTOR
+        yield scheduled(loop, Stencil(rows, costs.STENCIL_BLOCK), sums=room)
     else:
         yield from with_winograd(as_gemm(loop, target), target, layers_after)
-
-
-def stencil_pitch(patches: Patches) -> Size:
-    """How far apart the planes of a stencil's sums are: its last rows and its last vector may overshoot."""
-    overshoot = (costs.STENCIL_ROWS - 1) * (len(patches.slides) - 1) * patches.lengths[-1] + _WIDEST_VECTOR
-    pitch = volume(patches.lengths) + overshoot
-    return pitch + -pitch % _WIDEST_VECTOR if isinstance(pitch, int) else pitch
 
 
 def _as_products(loop: Loop) -> Loop:

@@ -66,6 +66,7 @@ _LAYERS_AFTER_LARGE_TILES = 32
 STENCIL_ROWS = 8  # of windows that are summed together
 TALLEST_STENCIL = 15
 STENCIL_FILTERS = 4  # for each channel
+FEW_CHANNELS = 96  # a pointwise convolution with no more is bound by memory
 STENCIL_BLOCK = 4096  # elements that wait in L1 for the epilogue
 
 # Prefetching for later steps.
@@ -93,7 +94,7 @@ def panel_width(target: Target, dtype: str) -> int:
 
 def even_panel_width(target: Target, dtype: str, columns: int) -> int:
     """The width of equal panels, for so few columns that a narrow last panel would matter."""
-    return lanes(target, dtype) * _even_part(-(-columns // lanes(target, dtype)), target.registers // 8)
+    return lanes(target, dtype) * even_part(-(-columns // lanes(target, dtype)), target.registers // 8)
 
 
 def tile_heights(target: Target, vectors: int, is_tabled: bool = False) -> tuple[int, ...]:
@@ -152,8 +153,8 @@ def _winograd_blocks(target: Target, side: int, channels: int, filters: int, spa
     down, across = (-(-estimate(length) // side) for length in space)
     fitting = min(max(target.l2_bytes // (tile_bytes * (channels + filters)), 12), WINOGRAD_WIDTH // side)
     width = fitting if keeps_filters else WINOGRAD_TILES[1] // 4
-    width = _even_part(across, width) if isinstance(space[1], int) else width
-    height = _even_part(down, max(1, WINOGRAD_TILES[not keeps_filters] // width))
+    width = even_part(across, width) if isinstance(space[1], int) else width
+    height = even_part(down, max(1, WINOGRAD_TILES[not keeps_filters] // width))
     if not keeps_filters:
         channels, filters = divisor(channels, WINOGRAD_CHANNELS), divisor(filters, WINOGRAD_FILTERS)
     return WinogradBlocks(side, height, width, channels, filters, keeps_filters)
@@ -180,7 +181,8 @@ def divisor(length: int, most: int) -> int:
     return next((part for part in range(most, most // 2, -16) if length % part == 0), length)
 
 
-def _even_part(length: int, most: int) -> int:
+def even_part(length: int, most: int) -> int:
+    """The length of the fewest equal parts, of at most this, that cover it."""
     return -(-length // -(-length // most))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from sot_kernels.loops.steps import Buffer, Check, Loop
 from sot_kernels.schedule.attention import tile_attention
 from sot_kernels.schedule.axes import ordered, with_transpositions_first
+from sot_kernels.schedule.branches import tile_branches
 from sot_kernels.schedule.convolutions import schedule_convolution
 from sot_kernels.schedule.flattening import flatten
 from sot_kernels.schedule.lookahead import plan_lookahead
@@ -20,6 +21,7 @@ from sot_kernels.target import Target
 def schedule(loops: Sequence[Loop | Check], target: Target) -> list[Step]:
     layers = _products_after(loops)
     steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target, layers)]
+    steps = list(tile_branches(steps, target))
     return plan_lookahead(tile_rows(steps, count_users(steps)))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from sot_kernels.ir.sizes import Dim, Size, dim
+from sot_kernels.ir.sizes import Dim, Shape, Size, dim
 from sot_kernels.loops.steps import Buffer, Check, Instr, Loop
 
 
@@ -44,9 +44,10 @@ class Dots:
 
 @dataclass(frozen=True)
 class Stencil:
-    """For filters that read one channel each: planes of sums wait for the epilogue in the scratch "sums"."""
+    """For filters that read one channel each: some rows or whole planes of sums wait in the scratch "sums"."""
 
-    planes: int
+    tile_rows: int
+    capacity: int  # the sums that wait for the epilogue, unless one tile's rows are more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,6 +169,12 @@ class Nest:
         else:
             yield start, self.let("min", extent - start, step)
         self.steps = [*outer, For(start, extent, step, tuple(self.steps), is_independent)]
+
+    @contextmanager
+    def points(self, shape: Shape) -> Iterator[list[Size]]:
+        """Each index of some axes. There is a loop even if there is no axis, so that scratch has one around it."""
+        with ExitStack() as loops:
+            yield [loops.enter_context(self.tiles(length))[0] for length in shape or [1]][: len(shape)]
 
     def finish(self) -> Step:
         (outermost,) = self.steps

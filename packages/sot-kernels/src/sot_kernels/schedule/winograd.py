@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Literal, cast
 
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, names_in, resolve, volume
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, Patches, Store, copy_loop
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, ordered
@@ -23,6 +23,7 @@ from sot_kernels.target import Target
 
 _OUTLIER = 2048  # times the mean magnitude
 _LARGEST = 1e9  # magnitude, so that no transform can overflow
+_LARGE_SIZE = 4096  # if symbolic sizes of this do not suit, none does
 _DTYPE = "float32"
 
 
@@ -33,7 +34,7 @@ def with_winograd(direct: Product, target: Target, layers_after: int) -> list[St
         return [direct]
     channels, filters = cast(int, patches.channels), cast(int, patches.filters)
     blocks, spare = costs.best_winograd(target, channels, filters, patches.batch, patches.lengths, layers_after)
-    if isinstance(spare, int) and spare < 0:
+    if resolve(spare, dict.fromkeys(names_in(spare), _LARGE_SIZE)) < 0:
         return [direct]
     convolution = _Convolution(direct, patches, blocks, target)
     *tests, flag = convolution.tests()

@@ -87,6 +87,18 @@ def _joined_images(conv: Value, image: Value, filters: Value) -> Value | None:
     return transpose(reshape(result, result.shape[1:]), swap)
 
 
+def _scaled_channels(conv: Value, image: Value, filters: Value) -> Value | None:
+    """A depthwise filter of one tap only scales its channel."""
+    slides, _ = conv.attrs
+    if (
+        filters.size != image.shape[1]
+        or conv.shape != image.shape
+        or slides != tuple(Slide(1, n) for n in image.shape[2:])
+    ):
+        return None
+    return image * reshape(filters, filters.shape[:1] + (1,) * len(slides)) + 0  # as a sum, it is never -0.0
+
+
 def _transposed_product(product: Value, left: Value, right: Value) -> Value | None:
     """Few columns become few rows, if the left operand lies that way already. A few outer products are elementwise."""
     *batch, rows, columns = range(len(product.shape))
@@ -125,4 +137,4 @@ def _without_repeats(x: Value, axis: int) -> Value | None:
     return None
 
 
-_WIDENINGS = {"conv": [_joined_images], "matmul": [_transposed_product, _grouped_heads]}
+_WIDENINGS = {"conv": [_scaled_channels, _joined_images], "matmul": [_transposed_product, _grouped_heads]}
