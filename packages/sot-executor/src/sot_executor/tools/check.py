@@ -93,8 +93,8 @@ def _observe(
             _backward([x for x in results.values() if not x.stop_gradient and x.is_floating_point()])
     names = {var: f"{var} ({given[var].name})" for var in leaves}
     for var, leaf in leaves.items():
-        if (gradient := leaf._grad_ivar()) is not None and gradient.is_dense():
-            observed[f"the gradient of {names[var]}"] = gradient
+        if (total := leaf._grad_ivar()) is not None and total.is_dense():
+            observed[f"the gradient of {names[var]}"] = total
     for var, old in before.items() if writes else ():
         new = copies[var].detach()  # an optimizer's step is lost in the tolerance for the weight itself
         is_comparable = old.is_floating_point() and (old.dtype, old.shape) == (new.dtype, new.shape)

@@ -32,6 +32,7 @@ def _plan(graph: FunctionGraph) -> tuple[FunctionGraph, dict[Node, str]]:
 
 
 def _call(region: FunctionGraph, refused: dict[Node, str]) -> Node:
+    target: Compiled
     try:
         target = Region(region)
     except NotStaticError as error:

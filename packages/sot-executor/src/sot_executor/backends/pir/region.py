@@ -11,8 +11,8 @@ from paddle.base import core
 
 from sot_executor.backends.pir.backward import SEED, Backward
 from sot_executor.backends.pir.static_mode import Executable, Value, as_tensor, building, placeholder
-from sot_executor.backends.pir.static_program import NotStaticError, build
-from sot_executor.graph import FunctionGraph, Input, Symbol, Var
+from sot_executor.backends.pir.static_program import NotStaticError, build, dtype_of
+from sot_executor.graph import FunctionGraph, Input, Var
 from sot_executor.graph.comparison import difference
 from sot_executor.paddle_abi import bridge, engine
 from sot_executor.reporting.counters import counts
@@ -122,9 +122,7 @@ def _sources_of(graph: FunctionGraph, root: Var | None) -> list[Input]:
 
 
 def _placeholder(name: Input, has_gradient: bool) -> Value:
-    if isinstance(name, Symbol):
-        return placeholder(name.name, [], "int64" if isinstance(name.hint, int) else "float64")
-    value = placeholder(name.name, name.shape, name.dtype)
+    value = placeholder(name.name, getattr(name, "shape", ()), dtype_of(name))
     value.stop_gradient = not has_gradient
     return value
 

@@ -7,6 +7,7 @@ inherit. Nothing here does.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,9 +23,7 @@ Program: TypeAlias = Any
 
 ops: Any = core.pir.ops
 _building = threading.RLock()  # Paddle has one insertion point for all programs
-os.register_at_fork(
-    before=_building.acquire, after_in_parent=_building.release, after_in_child=_building._at_fork_reinit
-)  # type: ignore[attr-defined]
+os.register_at_fork(before=_building.acquire, after_in_parent=_building.release, after_in_child=_building.release)
 
 
 def is_value(leaf: object) -> bool:
@@ -95,7 +94,7 @@ class Executable:
 
     def _new_executor(self, scope: Any) -> Any:
         place = core.Place()
-        place.set_place(framework._current_expected_place_())
+        place.set_place(framework._current_expected_place_())  # type: ignore[no-untyped-call]
         return core.StandaloneExecutor(place, core.Plan([core.Job("default")], {"default": self._program}), scope)
 
 
@@ -104,3 +103,8 @@ class _Session:
     executor: Any = None  # first, so that it is destroyed before its scope
     scope: Any = field(default_factory=core.Scope)
     lock: Any = field(default_factory=threading.Lock)
+    process: int = field(default_factory=os.getpid)
+
+    def __del__(self) -> None:
+        if self.process != os.getpid():  # the executor's destructor would join threads that this process never had
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.executor))

@@ -26,10 +26,17 @@ class NotStaticError(Exception):
         self.node, self.why = node, why
 
 
+def dtype_of(name: Input) -> str:
+    """A number is a scalar in a program."""
+    if isinstance(name, Symbol):
+        return "int64" if isinstance(name.hint, int) else "float64"
+    return name.dtype
+
+
 def build(graph: FunctionGraph, values: dict[Input, Any]) -> None:
     """Add the graph's ops to the program that is being built, and their results to `values`.
 
-    A symbol's value is a scalar of type int64 or float64. A node that gives and changes no tensor is left out.
+    A node that gives and changes no tensor is left out.
     """
     used = {*graph.outputs, *(name for node in graph.nodes for name in node.operands())}
     for node in graph.nodes:

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from sot_executor.backends.pir.static_mode import Value, ops
+from sot_executor.backends.pir.static_program import dtype_of
 from sot_executor.base.errors import ExportError
 from sot_executor.graph import FunctionGraph, Input, Poly, Symbol, Var
 from sot_guards import Argument, Call, Constant, Dimension, Source
@@ -35,8 +36,7 @@ class Values(dict[Input, Value]):
                     self._axes.setdefault(symbols[size], (var, axis))
 
     def __missing__(self, name: Input) -> Value:
-        dtype = type(name.hint) if isinstance(name, Symbol) else name.dtype
-        self[name] = self._evaluate(self._sources[name]).astype({int: "int64", float: "float64"}.get(dtype, dtype))
+        self[name] = self._evaluate(self._sources[name]).astype(dtype_of(name))
         return self[name]
 
     def _evaluate(self, source: Source) -> Any:
