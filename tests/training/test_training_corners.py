@@ -42,6 +42,8 @@ OF_TWO = {
 OF_ROWS = {
     "max": lambda x: x.max(1),
     "min": lambda x: x.min(1),
+    "max of one": lambda x: x[:, :1].max(1),
+    "sum of one": lambda x: (x * -paddle.ones_like(x)).unsqueeze(2).sum(2),
     "1-norm": lambda x: paddle.linalg.vector_norm(x, 1, 1),
     "2-norm": lambda x: paddle.linalg.vector_norm(x, 2, 1),
     "nll_loss": lambda x: F.nll_loss(x, paddle.arange(len(ROWS)) % 4, ignore_index=1, reduction="none"),
@@ -125,14 +127,15 @@ def test_comparing_and_dividing_by_a_number_that_varies():
     compare_calls(lambda x, n: (x == n, x != n, x / n), [(x, n) for n in numbers], dynamic=True)
 
 
-def test_sgd_with_a_rate_of_zero_ignores_the_gradient():
+def test_sgd_with_a_rate_of_zero_and_a_gradient_that_is_not_finite():
     def step(rate, gradient):
-        weight = paddle.ones([3]) * 2
+        weight = paddle.ones_like(gradient) * 2
         with paddle.no_grad():
             paddle._C_ops.sgd_(weight, rate, gradient, None, False)
         return [weight]
 
-    compare_calls(step, [(paddle.full([1], rate), paddle.to_tensor([1, INF, NAN])) for rate in (0.5, 0.0)])
+    gradients = [paddle.to_tensor([1, 2, INF, NAN] * copies) for copies in (1, 2)]
+    compare_calls(step, [(paddle.full([1], rate), gradient) for rate in (0.5, 0.0) for gradient in gradients])
 
 
 def test_a_limit_that_varies_and_leaves_its_range_raises_paddles_error():

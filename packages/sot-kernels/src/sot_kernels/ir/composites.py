@@ -17,7 +17,9 @@ _LONGEST_FLOAT32_SUM = 4096
 def total(x: Value, axes: Iterable[int]) -> Value:
     """A sum that stays accurate however many terms it has."""
     axes = tuple(axes)
-    is_long = may_exceed(volume(x.shape[axis] for axis in axes), _LONGEST_FLOAT32_SUM)
+    if (count := volume(x.shape[axis] for axis in axes)) == 1:
+        return x + 0  # like any other sum, it starts from 0.0 and so is never -0.0
+    is_long = may_exceed(count, _LONGEST_FLOAT32_SUM)
     return cast(reduce("add", cast(x, "float64") if is_long and x.is_float else x, axes), x.dtype)
 
 

@@ -72,13 +72,13 @@ def _gelu_gate(x: Value, approximate: bool) -> Value:
 
 
 @lowers("gelu")
-def gelu(_: Context, x: Value, approximate: bool = False) -> Value:
+def gelu(_: Context, x: Value, approximate: bool) -> Value:
     gate = 1 + _gelu_gate(x, approximate)
     return 0.5 * x * gate if approximate else x * gate * 0.5
 
 
 @derives("gelu", keeps="x")
-def gelu_grad(_: Context, g: Value, out: Value, x: Value, approximate: bool = False) -> Gradients:
+def gelu_grad(_: Context, g: Value, out: Value, x: Value, approximate: bool) -> Gradients:
     gate = _gelu_gate(x, approximate)
     if approximate:
         return {x: g * 0.5 * (1 + gate + x * (1 - gate * gate) * (_GELU_SCALE + 3 * _GELU_CUBIC * _GELU_SCALE * x * x))}
@@ -149,16 +149,14 @@ def hardsigmoid_grad(context: Context, g: Value, out: Value, x: Value, slope: Nu
 
 
 @lowers("softplus")
-def softplus(context: Context, x: Value, beta: Number = 1, threshold: Number = 20) -> Value:
+def softplus(context: Context, x: Value, beta: Number, threshold: Number) -> Value:
     """Without `log1p`, as in Paddle, so it is exactly 0 well before `exp` is."""
     scaled = x * context.setting(beta)
     return ops.where(scaled > context.setting(threshold), x, _log(1 + _exp(scaled)) / context.setting(beta))
 
 
 @derives("softplus", keeps="x")
-def softplus_grad(
-    context: Context, g: Value, out: Value, x: Value, beta: Number = 1, threshold: Number = 20
-) -> Gradients:
+def softplus_grad(context: Context, g: Value, out: Value, x: Value, beta: Number, threshold: Number) -> Gradients:
     scaled = x * context.setting(beta)
     return {x: ops.where(scaled > context.setting(threshold), g, g / (1 + _exp(-scaled)))}
 

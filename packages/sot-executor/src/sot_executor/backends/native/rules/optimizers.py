@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from sot_executor.backends.native.rules import eigen
 from sot_executor.backends.native.rules.context import NOT_FLOAT, Context, Number, need
 from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Target, Value, ops
@@ -24,10 +25,13 @@ def _scalar(context: Context, x: Value) -> Value:
 def sgd(
     context: Context, weight: Value, rate: Value, gradient: Value, master: None, mixed: Literal[False]
 ) -> Sequence[Value]:
-    """This is BLAS's `axpy`, which with a rate of 0 leaves the weight alone even if the gradient is not finite."""
+    """BLAS's `axpy` ignores a NaN gradient if the rate is 0. Paddle calls it unless the weight fills AVX vectors."""
     _need_alike(weight, gradient)
     rate = _scalar(context, rate)
-    return [ops.where(ops.equal(rate, 0), weight, weight - rate * gradient)]
+    is_skipped = ops.equal(rate, 0)
+    if weight.dtype == "float32" and eigen.has_avx():
+        is_skipped &= ~ops.equal(ops.as_value(weight.size, "int64") & 7, 0)
+    return [ops.where(is_skipped, weight, weight - rate * gradient)]
 
 
 @lowers(updates=["momentum_"])

@@ -43,11 +43,8 @@ def _aligned(reduced: Value, x: Value, axis: Axes) -> Value:
 
 
 @lowers("sum")
-def total(
-    context: Context, x: Value, axis: Axes = None, dtype: DataType | str | None = None, keepdim: bool = False
-) -> Value:
-    x = ops.cast(x, context.dtype)
-    return _reduced(ops.total, x, axis, keepdim) if x.shape else x + 0  # a sum starts from 0.0, and so is never -0.0
+def total(context: Context, x: Value, axis: Axes, dtype: DataType | str | None, keepdim: bool) -> Value:
+    return _reduced(ops.total, ops.cast(x, context.dtype), axis, keepdim)
 
 
 @lowers("mean", "mean_all")
@@ -65,21 +62,23 @@ def product(_: Context, x: Value, axis: Axes, keepdim: bool, reduce_all: bool) -
     return _reduced(partial(ops.reduce, "mul"), x, None if reduce_all else axis, keepdim)
 
 
-def _register(name: str, combine: str) -> None:
-    @lowers(name)
-    def op(context: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
+def _register(combine: str, *names: str) -> None:
+    @lowers(*names)
+    def op(context: Context, x: Value, axis: Axes, keepdim: bool) -> Value:
         return _reduced(partial(ops.reduce, combine), ops.cast(x, context.dtype), axis, keepdim)
 
 
-for _row in {"max": "max", "min": "min", "amax": "max", "amin": "min", "all": "and", "any": "or"}.items():
+for _row in ("max", "max", "amax"), ("min", "min", "amin"), ("and", "all"), ("or", "any"):
     _register(*_row)
 
 
 @derives("max min", keeps="x out")
-def extreme_grad(_: Context, g: Value, out: Value, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
-    """Ties share the gradient. Nothing equals NaN, so a row that has one divides 0 by 0."""
+def extreme_grad(_: Context, g: Value, out: Value, x: Value, axis: Axes, keepdim: bool) -> Gradients:
+    """Ties share the gradient. A row with a NaN has no winner, and gets 0 / 0 unless it has only one element."""
     wins = ops.equal(x, _aligned(out, x, axis))
-    return {x: masked(_aligned(g, x, axis), wins) / ops.total(ops.cast(wins, x.dtype), _axes(x, axis))}
+    ties = ops.total(ops.cast(wins, x.dtype), _axes(x, axis))
+    is_alone = ops.equal(ops.as_value(x.size - out.size, "int64"), 0) & (ops.as_value(x.size, "int64") > 1)
+    return {x: masked(_aligned(g, x, axis), wins) / ops.where(is_alone, 1, ties)}
 
 
 def _register_position(combine: str) -> None:
@@ -96,7 +95,7 @@ _register_position("min")
 
 
 @lowers("logsumexp")
-def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) -> Value:
+def logsumexp(_: Context, x: Value, axis: Axes, keepdim: bool) -> Value:
     def function(x: Value, axes: Sequence[int]) -> Value:
         largest = ops.reduce("max", x, axes)
         return largest + ops.apply("log", ops.total(ops.apply("exp", x - largest), axes))
@@ -105,7 +104,7 @@ def logsumexp(_: Context, x: Value, axis: Axes = None, keepdim: bool = False) ->
 
 
 @derives("logsumexp", keeps="x out")
-def logsumexp_grad(_: Context, g: Value, out: Value, x: Value, axis: Axes = None, keepdim: bool = False) -> Gradients:
+def logsumexp_grad(_: Context, g: Value, out: Value, x: Value, axis: Axes, keepdim: bool) -> Gradients:
     return {x: _aligned(g, x, axis) * eigen.exp(x - _aligned(out, x, axis))}
 
 
@@ -129,14 +128,14 @@ def _shifted_logits(x: Value, axis: int) -> Value:
 
 
 @lowers("softmax")
-def softmax(_: Context, x: Value, axis: int = -1) -> Value:
+def softmax(_: Context, x: Value, axis: int) -> Value:
     axis = axis_of(x, axis)
     powers = ops.apply("exp", _shifted_logits(x, axis))
     return powers * (1 / ops.total(powers, [axis]))
 
 
 @derives("softmax", keeps="out")
-def softmax_grad(_: Context, g: Value, out: Value, x: Value, axis: int = -1) -> Gradients:
+def softmax_grad(_: Context, g: Value, out: Value, x: Value, axis: int) -> Gradients:
     return {x: (g - ops.total(g * out, [axis_of(x, axis)])) * out}
 
 
@@ -147,12 +146,12 @@ def log_probabilities(x: Value, axis: int) -> Value:
 
 
 @lowers("log_softmax")
-def log_softmax(_: Context, x: Value, axis: int = -1) -> Value:
+def log_softmax(_: Context, x: Value, axis: int) -> Value:
     return ops.log_softmax(x, axis_of(x, axis), _LOWEST_LOGIT)
 
 
 @derives("log_softmax", keeps="out")
-def log_softmax_grad(_: Context, g: Value, out: Value, x: Value, axis: int = -1) -> Gradients:
+def log_softmax_grad(_: Context, g: Value, out: Value, x: Value, axis: int) -> Gradients:
     return {x: g - ops.apply("exp", out) * ops.total(g, [axis_of(x, axis)])}
 
 
@@ -161,7 +160,8 @@ def cumsum(
     context: Context, x: Value, axis: int, flatten: bool, exclusive: Literal[False], reverse: Literal[False]
 ) -> Value:
     x = ops.reshape(x, context.shape)
-    return ops.cumsum(x, axis_of(x, axis))
+    axis = axis_of(x, axis)
+    return ops.total(x, [axis]) if x.shape[axis] == 1 else ops.cumsum(x, axis)
 
 
 as_spelt("cumsum", keeps="x")
@@ -189,8 +189,8 @@ def p_norm_grad(
     order: float,
     axis: int,
     epsilon: Number,
+    keepdim: bool,
     as_vector: bool,
-    **others: object,
 ) -> Gradients:
     g, out = (_aligned(reduced, x, None if as_vector else axis) for reduced in (g, out))
     small = context.single(epsilon)

@@ -80,7 +80,7 @@ for _name, _row in _FUNCTIONS.items():
 
 
 @lowers("round")
-def round_half_even(_: Context, x: Value, decimals: int = 0) -> Value:
+def round_half_even(_: Context, x: Value, decimals: int) -> Value:
     need(x.is_float, NOT_FLOAT)
     need(decimals == 0, "it keeps decimals")
     return ops.apply("rint", x)
