@@ -16,7 +16,7 @@ import sot
 INF, NAN = math.inf, math.nan
 # Eigen computes the last three with the C library, and the rest with vector code.
 POINTS = [0.0, -0.0, 5e-39, 1e-30, -1e-20, 1, -1, 3, -3, 8, 9, 25, -25, 100, -100, 800, -800, 1e20, -1e20, 3e38]
-POINTS += [INF, -INF, NAN, 0.5, -INF, INF, -0.0]
+POINTS += [INF, -INF, NAN, -5e-39, -INF, INF, -0.0]
 FEW = [0.0, -0.0, 1e-30, 5e-16, 2e-15, 1, -1, 2, -2.5, 100, -100, 1e20, INF, -INF, NAN]
 ROWS = [[1, 3, 3, 0], [2] * 4, [0] * 4, [1e-10] * 4, [1e-16, 2e-16, 0, 0], [-INF] * 4, [INF, INF, 1, 0], [NAN, 1, 2, 0]]
 

@@ -52,11 +52,11 @@ def negative(x: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    """It multiplies `x` by its reciprocal root, so a subnormal gives 0 and infinity gives NaN."""
+    """It is `x * rsqrt(x)`, so infinity gives NaN, a positive subnormal 0, and a negative one infinity."""
     if not _estimates_roots(x):
         return ops.apply("sqrt", x)
-    is_lost = ((x >= 0) & _is_subnormal(x)) | ops.equal(x, math.inf)
-    return ops.apply("sqrt", ops.where(in_packet(x) & is_lost, abs(x) * 0, x))
+    is_lost = in_packet(x) & (_is_subnormal(x) | ops.equal(x, math.inf))
+    return ops.apply("sqrt", ops.where(is_lost, ops.where(x < 0, math.inf, abs(x) * 0), x))
 
 
 def rsqrt(x: Value) -> Value:
