@@ -8,6 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import sot
+from sot_executor.backends.native.planning import plan
+
 
 def block(*shape):
     return paddle.to_tensor(np.random.default_rng(shape).integers(-4, 5, shape).astype("float32"))
@@ -81,6 +84,21 @@ def test_strided_arguments_are_read_natively_and_written_by_paddle(compiled):
     assert compiled(writes_to_the_argument).check(strided) == 0
 
 
+def test_only_the_part_of_a_strided_argument_that_is_read_is_copied(compiled):
+    subject = compiled(lambda x: x.T[:2, :3] * 2)
+    assert subject.check(lambda: [block(128, 128).T]) == 1
+    assert subject.replayed[-1] == "Tensor._getitem_dygraph"
+
+
+def test_a_write_through_views_updates_only_its_window():
+    def append(cache, key):
+        cache[1][:, 5:6] = key
+
+    (graph,) = sot.explain(append)(paddle.zeros([2, 3, 64, 4]), paddle.ones([3, 1, 4])).graphs
+    (region,) = plan(graph)
+    assert [value.operands[1].shape for value in region.program.body if value.op == "update"] == [(1, 3, 1, 4)]
+
+
 def test_a_bad_index_raises_before_anything_is_written_twice(compiled):
     def function(table, ids, total):
         total.add_(paddle.nn.functional.embedding(ids, table).sum())
@@ -116,6 +134,8 @@ STEPS = [
     "{a}; {a}[1] = {b}[:, 2]",
     "{a}; {a}[1:, :2] = {b}[:3, 2:] * 2",
     "{a}; {a}[:, ::2] = 3.0",
+    "{a}; {a}[1:][::2, None][1:, :, 1:3] = 5.0",
+    "{a}; {a}.T[2][1:] = {b}[0, :3] + 1",
 ]
 
 

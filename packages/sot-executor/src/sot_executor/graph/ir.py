@@ -19,6 +19,7 @@ class Var:
     shape: tuple[Size, ...]
     stop_gradient: bool = True
     device: str = "cpu"
+    was_strided: bool = False  # a hint: when it was traced, it was not contiguous
 
     def __str__(self) -> str:
         return self.name

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sot_executor.backends.native.rules.context import View, need
+from sot_executor.backends.native.rules.context import UnsupportedError, View, need
 from sot_executor.graph import Node, Var
 from sot_kernels import Value
+from sot_kernels.ir import views
 
 
 @dataclass(eq=False)
@@ -44,12 +45,15 @@ class Alias:
     def write(self, value: Value, versioned: bool = True) -> None:
         """Either succeeds, or raises and changes nothing."""
         need(not self.storage.maybe_copied, "it writes to memory that a `reshape` may or may not have copied")
-        need(not self.view or self.view.write is not None, "it writes through a view that the compiler can only read")
-        if self.parent and self.view and self.view.write:
-            self.parent.write(self.view.write(self.parent.read(), value), versioned)
-        else:
-            self.storage.contents, self.storage.is_written = value, True
-            self.storage.versions += versioned
+        contents, alias = value, self
+        while alias.parent and alias.view:
+            if alias.view.write is None:
+                raise UnsupportedError("it writes through a view that the compiler can only read")
+            contents, alias = alias.view.write(alias.parent.read(), contents), alias.parent
+        # Writing a whole view back would copy it, though only a window has changed, as in a key-value cache.
+        patched = views.update_behind(value, self.read(), self.storage.contents)
+        self.storage.contents, self.storage.is_written = contents if patched is None else patched, True
+        self.storage.versions += versioned
 
     def lineage(self) -> list[Node]:
         """The nodes that lead from the owner to this tensor."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import paddle
+
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.planning import plan
@@ -67,11 +69,16 @@ def _locals(part: Region | Node) -> list[Var]:
 
 def _write_region(script: Script, region: Region, call: Bound, symbols: Sequence[Symbol]) -> None:
     program = region.program
-    arguments = ", ".join([*program.size_names, *map(str, (*region.numbers, *region.tensors))])
+    scalars = [*program.size_names, *map(str, region.numbers)]
+    arguments = ", ".join([*scalars, *map(str, region.tensors)])
     inputs: list[Input] = [*symbols, *region.tensors]
     replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")
 
-    script.line(f"results_ = {script.constant(call, 'region')}({arguments})")
+    given = arguments
+    if not (program.updates or region.grad_nodes):  # a call that is likely to be declined is not worth making
+        copied = [f"{script.constant(_dense, 'dense')}({x})" if x.was_strided else x.name for x in region.tensors]
+        given = ", ".join([*scalars, *copied])
+    script.line(f"results_ = {script.constant(call, 'region')}({given})")
     if not program.updates:
         with script.block("if results_ is None"):
             script.line(f"results_ = {script.constant(partial(on_dense_copies, call), 'retry')}({arguments})")
@@ -86,3 +93,7 @@ def _write_region(script: Script, region: Region, call: Bound, symbols: Sequence
                 script.line(f"{var}._bump_inplace_version()")
         for node in region.afterwards():
             write_node(script, node)
+
+
+def _dense(x: paddle.Tensor) -> paddle.Tensor:
+    return x if x.is_contiguous() else x.detach().clone()

@@ -108,7 +108,7 @@ def _new_input(t: Trace, tensor: Value) -> Var:
         return size
 
     sizes = [symbolic(axis) if free else shape[axis] for axis, free in enumerate(varying)]
-    return t.tape.var(dtype, sizes, stops_gradient(obj), device)
+    return t.tape.var(dtype, sizes, stops_gradient(obj), device, not paddle.Tensor.is_contiguous(obj))
 
 
 def operand(t: Trace, op: Op, value: Value, tensors: dict[Var, Value]) -> Any:

@@ -190,4 +190,5 @@ class _Recording:
             shape = None
         if shape is None:
             return self.t.tape.var(VOID, (), stops_gradient(tensor), "cpu")
-        return self.t.tape.var(dtype, shape, stops_gradient(tensor), device)
+        is_strided = self.op.view and not paddle.Tensor.is_contiguous(tensor)
+        return self.t.tape.var(dtype, shape, stops_gradient(tensor), device, is_strided)

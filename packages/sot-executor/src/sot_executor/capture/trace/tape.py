@@ -52,8 +52,10 @@ class Tape:
         self._vars: list[Var] = []
         self._bases: dict[Var, frozenset[Var]] = {}
 
-    def var(self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str) -> Var:
-        self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device))
+    def var(
+        self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str, was_strided: bool = False
+    ) -> Var:
+        self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device, was_strided))
         return self._vars[-1]
 
     def set_mode(self, node: Node, affects_ops: bool) -> None:
