@@ -79,7 +79,7 @@ class Settings(BaseSettings):
     )
     log_level: Count = Field(
         default=0,
-        description="1 logs a line for each break, fallback and retranslation. "
+        description="1 logs each break and fallback, and the cause of each translation. "
         "Higher levels add graphs, guards and generated code.",
     )
     collect_info: ReportList = Field(default=Reports(), description="The reports to collect.")
