@@ -43,7 +43,7 @@ TESTS_ONLY_ON = {
 PYTEST = ["pytest", "-q", "--numprocesses=2", "--dist=worksteal"]
 CONFORMANCE = "tests/conformance/run.py"
 EXPORTS = "tests/export/run.py"
-FUZZ_PROGRAMS = 6700  # on each Python
+FUZZERS = {"tests/fuzz/run.py": 6700, "tests/fuzz/fuzz_tensors.py": 300}  # the programs on each Python
 QUICKSTART = ROOT / "examples" / "quickstart.py"
 DIST = ROOT / "dist"
 
@@ -179,7 +179,9 @@ def asan(session: nox.Session) -> None:
     sanitized = {
         "LD_PRELOAD": ":".join(subprocess.check_output(find, text=True).strip() for find in libraries),
         # At exit CPython frees little, and Paddle pairs new[] with delete. The reference-count tests cover leaks.
-        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:allocator_may_return_null=1",
+        # The sanitizer's dlopen ignores the path on which Paddle keeps MKL.
+        "LD_LIBRARY_PATH": f"{Path(session.bin).parent}/lib/python{session.python}/site-packages/paddle/libs",
         "PYTHONMALLOC": "malloc",  # its own allocator would hide objects from the sanitizer
     }
     session.run("pytest", "-q", "--capture=sys", *C_TESTS, *session.posargs, env=sanitized)
@@ -187,10 +189,11 @@ def asan(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS, default=False)
 def fuzz(session: nox.Session) -> None:
-    """Compare random programs with eager code, other ones on each Python. Arguments go to their runner."""
+    """Compare random programs with eager code, other ones on each Python. Arguments go to both runners."""
     install_project(session)
-    first = PYTHONS.index(str(session.python)) * FUZZ_PROGRAMS
-    session.run("python", "tests/fuzz/run.py", f"--first={first}", f"--count={FUZZ_PROGRAMS}", *session.posargs)
+    for runner, count in FUZZERS.items():
+        first = PYTHONS.index(str(session.python)) * count
+        session.run("python", runner, f"--first={first}", f"--count={count}", *session.posargs)
 
 
 @nox.session(python=PYTHONS, default=False)

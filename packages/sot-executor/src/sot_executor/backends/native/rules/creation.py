@@ -7,16 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    Float,
-    Number,
-    need,
-)
+from sot_executor.backends.native.rules.context import Context, Float, Number, need
 from sot_executor.backends.native.rules.layout import AnySizes
-from sot_executor.backends.native.rules.registry import (
-    lowers,
-)
+from sot_executor.backends.native.rules.registry import lowers
 from sot_kernels import Size, Value, ops
 
 _LARGEST_EXACT_FLOAT = 2**24

@@ -7,23 +7,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    Number,
-    UnsupportedError,
-    View,
-    axis_of,
-    constant,
-    need,
-)
-from sot_executor.backends.native.rules.registry import (
-    Arguments,
-    Gradients,
-    as_spelt,
-    derives,
-    lowers,
-    pulled_back,
-)
+from sot_executor.backends.native.rules.context import Context, Number, UnsupportedError, View, axis_of, constant, need
+from sot_executor.backends.native.rules.registry import Arguments, Gradients, as_spelt, derives, lowers, pulled_back
 from sot_kernels import Dim, Size, Value, ops, volume
 
 _SMALL = 1 << 14  # elements, so few that visiting them all costs less than a call of Paddle's
@@ -130,9 +115,7 @@ def setitem(context: Context, x: Value, index: object, value: Value | Number) ->
         part = ops.cast(ops.cast(part, "float32"), x.dtype)
     mask = index[0] if isinstance(index, tuple) and len(index) == 1 else index
     if isinstance(mask, Value):
-        need(
-            mask.type == ("bool", x.shape) and bool(x.shape), "its index is a tensor, and not a mask of the same shape"
-        )
+        need(mask.type == ("bool", x.shape) and bool(x.shape), "its index is not a mask of the same shape")
         need(not isinstance(value, Value), "it assigns a tensor through a mask")
         return ops.where(mask, part, x)
     selection = _select(context, x, _items(x, index))

@@ -6,18 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    Ints,
-    View,
-    axis_of,
-    constant,
-    need,
-)
-from sot_executor.backends.native.rules.registry import (
-    as_spelt,
-    lowers,
-)
+from sot_executor.backends.native.rules.context import Context, Ints, View, axis_of, constant, need
+from sot_executor.backends.native.rules.registry import as_spelt, lowers
 from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Size, Value, ops
 
@@ -44,14 +34,9 @@ def change_unit_axes(context: Context, x: Value, axes: int | Ints) -> View:
     return _reshaped(context.shape, may_copy=False)
 
 
-@lowers("Tensor.detach")
-def detach(_: Context, x: Value) -> View:
+@lowers("Tensor.detach", "Tensor._tensor_use_gpudnn")
+def same_storage(_: Context, x: Value, use_cudnn: bool = False) -> View:
     return _reshaped(x.shape, may_copy=False)
-
-
-@lowers("Tensor._tensor_use_gpudnn")
-def choose_library(context: Context, x: Value, use_cudnn: bool) -> View:
-    return detach(context, x)
 
 
 @lowers("transpose")
@@ -162,9 +147,7 @@ def roll(context: Context, x: Value, shifts: int | Ints, axis: int | Ints) -> Va
         size = x.shape[along]
         cut = -shift % size if isinstance(size, int) else size - shift if shift > 0 else -shift
         if cut != 0:
-            need(
-                context.at_most(1, cut) and context.at_most(cut + 1, size), "it shifts by more than a size that varies"
-            )
+            need(context.at_most(1, cut) and context.at_most(cut + 1, size), "its shift exceeds a varying size")
             x = ops.concat([ops.narrow(x, along, cut, size - cut), ops.narrow(x, along, 0, cut)], along)
     return x
 

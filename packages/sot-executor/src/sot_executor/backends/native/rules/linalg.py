@@ -5,14 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    need,
-)
-from sot_executor.backends.native.rules.registry import (
-    as_spelt,
-    lowers,
-)
+from sot_executor.backends.native.rules.context import Context, need
+from sot_executor.backends.native.rules.registry import as_spelt, lowers
 from sot_kernels import Value, ops, volume
 from sot_kernels.autodiff.sums import swapped
 

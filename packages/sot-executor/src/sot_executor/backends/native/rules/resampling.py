@@ -11,16 +11,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
 
-from sot_executor.backends.native.rules.context import (
-    Context,
-    constant,
-    need,
-)
+from sot_executor.backends.native.rules.context import Context, constant, need
 from sot_executor.backends.native.rules.convolution import Layout, channels_first, in_layout, result_space
-from sot_executor.backends.native.rules.registry import (
-    as_spelt,
-    lowers,
-)
+from sot_executor.backends.native.rules.registry import as_spelt, lowers
 from sot_executor.paddle_abi.version import PADDLE_3_2
 from sot_kernels import Size, Value, ops, volume
 
