@@ -16,15 +16,15 @@ import pytest
 
 import sot_kernels
 from sot_kernels import DiskCache, Program, Target, compile_program, param
-from sot_kernels.codegen import jit
 from sot_kernels.codegen.emitter import Function
+from sot_kernels.runtime import jit
 
 PROGRAM = """
 import sys
 from pathlib import Path
 import numpy as np
 from sot_kernels import DiskCache, Program, compile_program, dim, ops, param
-from sot_kernels.codegen import jit
+from sot_kernels.runtime import jit
 
 compiled, compile_object = [], jit.object_code
 jit.object_code = lambda *args: compiled.append(args) or compile_object(*args)

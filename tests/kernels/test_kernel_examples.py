@@ -12,10 +12,10 @@ import pytest
 
 import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
-from sot_kernels.codegen.jit import assembly
 from sot_kernels.codegen.kernels import as_call, emit_kernel
 from sot_kernels.codegen.tiles import DotTile, Tile
 from sot_kernels.compiler import plan
+from sot_kernels.runtime.jit import assembly
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import plan_arena
 from sot_kernels.schedule.plan import For

@@ -110,6 +110,11 @@ def test_more_turns_need_no_more_memory(loop, rows):
     assert many <= 6 * chunk
 
 
+@pytest.mark.parametrize("rows", [512, dim("rows")], ids=["constant", "symbolic"])
+def test_a_running_sum_is_added_to_in_place(rows):
+    assert plan_arena(plan(unrolled(running_sum_of_products, 8, rows))).nbytes(rows=512) == 512 * WIDE * 4
+
+
 @pytest.mark.parametrize("loop", [attention, running_sum_of_activations, two_visits, growing_prefixes])
 def test_turns_that_share_memory_give_the_right_answer(loop):
     program, numbers = unrolled(loop, 3, dim("rows")), np.random.default_rng(0)

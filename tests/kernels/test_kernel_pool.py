@@ -5,7 +5,8 @@ import itertools
 
 import pytest
 
-from sot_kernels.codegen.pool import ALIGNMENT, CAPACITY, idle_bytes, pool_functions
+from sot_kernels.host import ALIGNMENT, pool_functions
+from sot_kernels.runtime.memory_pool import CAPACITY, idle_bytes
 
 acquire = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(pool_functions()["acquire"].address)
 release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool_functions()["release"].address)
@@ -27,6 +28,13 @@ def test_a_large_block_is_reused_for_a_similar_size():
     assert acquire(6_900_000) == first
     assert idle - idle_bytes() >= 7_000_000
     release(first)
+
+
+def test_a_size_that_grows_leaves_no_trail_of_idle_blocks():
+    before = idle_bytes()
+    for megabytes in (*range(2, 25), *range(24, 12, -1)):
+        release(acquire(megabytes << 20))
+    assert idle_bytes() - before <= 24 << 20
 
 
 def test_idle_memory_is_capped():

@@ -96,6 +96,12 @@ def test_tall_sums_of_columns_take_a_few_rows_at_a_time(check, target, rows, col
     check(program, target, "reducing [2]", [{"rows": rows} for rows in (1, 16, 37)])
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+def test_a_last_lane_that_is_narrowed_is_stored_at_its_own_width(check, target, dtype):
+    params = [param("int64", [length]) for length in (1, 9, 17)]
+    check(Program(params, [ops.cast(x + 1, dtype) for x in params]), target, "loop [1]")
+
+
 def attention(batch, heads, shared, queries, keys, width, variant, dtype="float32"):
     """`shared` heads have the same keys and values. Its weights are whole numbers, unless it is a real softmax."""
     shapes = [(batch, queries, heads * shared, width), *[(batch, keys, heads, 1, width)] * 2, (batch, 1, queries, keys)]
@@ -213,6 +219,17 @@ def test_an_outlier_reaches_only_the_windows_that_cover_it(winograd, operand, ou
             np.testing.assert_allclose(got[np.abs(want) > 1e6], want[np.abs(want) > 1e6], rtol=1e-5)
             np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
             assert operand == 1 or np.array_equal(got[np.abs(want) < 1e6], want[np.abs(want) < 1e6])
+
+
+@examples(3)
+@given(taps=st.sampled_from([5, 9]), dilation=st.sampled_from([1, 2]), width=st.sampled_from([13, dim("w")]))
+def test_large_pools_take_their_rows_first(check, target, taps, dilation, width):
+    x, margin = param("float32", (3, 7, width)), dilation * (taps // 2)
+    patches = ops.windows(
+        ops.pad(x, [(margin, margin)] * 2, -9), [ops.Slide(taps, n, 1, dilation) for n in x.shape[1:]]
+    )
+    program = Program([x], [ops.reduce("max", patches, [3, 4])])
+    check(program, target, "reducing [2]", [{"w": 20}])
 
 
 def branches(batch, channels, space, kind, returns_all):

@@ -1,12 +1,12 @@
 """A small tensor IR, and its compiler to vectorised machine code."""
 
 from sot_kernels import ops
-from sot_kernels.codegen.disk_cache import DiskCache
 from sot_kernels.compiler import Executable, compile_program
 from sot_kernels.ir.primitives import IRError
 from sot_kernels.ir.program import CheckError, Program, evaluate, verify
 from sot_kernels.ir.sizes import Dim, Size, dim, volume
 from sot_kernels.ir.values import Value, param
+from sot_kernels.runtime.disk_cache import DiskCache
 from sot_kernels.runtime.thread_pool import ThreadPool
 from sot_kernels.target import Target
 

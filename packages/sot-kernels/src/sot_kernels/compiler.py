@@ -9,8 +9,6 @@ from functools import cached_property
 import numpy as np
 
 from sot_kernels.codegen.driver import Driver, Status, emit_measure
-from sot_kernels.codegen.jit import Code, link
-from sot_kernels.codegen.pool import pool_functions
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
 from sot_kernels.ir.sizes import Size, resolve
@@ -18,7 +16,9 @@ from sot_kernels.loops.buffers import assign_buffers
 from sot_kernels.loops.fusion import fuse
 from sot_kernels.loops.lowering import lower
 from sot_kernels.loops.steps import Check, Loop
+from sot_kernels.runtime.jit import Code, link
 from sot_kernels.runtime.loader import load_kernel
+from sot_kernels.runtime.memory_pool import pool_functions
 from sot_kernels.runtime.thread_pool import ThreadPool
 from sot_kernels.schedule.parallel import parallelize
 from sot_kernels.schedule.pipeline import schedule

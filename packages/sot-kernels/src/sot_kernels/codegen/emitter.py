@@ -100,7 +100,11 @@ class Reg:
 
     def store(self, value: Int, mask: Reg | None = None) -> None:
         value = self.fn.reg(value)
-        if mask is None and self.lanes == 1:
+        chosen = mask.names[0].strip("<>").split(", ") if mask and self.lanes == 1 else []
+        if chosen.count("i1 1") == 1:  # LLVM would make this a scalar store too, but at the width before any `trunc`
+            lane = chosen.index("i1 1")
+            self.at(lane, value.kind).store(value.lane(lane))
+        elif mask is None and self.lanes == 1:
             self.fn.op("void", 1, f"store {value.type} {{}}, ptr {{}}, align {BITS[value.kind] // 8}", value, self)
         else:
             name = f"llvm.masked.{'scatter' if self.lanes > 1 else 'store'}.{value.suffix}.{self.suffix}"

@@ -92,6 +92,9 @@ class Primitive:
     evaluate: Callable[..., Any]  # (operand arrays, *attrs), with every size resolved
     cost: int = 0  # roughly, vector instructions an element
     elementwise: bool = False
+    is_view: bool = False  # it only rearranges its operand, which strides can do
+    has_loops: bool = False  # of its own, so its result is always in memory
+    addressed: int = 0  # how many of its first operands must be in memory, to be reached through strides
 
 
 def require(condition: bool, complaint: str) -> None:
@@ -276,9 +279,11 @@ REDUCTIONS: dict[str, Any] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
 }
-VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice", "windows"})
 
 _predicate = partial(_map, 2, "biuf", result="bool")
+_view = partial(Primitive, is_view=True)
+_stored = partial(Primitive, has_loops=True)
+_product = partial(Primitive, has_loops=True, addressed=2)
 
 PRIMITIVES: dict[str, Primitive] = {
     "param": Primitive(_source, lambda *_: require(False, "a parameter has no value until one is given")),
@@ -321,22 +326,23 @@ PRIMITIVES: dict[str, Primitive] = {
     "atan": _map(1, "f", np.arctan, cost=28),
     "sin": _map(1, "f", np.sin, cost=40),
     "cos": _map(1, "f", np.cos, cost=40),
-    "broadcast": Primitive(_broadcast, lambda xs, shape: np.broadcast_to(xs[0], shape)),
-    "reshape": Primitive(_reshape, lambda xs, shape: xs[0].reshape(shape)),
-    "transpose": Primitive(_transpose, lambda xs, order: xs[0].transpose(order)),
-    "slice": Primitive(
+    "broadcast": _view(_broadcast, lambda xs, shape: np.broadcast_to(xs[0], shape)),
+    "reshape": _view(_reshape, lambda xs, shape: xs[0].reshape(shape)),
+    "transpose": _view(_transpose, lambda xs, order: xs[0].transpose(order)),
+    "slice": _view(
         lambda conditions, xs, window: Type(xs[0].dtype, conditions.inside(window, xs[0].shape)),
         lambda xs, window: xs[0][_positions(window)],
     ),
-    "windows": Primitive(_windows, lambda xs, slides: _patches(xs[0], slides)),
-    "update": Primitive(_update, _updated),
-    "concat": Primitive(_concat, np.concatenate),
+    "windows": _view(_windows, lambda xs, slides: _patches(xs[0], slides)),
+    "update": _stored(_update, _updated),
+    "concat": _stored(_concat, np.concatenate),
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
-    "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5),
-    "scatter": Primitive(_scatter, _scattered),
-    "reduce": Primitive(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
-    "cumsum": Primitive(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
-    "matmul": Primitive(_matmul, lambda xs: np.matmul(*xs)),
-    "contract": Primitive(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
-    "conv": Primitive(_conv, _convolved),
+    "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5, addressed=1),
+    "scatter": _stored(_scatter, _scattered),
+    "reduce": _stored(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
+    "cumsum": _stored(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
+    "matmul": _product(_matmul, lambda xs: np.matmul(*xs)),
+    "contract": _product(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
+    "conv": _product(_conv, _convolved),
 }
+VIEWS = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.is_view)

@@ -15,9 +15,6 @@ from sot_kernels.loops.steps import Buffer
 from sot_kernels.transforms.liveness import is_large, last_reads
 from sot_kernels.transforms.simplify import count_uses
 
-_ALWAYS_STORED = frozenset({"reduce", "cumsum", "matmul", "contract", "conv", "concat", "update", "scatter"})
-# How many leading operands are reached through strides.
-_ADDRESSED_OPERANDS = {"matmul": 2, "contract": 2, "conv": 2, "take": 1}
 _CHEAP_TO_REPEAT = 6
 _CHEAP_TO_BROADCAST = 5
 _LARGE_BROADCAST = 1 << 15  # elements
@@ -58,7 +55,7 @@ def _with_distinct_results(program: Program) -> Program:
 
 def _choose_stored(program: Program) -> set[Value]:
     stored = {*program.params, *map(unshaped, program.results)}
-    stored.update(value for value in program.body if value.op in _ALWAYS_STORED)
+    stored.update(value for value in program.body if PRIMITIVES[value.op].has_loops)
     _store_costly_values(program, stored)
     _store_values_that_outlive_their_source(program, stored)
     _store_values_that_free_memory(program, stored)
@@ -69,7 +66,7 @@ def _choose_stored(program: Program) -> set[Value]:
         if layout_of(value, stored) is None:
             stored.add(value.operands[0] if value.op == "reshape" else value)
 
-    addressed = [x for value in program.body for x in value.operands[: _ADDRESSED_OPERANDS.get(value.op, 0)]]
+    addressed = [x for value in program.body for x in value.operands[: PRIMITIVES[value.op].addressed]]
     merging = [value for value in program.body if value.op == "reshape" and axis_maps(value) is None]
     before = -1
     while before != len(stored):  # storing a view changes the strides of the views that were taken of it

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
-from sot_kernels.codegen.jit import Code, link
 from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.loops.steps import Loop
+from sot_kernels.runtime.jit import Code, link
 from sot_kernels.target import Target
 
 _loaded: WeakValueDictionary[Hashable, Code] = WeakValueDictionary()

@@ -6,7 +6,7 @@ import ctypes
 from functools import cached_property
 
 from sot_kernels.codegen.emitter import Function
-from sot_kernels.codegen.jit import Code, link
+from sot_kernels.runtime.jit import Code, link
 from sot_kernels.target import Target
 
 _SPIN_MILLISECONDS = 1  # before an idle thread sleeps. The library's own default is 200.

@@ -6,14 +6,14 @@ large temporary has just left, and each turn of an unrolled loop would need a ne
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from sot_kernels.ir.sizes import Dim, estimate
-from sot_kernels.loops.steps import Buffer
+from sot_kernels.loops.steps import Buffer, Loop
 from sot_kernels.schedule.plan import Step
 
 ALIGNMENT = 64
@@ -40,12 +40,41 @@ def plan_arena(steps: Sequence[Step], role: Literal["temporary", "scratch"] = "t
         for buffer in step.reads | step.writes:
             if buffer.role == role:
                 lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else time, time + 1)
+    hosts: dict[Buffer, Buffer] = {}
+    for time, step in enumerate(steps):
+        for old, new in _overwritable(step) if isinstance(step, Loop) else ():
+            host = hosts.get(old, old)
+            if {host, new} <= lifetimes.keys() and lifetimes[host].stop - 1 == time == lifetimes[new].start:
+                hosts[new], lifetimes[host] = host, range(lifetimes[host].start, lifetimes.pop(new).stop)
     # Sets have no stable order, and the plan must be the same in every process.
     order = sorted(lifetimes, key=lambda buffer: (-estimate(buffer.nbytes), lifetimes[buffer].start, buffer.serial))
     constant = {buffer: _aligned(nbytes) for buffer in order if isinstance(nbytes := buffer.nbytes, int)}
     offsets = _lowest_offsets(constant, lifetimes)
     end = max((offsets[buffer] + nbytes for buffer, nbytes in constant.items()), default=0)
-    return Arena(offsets, end, _shared_slots([buffer for buffer in order if buffer not in constant], lifetimes))
+    slots = _shared_slots([buffer for buffer in order if buffer not in constant], lifetimes)
+    slot_of = {buffer: slot for slot in slots for buffer in slot}
+    for buffer, host in hosts.items():
+        if host in offsets:
+            offsets[buffer] = offsets[host]
+        else:
+            slot_of[host].append(buffer)
+    return Arena(offsets, end, slots)
+
+
+def _overwritable(loop: Loop) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs of a buffer that the loop reads and one that may take its place, since each element is read only there."""
+    if loop.reduced or loop.is_scatter:
+        return
+    taken = {*loop.gathered, *(access.buffer for access in (loop.dot.accesses if loop.dot else ()))}
+    for store in loop.stores:
+        new = store.access.buffer
+        for old in (access.buffer for access in loop.accesses):
+            if old and new and old not in taken | loop.writes and (old.dtype, old.length) == (new.dtype, new.length):
+                places = {access[1:] for access in loop.accesses if access.buffer in (old, new)}
+                if len(places) == 1:
+                    taken.add(old)
+                    yield old, new
+                    break
 
 
 def _lowest_offsets(sizes: Mapping[Buffer, int], lifetimes: _Lifetimes) -> dict[Buffer, int]:

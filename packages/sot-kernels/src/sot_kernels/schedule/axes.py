@@ -24,7 +24,9 @@ def vector_axis(loop: Loop) -> int:
     is_near = all(access.strides[kept] in range(costs.WIDEST_SHUFFLE + 1) for access in loop.accesses)
     if loop.is_scan:
         return kept
-    if is_near and not may_exceed(loop.shape[last], costs.FEW_TAPS) and may_exceed(loop.shape[kept], costs.FEW_TAPS):
+    overlaps = any(access.strides[kept] == access.strides[last] == 1 for access in loop.accesses)
+    is_short = not may_exceed(loop.shape[last], costs.OVERLAPPING_TAPS if overlaps else costs.FEW_TAPS)
+    if is_near and is_short and may_exceed(loop.shape[kept], costs.FEW_TAPS):
         return kept  # as in pooling, where the last axis would leave most lanes idle
     return min({last, kept}, key=lambda axis: (scattered_accesses(loop, axis) + _gathers(loop, axis), -axis))
 

@@ -17,6 +17,7 @@ LINE_BYTES = 64
 # Plain loops.
 WIDEST_SHUFFLE = 4  # up to this stride, whole vectors are loaded and their lanes shuffled
 FEW_TAPS = 5  # a reduced axis this short would leave most lanes idle
+OVERLAPPING_TAPS = 16  # the same, for windows of stride 1, whose neighbours fill a vector at no cost
 NARROW_TRANSPOSITION = 4  # an axis this short is not worth a square tile
 SMALL_TRANSPOSITION = 4096  # elements that can be read across their rows without missing the cache
 SUMMED_ROWS = 8  # a sum of columns reads this many rows side by side, which the hardware prefetcher can follow
@@ -100,7 +101,7 @@ def even_panel_width(target: Target, dtype: str, columns: int) -> int:
 def tile_heights(target: Target, vectors: int, is_tabled: bool = False) -> tuple[int, ...]:
     """The rows of the register tiles that fill a block of this width, tallest first."""
     taller = _TALLER_TILES.get((vectors, is_tabled)) if vectors < target.registers // 8 else None
-    return (*filter(None, [taller]), TILE_ROWS, 4, 2, 1)
+    return (*filter(None, [taller]), TILE_ROWS, 5, 4, 2, 1)
 
 
 def gemv_rows(target: Target) -> int:

@@ -9,6 +9,7 @@ first looks at the operands, and takes the direct way unless they are finite and
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Literal, cast
 
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, names_in, resolve, volume
@@ -37,8 +38,8 @@ def with_winograd(direct: Product, target: Target, layers_after: int) -> list[St
     if resolve(spare, dict.fromkeys(names_in(spare), _LARGE_SIZE)) < 0:
         return [direct]
     convolution = _Convolution(direct, patches, blocks, target)
-    *tests, flag = convolution.tests()
-    steps = [*tests, flag, If(*flag.writes, convolution.steps(), (direct,))]
+    suits = Buffer("temporary", "bool", 1)
+    steps: list[Step] = [*convolution.test_operands(suits), If(suits, convolution.steps(), (direct,))]
     return steps if isinstance(spare, int) else [If(spare, tuple(steps), (direct,))]
 
 
@@ -64,8 +65,8 @@ class _Convolution:
         self.side, self.points, self.transforms = blocks.side, blocks.side + TAPS - 1, TRANSFORMS[blocks.side]
         self.tiles = blocks.height * blocks.width
 
-    def tests(self) -> list[Loop]:
-        """Loops that end by storing whether the operands suit."""
+    def test_operands(self, flag: Buffer) -> list[Loop]:
+        """Loops that store whether the operands are finite and free of outliers."""
         shape = (self.patches.batch, self.channels, *self.patches.extents)
         image, largest, total = _magnitudes(shape, self.image, kept=1)
         weights, heaviest, _ = _magnitudes((self.filters, self.channels * TAPS * TAPS), self.weights, kept=0)
@@ -75,8 +76,7 @@ class _Convolution:
         limit = body.apply("min", body.combine(None, (_OUTLIER, mean)), body.const(_LARGEST))
         bounds = (body.load(largest), limit), (body.load(heaviest), body.const(_LARGEST))
         suits = body.apply("and", *(body.apply("le", *pair, dtype="bool") for pair in bounds), dtype="bool")
-        flag = Access(Buffer("temporary", "bool", 1), 0, (0,))
-        return [*image, *weights, Loop((1,), body.finish(), (Store(flag, suits),))]
+        return [*image, *weights, Loop((1,), body.finish(), (Store(Access(flag, 0, (0,)), suits),))]
 
     def steps(self) -> tuple[Step, ...]:
         blocks, (height, width), nest = self.blocks, self.patches.lengths, Nest("block")
@@ -184,17 +184,19 @@ class _Convolution:
 
 def _magnitudes(shape: Shape, source: Access, kept: int) -> tuple[list[Loop], Access, Access]:
     """Loops that find the largest magnitude and the sum of all. The first keeps one axis, for threads to divide."""
-    loops, sources = [], [source] * 2
-    for length in (shape[kept], 1):
-        body, is_kept = Arithmetic(), [axis == kept and not loops for axis in range(len(shape))]
-        results = [Access(Buffer("temporary", _DTYPE, length), 0, tuple(map(int, is_kept))) for _ in sources]
-        parts = zip(results, sources, ("max", "add"), strict=True)
-        stores = tuple(Store(result, body.apply("abs", body.load(x)), combine) for result, x, combine in parts)
-        reduced = frozenset(axis for axis in range(len(shape)) if not is_kept[axis])
-        loops.append(ordered(Loop(shape, body.finish(), stores, reduced)))
-        shape, sources = (shape[kept],) if len(shape) > 1 else shape, [x._replace(strides=(1,)) for x in results]
-        kept = 0
-    return loops, results[0], results[1]
+
+    def reduction(shape: Shape, sources: Sequence[Access], targets: Sequence[Access], reduced: Iterable[int]) -> Loop:
+        body, parts = Arithmetic(), zip(sources, targets, ("max", "add"), strict=True)
+        stores = tuple(Store(target, body.apply("abs", body.load(x)), combine) for x, target, combine in parts)
+        return ordered(Loop(shape, body.finish(), stores, frozenset(reduced)))
+
+    axes = range(len(shape))
+    partial = [Buffer("temporary", _DTYPE, shape[kept]) for _ in range(2)]
+    largest, total = (Access(Buffer("temporary", _DTYPE, 1), 0, (0,)) for _ in range(2))
+    along_kept = [Access(buffer, 0, tuple(int(axis == kept) for axis in axes)) for buffer in partial]
+    first = reduction(shape, [source] * 2, along_kept, set(axes) - {kept})
+    second = reduction((shape[kept],), [Access(buffer, 0, (1,)) for buffer in partial], [largest, total], [0])
+    return [first, second], largest, total
 
 
 def _batch_stride(access: Access) -> Size:

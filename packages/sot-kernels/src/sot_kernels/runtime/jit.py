@@ -16,8 +16,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from sot_kernels.codegen.disk_cache import remembered
 from sot_kernels.codegen.emitter import Function
+from sot_kernels.runtime.disk_cache import remembered
 from sot_kernels.target import Target
 
 _ENTRY, _CONSTANTS = "entry", "constants"

@@ -9,19 +9,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from sot_kernels.codegen.emitter import Function, Reg
-from sot_kernels.codegen.jit import Code, link
+from sot_kernels.runtime.jit import Code, link
+from sot_kernels.schedule.arena import ALIGNMENT
 from sot_kernels.target import Target
 
-ALIGNMENT = 64
 CAPACITY = 128 << 20  # bytes that may lie idle
 
 _SMALLEST_POOLED = 1 << 15
 _SMALLEST_HUGE = 4 << 20  # from here on, huge pages save most faults, and most misses of the TLB
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 _CLASSES = 4 * 64  # four sizes to each power of two
-_SLOTS = 16  # idle blocks of each class
+_SMALLEST_FLEXIBLE = 1 << 20  # from here on, a block also serves sizes down to half of its own
+_SLOTS = 64  # idle blocks of each class: a decoder returns two of one size for each layer
 # The words just before a block.
 _ALLOCATION, _CLASS, _BYTES = -1, -2, -3
 
@@ -50,10 +53,13 @@ def _emit_acquire() -> Function:
     leading = (wanted - 1) >> shift  # 4 to 7
     size_class = is_pooled.select(4 * shift + leading - 4, 0)
     size = is_pooled.select((leading + 1) << shift, wanted)
-    with fn.when(is_pooled), fn.loop(_SLOTS) as slot:
-        block = _take(_slots(fn).at(size_class * _SLOTS + slot, "ptr"))
-        with fn.when(block.ne(0)):
-            fn.ret(block)
+    others = (is_pooled & (wanted >= _SMALLEST_FLEXIBLE)).select(4, 0)  # classes
+    first, stop = size_class * _SLOTS, is_pooled.select((size_class + others + 1) * _SLOTS, 0)
+    with fn.loop(stop, first) as slot, _taken(_slots(fn).at(slot, "ptr")) as block:
+        fn.ret(block)
+    # The new block can stand in for slightly smaller ones. Otherwise a size that grows would leave one of each behind.
+    with fn.loop(first, first - others * _SLOTS, _SLOTS) as slot, _taken(_slots(fn).at(slot, "ptr")) as stale:
+        _free(stale)
     allocation = fn.call("malloc", "ptr", size + 2 * ALIGNMENT)
     with fn.when(allocation.eq(0)):
         fn.ret(0)
@@ -74,15 +80,15 @@ def _emit_release() -> Function:
     size_class, size = (block.at(word, "i64").load("i64") for word in (_CLASS, _BYTES))
     with fn.when(size_class.ne(0)):
         # Emptying a full pool, rather than refusing, lets new sizes replace those that are no longer asked for.
-        with fn.when(_count(size) + size > CAPACITY), fn.loop(_CLASSES * _SLOTS) as slot:
-            stale = _take(_slots(fn).at(slot, "ptr"))
-            with fn.when(stale.ne(0)):
-                _free(stale)
+        is_full = _count(size) + size > CAPACITY
+        with fn.when(is_full), fn.loop(_CLASSES * _SLOTS) as slot, _taken(_slots(fn).at(slot, "ptr")) as stale:
+            _free(stale)
         with fn.loop(_SLOTS) as slot:
             place = _slots(fn).at(size_class * _SLOTS + slot, "ptr")
-            outcome = fn.op("pair", 1, "cmpxchg ptr {}, ptr null, ptr {} acq_rel monotonic", place, block)
-            with fn.when(fn.op("i1", 1, "extractvalue {{ ptr, i1 }} {}, 1", outcome)):
-                fn.ret()
+            with fn.when(_peek(place).eq(0)):
+                outcome = fn.op("pair", 1, "cmpxchg ptr {}, ptr null, ptr {} acq_rel monotonic", place, block)
+                with fn.when(fn.op("i1", 1, "extractvalue {{ ptr, i1 }} {}, 1", outcome)):
+                    fn.ret()
         _count(-size)
     _free(block)
     return fn
@@ -96,11 +102,20 @@ def _count(change: Reg) -> Reg:
     return change.fn.op("i64", 1, "atomicrmw add ptr {}, i64 {} monotonic", change.fn.symbol("state"), change)
 
 
-def _take(slot: Reg) -> Reg:
-    block = slot.fn.op("ptr", 1, "atomicrmw xchg ptr {}, ptr null acq_rel", slot)
-    with slot.fn.when(block.ne(0)):
-        _count(-block.at(_BYTES, "i64").load("i64"))
-    return block
+def _peek(slot: Reg) -> Reg:
+    """Much cheaper than an exchange, and most slots that are tried would refuse one."""
+    return slot.fn.op("ptr", 1, "load atomic ptr, ptr {} monotonic, align 8", slot)
+
+
+@contextmanager
+def _taken(slot: Reg) -> Iterator[Reg]:
+    """Code that runs if the slot held a block, which it now owns."""
+    fn = slot.fn
+    with fn.when(_peek(slot).ne(0)):
+        block = fn.op("ptr", 1, "atomicrmw xchg ptr {}, ptr null acq_rel", slot)
+        with fn.when(block.ne(0)):
+            _count(-block.at(_BYTES, "i64").load("i64"))
+            yield block
 
 
 def _free(block: Reg) -> None:
