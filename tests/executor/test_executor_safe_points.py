@@ -216,6 +216,41 @@ def test_an_interrupt_in_a_graph_reaches_a_handler_within_that_graph(writes):
         assert (counts, x.item()) == ({"done": done, "stopped": 1 - done}, writes)
 
 
+@contextlib.contextmanager
+def ignoring(kind):
+    try:
+        yield
+    except kind:
+        return
+
+
+@pytest.mark.parametrize("manager", [contextlib.suppress, ignoring])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_an_interrupt_in_a_graph_that_writes_reaches_a_manager_that_suppresses_it(manager, is_early):
+    @sot.symbolic_translate(backend=signalling)
+    def function(x):
+        with manager(Stop):
+            if is_early:
+                x.add_(x)
+                return "done"
+            x.add_(x)
+            return "done"
+        return "stopped"
+
+    x = paddle.ones([1])
+    assert ([function(x) for _ in range(3)], x.item()) == (["done", "stopped", "stopped"], 8)
+
+
+def test_a_manager_that_only_cleans_up_does_not_split_a_graph_that_writes():
+    @sot.symbolic_translate
+    def function(x):
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False), contextlib.nullcontext():
+            x.add_(x)
+        return x + 1
+
+    assert (function(paddle.ones([1])).item(), sot.stats().graphs) == (3, 1)
+
+
 def test_an_interrupt_in_a_graph_is_raised_before_a_step_that_would_wait():
     @sot.symbolic_translate(backend=signalling)
     def function(x, lock):

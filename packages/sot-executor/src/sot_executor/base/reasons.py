@@ -134,7 +134,7 @@ FALLIBLE_AFTER_WRITE = _reason(
 HANDLER_AFTER_WRITE = _reason(
     "handler-after-write",
     Scope.NOTHING,
-    "this `try` may catch an interrupt or a MemoryError, and an earlier write to an input could not be taken back",
+    "this block may catch an interrupt or a MemoryError, and an earlier write to an input could not be taken back",
 )
 SHARED_QUEUE = _reason(
     "shared-queue",

@@ -99,7 +99,8 @@ class TryBlocks(NamedTuple):
     protected: frozenset[int] = frozenset()  # the body of any `try` or `with`
     catching: frozenset[int] = frozenset()  # the body of a `try` whose `except` may catch an interrupt or a MemoryError
     starts: frozenset[int] = frozenset()  # the first instruction of each such body
-    ends: frozenset[int] = frozenset()  # and the one that follows its last call or loop
+    ends: frozenset[int] = frozenset()  # and those that follow its last call or loop, on any path
+    with_ends: frozenset[int] = frozenset()  # the same for the body of a `with`
     entering: frozenset[int] = frozenset()  # calls of `__enter__`
     cleanup: frozenset[int] = frozenset()  # handlers, `finally` clauses, and calls of `__exit__`
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from sot_executor.capture.bytecode.program import Handler, Instr, Op, Program, TryBlocks
 from sot_executor.capture.polyfills import opcodes
@@ -32,11 +32,17 @@ def find_try_blocks(program: Program) -> TryBlocks:
     # The compiler copies each `finally`, and each call of `__exit__`, for the path on which nothing is raised.
     positions = {instrs[index].position for index in handling}
     entering = {index for index, instr in enumerate(instrs) if _applies(instr, opcodes.enter)}
+    managed = {start: body for start, body in bodies.items() if _applies(instrs[start + 1], opcodes.exit_with_error)}
+
+    def ends_of(blocks: Mapping[int, list[int]]) -> frozenset[int]:
+        return frozenset(end for start, body in blocks.items() for end in _ends(program, body, start, normal))
+
     return TryBlocks(
         protected=frozenset(itertools.chain(*bodies.values())),
         catching=frozenset(itertools.chain(*catching.values())),
         starts=frozenset(body[0] for body in catching.values()),
-        ends=frozenset(end for start, body in catching.items() for end in _end_of(program, body, start, normal)),
+        ends=ends_of(catching),
+        with_ends=ends_of(managed),
         entering=frozenset(entering),
         cleanup=frozenset({index for index, instr in enumerate(instrs) if instr.position in positions} - entering),
     )
@@ -70,14 +76,15 @@ def _may_catch_interrupts(program: Program, start: int) -> bool:
     return True
 
 
-def _end_of(program: Program, body: list[int], start: int, normal: set[int]) -> list[int]:
+def _ends(program: Program, body: list[int], start: int, normal: set[int]) -> set[int]:
     """Where `body` goes on after its last call or loop, which is where the interpreter last looks for signals."""
     instrs = program.instrs
     own = [index for index in body if (handler := instrs[index].handler) and program.index_at[handler.target] == start]
-    checks = [index for index in own if instrs[index].op in _CALLS or instrs[index].jumps_back]
-    ends = [index + 1 for index in checks if {index, index + 1} <= normal][-1:]
+    checks = {index for index in own if instrs[index].op in _CALLS or instrs[index].jumps_back}
     outside = set(range(len(instrs))).difference(body)
-    return [] if any(_successors(program, index) & {*ends} for index in outside) else ends
+    ends = {index + 1 for index in checks if {index, index + 1} <= normal}
+    ends -= {later for index in outside for later in _successors(program, index)}
+    return {end for end in ends if not checks & _reachable(program, [end], checks | outside)}
 
 
 def _successors(program: Program, index: int) -> set[int]:
@@ -87,11 +94,11 @@ def _successors(program: Program, index: int) -> set[int]:
     return jumped if instr.op in _NEVER_FALL_THROUGH or index + 1 == len(program.instrs) else {*jumped, index + 1}
 
 
-def _reachable(program: Program, starts: Iterable[int]) -> set[int]:
+def _reachable(program: Program, starts: Iterable[int], stops: Set[int] = frozenset()) -> set[int]:
     found, pending = set[int](), set(starts)
     while pending:
         found |= pending
-        pending = {later for index in pending for later in _successors(program, index)} - found
+        pending = {later for index in pending - stops for later in _successors(program, index)} - found
     return found
 
 

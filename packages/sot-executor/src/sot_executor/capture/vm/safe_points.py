@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+from contextlib import _GeneratorContextManager
+from types import CodeType, FunctionType, GeneratorType, MethodType
+
 from sot_executor.base import reasons
+from sot_executor.capture.bytecode.decoder import decode
+from sot_executor.capture.bytecode.program import Op
 from sot_executor.capture.resume.frame import Frame
 from sot_executor.capture.resume.interrupts import is_cleaning_up, site_of, take_due, take_requested_site
 from sot_executor.capture.trace.trace import Trace
@@ -50,8 +56,28 @@ class SafePoints:
     def before_instruction(self, frame: Frame[Value]) -> None:
         """A graph that has written to an input cannot be given up, so it must not reach into or out of a `try`."""
         blocks = frame.program.try_blocks
-        if frame.pc in blocks.ends:
+        is_end = frame.pc in blocks.ends or (frame.pc in blocks.with_ends and self._may_suppress(frame))
+        if is_end:
             self.poll(-1)  # the last call may have been an `__exit__`, but it is over
-        is_boundary = frame.pc in blocks.ends or frame.pc in blocks.starts
-        if is_boundary and self._t.tape.wrote_input and is_users(frame.program.code):
+        if (is_end or frame.pc in blocks.starts) and self._t.tape.wrote_input and is_users(frame.program.code):
             raise reasons.HANDLER_AFTER_WRITE()
+
+    def _may_suppress(self, frame: Frame[Value]) -> bool:
+        """Whether the innermost `with` does anything about an exception but clean up."""
+        assert frame.current.handler is not None
+        end = frame.stack[frame.current.handler.depth - 1].obj
+        if type(end) is not MethodType or type(end.__func__) is not FunctionType:
+            return False
+        if end.__func__ is not _GeneratorContextManager.__exit__:
+            return _reads_exception(end.__func__.__code__)
+        generator = end.__self__.gen  # type: ignore[attr-defined]
+        for state in self._t.generators:
+            if state.frame and (owner := state.owner()) and owner.obj is generator:
+                return state.frame.pc - 1 in state.frame.program.try_blocks.catching
+        return type(generator) is GeneratorType and is_users(generator.gi_code)
+
+
+def _reads_exception(code: CodeType) -> bool:
+    """For the code of an `__exit__`."""
+    parameters = range(1, code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS))
+    return any(instr.op is Op.LOAD_SLOT and instr.arg in parameters for instr in decode(code).instrs)
