@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 
 from sot_executor.capture.bytecode.program import Handler, Instr, Op, Program, TryBlocks
 from sot_executor.capture.polyfills import opcodes
@@ -94,11 +94,11 @@ def _successors(program: Program, index: int) -> set[int]:
     return jumped if instr.op in _NEVER_FALL_THROUGH or index + 1 == len(program.instrs) else {*jumped, index + 1}
 
 
-def _reachable(program: Program, starts: Iterable[int], stops: Set[int] = frozenset()) -> set[int]:
+def _reachable(program: Program, starts: Iterable[int], stops: Iterable[int] = ()) -> set[int]:
     found, pending = set[int](), set(starts)
     while pending:
         found |= pending
-        pending = {later for index in pending - stops for later in _successors(program, index)} - found
+        pending = {later for index in pending.difference(stops) for later in _successors(program, index)} - found
     return found
 
 
