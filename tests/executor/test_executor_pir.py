@@ -1,4 +1,6 @@
 import contextlib
+import gc
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,3 +165,19 @@ def test_other_threads_stay_eager_while_a_program_is_built():
         assert not paddle.in_dynamic_mode()
         assert pool.submit(lambda: (paddle.in_dynamic_mode(), (paddle.ones([1]) + 1).item())).result() == (True, 2)
     assert paddle.in_dynamic_mode()
+
+
+def test_a_forked_child_starts_an_executor_of_its_own():
+    fast = sot.symbolic_translate(lambda x: x * 2 + 1, backend="pir")
+    for _ in range(2):
+        fast(paddle.ones([2]))
+
+    def work():
+        assert fast(paddle.ones([2])).tolist() == [3, 3] and sot.stats().pir_runs == 2
+        sot.reset()
+        gc.collect()
+
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0

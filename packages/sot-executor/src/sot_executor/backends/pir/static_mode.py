@@ -10,8 +10,8 @@ import contextlib
 import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +23,6 @@ Program: TypeAlias = Any
 
 ops: Any = core.pir.ops
 _building = threading.RLock()  # Paddle has one insertion point for all programs
-os.register_at_fork(before=_building.acquire, after_in_parent=_building.release, after_in_child=_building.release)
 
 
 def is_value(leaf: object) -> bool:
@@ -64,7 +63,14 @@ class Executable:
         if framework.in_cinn_mode():
             core.pir.apply_cinn_pass(program)
         self._program, self._results = program, results
-        self._sessions: dict[int, _Session] = {}  # by process, since a fork loses the executor's worker threads
+        self._executor: Any = None  # made at the first run, when the scope has the inputs
+        self._scope, self._lock = core.Scope(), threading.Lock()
+        _executables.add(self)
+
+    def forget_threads(self) -> None:
+        """In a forked child, the executor has lost its workers. It is leaked, since its destructor would join them."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._executor))
+        self._executor, self._scope, self._lock = None, core.Scope(), threading.Lock()
 
     @classmethod
     def giving(cls, program: Program, results: Mapping[str, Value]) -> Executable:
@@ -79,14 +85,13 @@ class Executable:
         return cls(program, list(results))
 
     def __call__(self, inputs: Mapping[str, paddle.Tensor]) -> list[paddle.Tensor]:
-        session = self._sessions.get(os.getpid()) or self._sessions.setdefault(os.getpid(), _Session())
-        scope, tensors = session.scope, [tensor.detach().contiguous() for tensor in inputs.values()]
-        with session.lock:
+        scope, tensors = self._scope, [tensor.detach().contiguous() for tensor in inputs.values()]
+        with self._lock:
             try:
                 for name, tensor in zip(inputs, tensors, strict=True):
                     core.set_feed_variable(scope, tensor.get_tensor(), name, 0)
-                session.executor = session.executor or self._new_executor(scope)
-                session.executor.run(list(inputs), False)
+                self._executor = self._executor or self._new_executor(scope)
+                self._executor.run(list(inputs), False)
                 return [core.eager.Tensor(scope.find_var(name).get_tensor()) for name in self._results]
             finally:
                 for variable in filter(None, map(scope.find_var, (*inputs, *self._results))):
@@ -98,13 +103,11 @@ class Executable:
         return core.StandaloneExecutor(place, core.Plan([core.Job("default")], {"default": self._program}), scope)
 
 
-@dataclass
-class _Session:
-    executor: Any = None  # first, so that it is destroyed before its scope
-    scope: Any = field(default_factory=core.Scope)
-    lock: Any = field(default_factory=threading.Lock)
-    process: int = field(default_factory=os.getpid)
+def _after_fork() -> None:
+    _building.release()
+    for executable in _executables:
+        executable.forget_threads()
 
-    def __del__(self) -> None:
-        if self.process != os.getpid():  # the executor's destructor would join threads that this process never had
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.executor))
+
+_executables: weakref.WeakSet[Executable] = weakref.WeakSet()
+os.register_at_fork(before=_building.acquire, after_in_parent=_building.release, after_in_child=_after_fork)
