@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from sot_executor.backends.choices import resolve
@@ -20,6 +20,7 @@ from sot_executor.reporting import events
 from sot_executor.reporting.counters import counts
 from sot_executor.reporting.reporter import CODE, GRAPHS, Reporter
 from sot_executor.translation import headroom
+from sot_executor.translation.dead_stores import dead_stores
 from sot_executor.translation.runner import GraphRunner
 from sot_executor.translation.specialisation import specialising
 from sot_guards import DECLINED, Constant, CustomCode, Source, interrupts
@@ -39,7 +40,8 @@ class Emitter:
         self._inputs: dict[Source, str] = {}
         self._names: dict[Statement, str] = {}
         results = [value.origin for value in needed]
-        statements, outputs = _live([*_visible_effects(t, results), *results])
+        roots = [*_visible_effects(t, results), *results]
+        statements, outputs = _live(roots, without=dead_stores(_live(roots)[0]))
         if t.tape.nodes:
             self._write_graph(outputs)
         for statement in statements:
@@ -158,14 +160,14 @@ def _visible_effects(t: Trace, results: Sequence[Origin]) -> list[Statement]:
     return without(dropped([scratch for scratch in scratches if scratch.was_unshared]))
 
 
-def _live(roots: Sequence[Origin]) -> tuple[list[Statement], list[Var]]:
+def _live(roots: Sequence[Origin], without: Container[Statement] = ()) -> tuple[list[Statement], list[Var]]:
     """What the roots depend on: an object that is needed brings with it every change made to it."""
     statements: set[Statement] = set()
     tensors: dict[TensorRef, None] = {}
     pending = list(reversed(roots))
     while pending:
         origin = pending.pop()
-        if isinstance(origin, Statement) and origin not in statements:
+        if isinstance(origin, Statement) and origin not in statements and origin not in without:
             statements.add(origin)
             pending += reversed([*origin.args, *origin.kwargs.values(), *origin.edits])
         elif isinstance(origin, TensorRef) and origin not in tensors:

@@ -103,7 +103,7 @@ def write(t: Trace, target: Value, name: str, value: Value | None) -> None:
     if value is None:
         t.edit(target, vars(object)["__delattr__"], target, const(name))
     elif not increments.try_store(t, target, increments.add_to_field, const(name), fields_of(target).get(name), value):
-        t.edit(target, _set_field, target, const(name), value)
+        t.edit(target, set_field, target, const(name), value)
     fields_of(target)[name] = value
 
 
@@ -134,7 +134,7 @@ def is_known_to_be_true(value: Value) -> bool:
     return value.fields is not None and _TRUE in value.fields
 
 
-def _set_field(target: object, name: str, value: object) -> None:
+def set_field(target: object, name: str, value: object) -> None:
     cpython.class_attribute(type(target), name).__set__(target, value)
 
 
