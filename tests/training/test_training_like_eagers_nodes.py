@@ -78,3 +78,27 @@ def test_a_check_for_nan_that_is_switched_on_between_the_passes(trained):
         return loss
 
     trained(lambda x: (x * 0).sqrt()).agrees(scenario)
+
+
+@pytest.mark.parametrize("activation", [F.tanh, F.silu, F.softplus, F.leaky_relu, lambda x: x * x.exp()])
+def test_second_derivatives_pair_the_saved_tensors_with_the_live_weights(trained, activation):
+    first, second = nn.Linear(3, 4), nn.Linear(4, 1)
+
+    def scenario(function):
+        for weight in (*first.parameters(), *second.parameters()):
+            weight.set_value(paddle.randn(weight.shape))
+        for _ in range(2):
+            result = function(x := leaf(2, 3), shift := paddle.randn([4]))
+        shift.scale_(3.0)  # which no node of Paddle's has kept
+        first.weight.set_value(first.weight * 2)
+        (slope,) = paddle.grad(result.square().sum(), x, create_graph=True)
+        return paddle.grad(slope.square().sum(), [x, first.weight, second.weight])
+
+    subject = trained(lambda x, shift: second(activation(first(x) + shift)))
+    results = []
+    for function in (subject.function, subject.fast):
+        paddle.seed(0)
+        results.append(scenario(function))
+    assert not subject.left_to_paddle
+    for want, got in zip(*results):
+        assert paddle.allclose(got, want, 1e-3, 1e-5)

@@ -1,6 +1,6 @@
 """Reverse-mode derivatives of programs, to any order."""
 
-from sot_kernels.autodiff.reverse import ancestors, gradients, substitute
+from sot_kernels.autodiff.reverse import ancestors, gradients, replace_equal, substitute
 from sot_kernels.autodiff.saving import Split, split
 from sot_kernels.autodiff.sparsity import narrow_passes
 from sot_kernels.autodiff.sums import sum_to
@@ -16,6 +16,7 @@ __all__ = [
     "history",
     "narrow_passes",
     "record",
+    "replace_equal",
     "snapshot",
     "split",
     "substitute",

@@ -10,6 +10,7 @@ from sot_kernels.autodiff.sums import add_up
 from sot_kernels.ir.primitives import require
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.values import Value, reshape
+from sot_kernels.transforms.simplify import share_equal_values
 
 
 def gradients(result: Value, seed: Value, variables: Sequence[Value]) -> list[Value | None]:
@@ -51,3 +52,10 @@ def substitute(
         else:
             new[value] = Value(value.op, operands, value.attrs, value.type)
     return [new.get(value, value) for value in values]
+
+
+def replace_equal(values: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
+    """`substitute`, also where an expression spells one of the keys anew."""
+    outputs = [*replacements, *values]
+    shared = share_equal_values(Program([x for x in ancestors(outputs) if x.op == "param"], outputs)).outputs
+    return substitute(shared[len(replacements) :], dict(zip(shared, replacements.values(), strict=False)))

@@ -101,7 +101,11 @@ class _Backward:
         if not create_graph:
             return gradients
         self._forward.is_retired = True  # from now on Paddle's own nodes do better
-        return with_history(saved.inputs, self._region.tape, self._grad_node, self._sources(saved), seed, gradients)
+        program = self._forward.passes.program
+        values = [*program.params[len(self._region.numbers) :], *program.outputs]
+        at_hand = dict(zip(map(values.__getitem__, self._compiled.reads), saved.reads, strict=True))
+        tape, sources = self._region.tape, self._sources(saved)
+        return with_history(saved.inputs, at_hand, tape, self._grad_node, sources, seed, gradients)
 
     def _compute(self, inputs: Inputs, args: Sequence[Any]) -> Sequence[Tensor]:
         for variant in self._compiled.variants:

@@ -21,7 +21,7 @@ from sot_executor.backends.native.rules.registry import DERIVATIVES
 from sot_executor.paddle_abi import bridge, engine
 from sot_executor.paddle_abi.bridge import Tensor
 from sot_kernels import Program, Value, evaluate, ops, param
-from sot_kernels.autodiff import Step, ancestors, differentiate, history
+from sot_kernels.autodiff import Step, ancestors, differentiate, history, replace_equal
 
 
 @dataclass(slots=True)
@@ -36,10 +36,14 @@ class Inputs:
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.program.size_names, self.scalars, strict=False))
 
-    def evaluate(self, values: Sequence[Value], seeds: Mapping[Value, Tensor]) -> list[Tensor]:
+    def evaluate(self, values: Sequence[Value], at_hand: Mapping[Value, Tensor]) -> list[Tensor]:
+        """What is not `at_hand`, as the saved tensors and the seeds are, is computed from the inputs."""
         program, floats = self.program, self.scalars[len(self.program.size_names) :]
+        stand_ins = {value: param(*value.type) for value in at_hand}
+        values = replace_equal(values, stand_ins)
         params = [value for value in ancestors(values) if value.op == "param"]
-        given = dict(zip(program.params, (*floats, *self.tensors), strict=True)) | dict(seeds)
+        given = dict(zip(program.params, (*floats, *self.tensors), strict=True))
+        given |= zip(stand_ins.values(), at_hand.values(), strict=True)
         versions = dict(zip(program.params[len(floats) :], self.versions, strict=True))
         if any(x in program.updates or given[x]._inplace_version() != versions[x] for x in params if x in versions):
             raise RuntimeError("a higher derivative needs an input of translated code that has been overwritten")
@@ -49,6 +53,7 @@ class Inputs:
 
 def with_history(
     inputs: Inputs,
+    saved: Mapping[Value, Tensor],
     tape: Tape,
     grad_node: GradNode,
     sources: Mapping[Step, Tensor],
@@ -63,12 +68,12 @@ def with_history(
         kept = {source for x in tape.kept[step] for source in grad_node.behind.get(x, ())}
         for source in grad_node.behind[step]:
             edges[source] |= kept
-    return _pull(inputs, {}, grad_node.steps[0], sources, edges, seed, create_graph=True, tensors=gradients)
+    return _pull(inputs, saved, grad_node.steps[0], sources, edges, seed, create_graph=True, tensors=gradients)
 
 
 def _pull(
     inputs: Inputs,
-    seeds: Mapping[Value, Tensor],
+    at_hand: Mapping[Value, Tensor],
     root: Step,
     known: Mapping[Step, Tensor],
     edges: Mapping[Step, Collection[Step]],
@@ -78,16 +83,16 @@ def _pull(
 ) -> Sequence[Tensor]:
     """The gradient of each key of `edges`. It depends on that key's value, and on whatever it is computed from."""
     start = Step(param(*root.value.type), varies=engine.node_address(seed) != 0)
-    seeds, known = {**seeds, start.value: seed}, {**known, start: seed}
+    at_hand, known = {**at_hand, start.value: seed}, {**known, start: seed}
     found = zip(differentiate([(root, start)], list(edges), known), edges, strict=True)
     steps = [step or Step(ops.const(0, *source.value.type), varies=False) for step, source in found]
-    tensors = tensors or inputs.evaluate([step.value for step in steps], seeds)
+    tensors = tensors or inputs.evaluate([step.value for step in steps], at_hand)
     if not create_graph:
         return tensors
     results = []
     for step, tensor, others in zip(steps, tensors, edges.values(), strict=True):
         reached = {*history([step], known), *others}
         ends = [end for end in known if end in reached and end.varies]
-        backward = partial(_pull, inputs, seeds, step, known, dict.fromkeys(ends, ends))
+        backward = partial(_pull, inputs, at_hand, step, known, dict.fromkeys(ends, ends))
         results.append(bridge.attach(tensor, [known[end] for end in ends], backward) if ends else tensor)
     return results
