@@ -2,7 +2,7 @@
 
 import paddle
 import paddle.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 
@@ -37,6 +37,7 @@ nodes = st.lists(st.tuples(st.sampled_from(list(OPS)), places, places), min_size
 
 
 @settings(max_examples=30)
+@example([("transpose", 0, 0), ("add", 0, 0), ("multiply", 0, 1), ("tanh", 0, 0)], [2], [False, False])
 @given(nodes, st.lists(places, max_size=3), st.lists(st.booleans(), min_size=2, max_size=2))
 def test_random_graph(trained, program, picks, frozen):
     def function(*inputs):

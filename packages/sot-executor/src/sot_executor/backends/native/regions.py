@@ -32,6 +32,7 @@ class Region:
     tensors: list[Var]  # and the rest
     outputs: list[Var]
     versions: dict[Var, int]  # how many times eager code would have written each input or output
+    exposed: Mapping[Storage, int]  # memory that other code can write, with its place among the inputs and outputs
     # What Paddle does in the place of some nodes once the program has run: it changes modes, makes the views that
     # escape, and puts gradients in their leaves.
     epilogue: Mapping[Node, Sequence[Node]]
@@ -171,6 +172,7 @@ class _Builder:
             list(lowering.tensors),
             [*outputs, *inner],
             {var: storage.versions for var, storage in storages.items() if storage.versions},
+            {storage: position for position, storage in enumerate(storages.values())},
             epilogue,
             self._tape,
             grad_nodes,

@@ -13,7 +13,7 @@ from sot_executor.backends.native.autograd.grad_nodes import GradNode
 from sot_executor.backends.native.binding import Bound, on_dense_copies
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.higher import Inputs, with_history
-from sot_executor.backends.native.training.passes import BackwardPass, compile_passes, exposed_storages
+from sot_executor.backends.native.training.passes import BackwardPass, compile_passes
 from sot_executor.backends.native.training.pruning import running_grad
 from sot_executor.graph import Node, Var
 from sot_executor.paddle_abi import bridge, flags
@@ -77,10 +77,9 @@ class _Backward:
         self.inner = [var for var in grad_node.sources if var not in region.tensors]  # the sources that are no inputs
         # The positions of the tensors that Paddle's nodes would keep, each with the steps that fail if it is written.
         self._keepers: defaultdict[int, list[Step]] = defaultdict(list)
-        exposed = exposed_storages(region)
         for step in grad_node.steps:
-            for storage in exposed.keys() & {region.tape.aliases[x].storage for x in region.tape.kept[step]}:
-                self._keepers[exposed[storage]].append(step)
+            for storage in region.exposed.keys() & {region.tape.aliases[x].storage for x in region.tape.kept[step]}:
+                self._keepers[region.exposed[storage]].append(step)
 
     def attach(self, run: _Run, root: Tensor, sources: Sequence[Tensor], inner: Sequence[Tensor]) -> Tensor:
         pick: Callable[[int], Tensor] = run.readable.__getitem__

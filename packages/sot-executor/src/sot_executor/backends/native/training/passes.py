@@ -48,7 +48,7 @@ def compile_passes(region: Region) -> Passes:
     live = [param(*value.type) for value in values]
     seeds = [param(*grad_node.steps[0].value.type) for grad_node in region.grad_nodes]
     asked = {operand: param("float64", ()) for operand in tape.forgotten.values()}  # each is 1 or 0
-    exposed = {storage: live[position] for storage, position in exposed_storages(region).items()}
+    exposed = {storage: live[position] for storage, position in region.exposed.items()}
     whole = [_gradients(region, *pair, exposed, asked) for pair in zip(region.grad_nodes, seeds, strict=True)]
     narrowed = narrow_passes(region.program, whole, seeds, dict(zip(live, values, strict=True)), hint)
     forward, quick = narrowed or (region.program, [[] for _ in whole])
@@ -73,12 +73,6 @@ def compile_passes(region: Region) -> Passes:
         _ = lazy[0].call  # now, while a failure can still be answered by replay
         backwards.append(BackwardPass(lazy, flags, [at for at, value in enumerate(readable) if value in read]))
     return Passes(forward, bind_program(forward, len(region.numbers)), backwards)
-
-
-def exposed_storages(region: Region) -> dict[Storage, int]:
-    """The memory that other code can write, with its position among the inputs and the outputs."""
-    aliases = region.tape.lowering.aliases
-    return {aliases[var].storage: at for at, var in enumerate((*region.tensors, *region.outputs)) if var in aliases}
 
 
 def _gradients(
