@@ -12,10 +12,7 @@ from sot_kernels.codegen.driver import Driver, Status, emit_measure
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
 from sot_kernels.ir.sizes import Size, resolve
-from sot_kernels.loops.buffers import assign_buffers
-from sot_kernels.loops.fusion import fuse
-from sot_kernels.loops.lowering import lower
-from sot_kernels.loops.steps import Check, Loop
+from sot_kernels.loops.lowering import fused_loops
 from sot_kernels.runtime.jit import Code, link
 from sot_kernels.runtime.loader import load_kernel
 from sot_kernels.runtime.memory_pool import pool_functions
@@ -25,14 +22,8 @@ from sot_kernels.schedule.pipeline import schedule
 from sot_kernels.schedule.plan import Step
 from sot_kernels.schedule.printing import format_steps
 from sot_kernels.target import Target
-from sot_kernels.transforms.simplify import simplify
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-
-
-def fused_loops(program: Program) -> list[Loop | Check]:
-    """The passes that do not depend on the target."""
-    return fuse(lower(assign_buffers(simplify(program))))
 
 
 def plan(program: Program, target: Target | None = None) -> list[Step]:

@@ -16,6 +16,7 @@ from sot_kernels.ir.composites import (
     total,
 )
 from sot_kernels.ir.primitives import Slide, Span
+from sot_kernels.ir.recurrence import recurrence
 from sot_kernels.ir.sliding import convolve, convolve_transposed, pad, windows
 from sot_kernels.ir.values import (
     apply,
@@ -67,6 +68,7 @@ __all__ = [
     "normalize",
     "pad",
     "positions",
+    "recurrence",
     "reduce",
     "remainder",
     "reshape",

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+from sot_kernels.autodiff.recurrence import of_recurrence
 from sot_kernels.autodiff.rules import RULES
 from sot_kernels.autodiff.sums import add_up
 from sot_kernels.ir.primitives import require
@@ -25,12 +27,16 @@ def gradients(result: Value, seed: Value, variables: Sequence[Value]) -> list[Va
     for value in reversed(order):
         if not terms[value]:
             continue
-        require(value.op in RULES, f"{value.op} has no derivative")
-        pulled = RULES[value.op](add_up(terms[value]), value, *value.operands)
+        require(value.op in _RULES, f"{value.op} has no derivative")
+        pulled = _RULES[value.op](add_up(terms[value]), value, *value.operands)
         for operand, term in zip(value.operands, pulled, strict=True):
             if term is not None and operand in varying:
                 terms[operand].append(term)
     return [add_up(terms[variable]) if terms[variable] else None for variable in variables]
+
+
+# The derivative of a recurrence needs that of its cell.
+_RULES: dict[str, Callable[..., Sequence[Value | None]]] = {**RULES, "recurrence": partial(of_recurrence, gradients)}
 
 
 def ancestors(values: Sequence[Value]) -> list[Value]:

@@ -17,7 +17,7 @@ from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.threads import Share, ceil_div
 from sot_kernels.ir.sizes import Dim, Size, dim
-from sot_kernels.loops.steps import Access, Buffer, Check, Loop
+from sot_kernels.loops.steps import Access, Buffer, Check, Loop, Repeat
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import ALIGNMENT, Arena, plan_arena
 from sot_kernels.schedule.axes import collapsed
@@ -154,14 +154,18 @@ class _Calls:
         thread, threads = self._share.thread, self._share.threads
         stages = itertools.groupby(steps, lambda step: id(step) if step.is_parallel else 0)
         for position, (is_for_all, stage) in enumerate(stages):
-            if position and isinstance(threads, Reg):
-                with self.fn.when(threads > 1):
-                    self.fn.call("barrier", "void")
+            if position:
+                self._barrier()
             with self.fn.when(thread.eq(0)) if isinstance(thread, Reg) and not is_for_all else nullcontext():
                 for step in stage:
                     if self._lookahead and looks_ahead(step):
                         self._lookahead.prepare(step, self.fn.reg(threads).eq(1))
                     self._step(step, size)
+
+    def _barrier(self) -> None:
+        if isinstance(self._share.threads, Reg):
+            with self.fn.when(self._share.threads > 1):
+                self.fn.call("barrier", "void")
 
     def _step(self, step: Step, size: SizeReader) -> None:
         if isinstance(step, Check):
@@ -172,6 +176,11 @@ class _Calls:
             for condition, branch in ((holds, step.then), (~holds, step.otherwise)):
                 with self.fn.when(condition):
                     self._stages(branch, size)
+        elif isinstance(step, Repeat):
+            with self.fn.loop(size(step.turns)) as turn:
+                self._stages(step.body, size.knowing({step.turn: turn}))
+                if any(inner.is_parallel for inner in step.body):
+                    self._barrier()
         elif isinstance(step, For):
             self._for(step, size, self._share.of(self.fn, _turns(step, size)) if step.is_parallel else None)
         elif isinstance(step, Loop) and step.is_parallel and not isinstance(step, Product):

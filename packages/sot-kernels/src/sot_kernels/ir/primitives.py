@@ -94,7 +94,7 @@ class Primitive:
     elementwise: bool = False
     is_view: bool = False  # it only rearranges its operand, which strides can do
     has_loops: bool = False  # of its own, so its result is always in memory
-    addressed: int = 0  # how many of its first operands must be in memory, to be reached through strides
+    addressed: slice = field(default_factory=lambda: slice(0))  # the operands that it reaches through strides
 
 
 def require(condition: bool, complaint: str) -> None:
@@ -216,6 +216,23 @@ def _conv(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide,
     return Type(_shared_dtype(operands, "f"), (image[0], filters[0], *_sliding(slides)))
 
 
+def _recurrence(conditions: Conditions, operands: Sequence[Type], cell: object) -> Type:
+    initial, weights, *sequences = (operand.shape for operand in operands)
+    require(len(initial) == len(weights) == 2 and {*map(len, sequences)} == {3}, "expected matrices and sequences")
+    conditions.at_most(weights[0], initial[1])
+    for shape in sequences:
+        conditions.agree(shape[:2], [sequences[0][0], initial[0]])
+    return Type(_shared_dtype(operands[:2], "f"), (sequences[0][0] + 1, *initial))
+
+
+def _recurred(arrays: Sequence[Array], cell: Any) -> Array:
+    initial, weights, *sequences = arrays
+    states = [initial]
+    for inputs in zip(*sequences, strict=True):
+        states.append(cell.evaluate(states[-1], weights, *inputs))
+    return np.stack(states)
+
+
 def _sliding(slides: Sequence[Slide]) -> Shape:
     require(all(slide.stride > 0 and slide.dilation > 0 for slide in slides), "windows slide forwards")
     return tuple(slide.length for slide in slides)
@@ -283,7 +300,7 @@ REDUCTIONS: dict[str, Any] = {
 _predicate = partial(_map, 2, "biuf", result="bool")
 _view = partial(Primitive, is_view=True)
 _stored = partial(Primitive, has_loops=True)
-_product = partial(Primitive, has_loops=True, addressed=2)
+_product = partial(Primitive, has_loops=True, addressed=slice(2))
 
 PRIMITIVES: dict[str, Primitive] = {
     "param": Primitive(_source, lambda *_: require(False, "a parameter has no value until one is given")),
@@ -337,12 +354,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "update": _stored(_update, _updated),
     "concat": _stored(_concat, np.concatenate),
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
-    "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5, addressed=1),
+    "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5, addressed=slice(1)),
     "scatter": _stored(_scatter, _scattered),
     "reduce": _stored(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
     "cumsum": _stored(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
     "matmul": _product(_matmul, lambda xs: np.matmul(*xs)),
     "contract": _product(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
     "conv": _product(_conv, _convolved),
+    "recurrence": _stored(_recurrence, _recurred, addressed=slice(1, None)),
 }
 VIEWS = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.is_view)

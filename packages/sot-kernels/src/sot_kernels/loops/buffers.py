@@ -66,7 +66,7 @@ def _choose_stored(program: Program) -> set[Value]:
         if layout_of(value, stored) is None:
             stored.add(value.operands[0] if value.op == "reshape" else value)
 
-    addressed = [x for value in program.body for x in value.operands[: PRIMITIVES[value.op].addressed]]
+    addressed = [x for value in program.body for x in value.operands[PRIMITIVES[value.op].addressed]]
     merging = [value for value in program.body if value.op == "reshape" and axis_maps(value) is None]
     before = -1
     while before != len(stored):  # storing a view changes the strides of the views that were taken of it
@@ -163,7 +163,8 @@ def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
         if (owner := owners.get(buffer)) is None:
             return True
         # Pieces are written one after another, so a later one could read what an earlier one has replaced.
-        in_pieces = value.op in ("concat", "scatter") or (value.op == "update" and dense_base(value) is not owner)
+        in_pieces = value.op in ("concat", "scatter", "recurrence")
+        in_pieces |= value.op == "update" and dense_base(value) is not owner
         return time[value] > last_check and last_read.get(owner, -1) <= time[value] - in_pieces
 
     def dense_base(update: Value) -> Value:

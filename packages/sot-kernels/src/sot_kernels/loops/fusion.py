@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import filterfalse
 
 from sot_kernels.ir.sizes import estimate
-from sot_kernels.loops.steps import Body, Buffer, Check, Loop
+from sot_kernels.loops.steps import Body, Buffer, Check, Loop, Lowered
 from sot_kernels.transforms.liveness import is_large
 
 _LOOK_BACK = 24  # steps: keeps the pass linear
@@ -16,7 +16,7 @@ _MOST_ACCESSES = 24  # beyond this, addresses no longer fit in registers
 _MOST_COST = 400
 
 
-def fuse(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
+def fuse(steps: Sequence[Lowered]) -> list[Lowered]:
     fusion = _Fusion(steps)
     for step in steps:
         fusion.unread.subtract(step.reads)
@@ -25,22 +25,22 @@ def fuse(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
 
 
 class _Fusion:
-    def __init__(self, steps: Sequence[Loop | Check]) -> None:
-        self.steps: list[Loop | Check] = []
+    def __init__(self, steps: Sequence[Lowered]) -> None:
+        self.steps: list[Lowered] = []
         self.unread = Counter(buffer for step in steps for buffer in step.reads)  # by steps that are still to come
 
-    def append(self, step: Loop | Check, following: Sequence[Loop | Check] = ()) -> None:
-        if isinstance(step, Check) or not self._hoist(step, following):
+    def append(self, step: Lowered, following: Sequence[Lowered] = ()) -> None:
+        if not isinstance(step, Loop) or not self._hoist(step, following):
             self.steps.append(step)
 
-    def _hoist(self, loop: Loop, following: Sequence[Loop | Check]) -> bool:
+    def _hoist(self, loop: Loop, following: Sequence[Lowered]) -> bool:
         """Merge the loop into the nearest earlier one that it can move up to.
 
         Smaller loops that it waits for move up with it, as a batch norm's factors pass the convolution before it.
         """
         steps = self.steps
         carried: list[Loop] = []
-        passed: list[Loop | Check] = []
+        passed: list[Lowered] = []
         for position in reversed(range(len(steps))[-_LOOK_BACK:]):
             earlier = steps[position]
             if any(must_precede(earlier, later) for later in carried):
@@ -62,7 +62,7 @@ class _Fusion:
                 return False
         return False
 
-    def _raises_peak(self, loop: Loop, passed: Sequence[Loop | Check], following: Sequence[Loop | Check]) -> bool:
+    def _raises_peak(self, loop: Loop, passed: Sequence[Lowered], following: Sequence[Lowered]) -> bool:
         """Whether the loop's results would live beside large buffers that were dead before it ran."""
         later = {buffer for step in following for buffer in step.reads}
         skipped = {buffer for step in passed for buffer in step.reads}
@@ -80,7 +80,7 @@ class _Fusion:
         return weight(filterfalse(is_dead, whole)) > weight(filter(is_dead, loop.reads - skipped))
 
 
-def must_precede(earlier: Loop | Check, later: Loop | Check) -> bool:
+def must_precede(earlier: Lowered, later: Lowered) -> bool:
     if isinstance(earlier, Check) and any(buffer.role == "param" for buffer in later.writes):
         return True
     return bool(earlier.writes & later.reads or earlier.writes & later.writes or earlier.reads & later.writes)
@@ -128,12 +128,12 @@ def _merged(first: Loop, second: Loop) -> Loop:
     return Loop(first.shape, body.finish(), stores, first.reduced | second.reduced)
 
 
-def _without_dead_stores(steps: Sequence[Loop | Check]) -> list[Loop | Check]:
+def _without_dead_stores(steps: Sequence[Lowered]) -> list[Lowered]:
     needed: set[Buffer | None] = set()
-    kept: list[Loop | Check] = []
+    kept: list[Lowered] = []
     for step in reversed(steps):
         needed.update(buffer for buffer in step.writes if buffer.role != "temporary")
-        if isinstance(step, Check):
+        if not isinstance(step, Loop):
             kept.append(step)
         elif stores := tuple(store for store in step.stores if store.access.buffer in needed):
             kept.append(replace(step, stores=stores))

@@ -6,12 +6,30 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from sot_kernels.ir.primitives import VIEWS, Span, Window
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
+from sot_kernels.ir.primitives import VIEWS, Span, Window, require
+from sot_kernels.ir.program import Program
+from sot_kernels.ir.recurrence import turn_types
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, dim, inner_product, may_exceed, volume
 from sot_kernels.ir.values import Value, whole, window
-from sot_kernels.loops.buffers import BufferAssignment, unshaped
+from sot_kernels.loops.buffers import BufferAssignment, assign_buffers, unshaped
+from sot_kernels.loops.fusion import fuse
 from sot_kernels.loops.layouts import Layout, axis_maps, even_runs, flat_stride, layout_of
-from sot_kernels.loops.steps import Access, Body, Buffer, Check, Depth, Folded, Instr, Loop, Patches, Store, copy_loop
+from sot_kernels.loops.steps import (
+    Access,
+    Body,
+    Buffer,
+    Check,
+    Depth,
+    Folded,
+    Instr,
+    Loop,
+    Lowered,
+    Patches,
+    Repeat,
+    Store,
+    copy_loop,
+)
+from sot_kernels.transforms.simplify import simplify
 
 # An index along one axis of a value: a multiple of each loop variable, then a constant.
 _Index: TypeAlias = Shape
@@ -20,14 +38,19 @@ _Buffers: TypeAlias = dict[Value, Buffer]
 _NARROW_ROW = 40  # up to here, filling whole rows beats filling their ends
 
 
-def lower(assignment: BufferAssignment) -> list[Loop | Check]:
+def fused_loops(program: Program) -> list[Lowered]:
+    """The passes that do not depend on the target."""
+    return fuse(_lower(assign_buffers(simplify(program))))
+
+
+def _lower(assignment: BufferAssignment) -> list[Lowered]:
     program, buffers = assignment.program, assignment.buffers
     checks = {unshaped(check) for check in program.checks}
-    steps: list[Loop | Check] = [Check(buffers[value]) for value in program.params if value in checks]
+    steps: list[Lowered] = [Check(buffers[value]) for value in program.params if value in checks]
     for value in program.body:
         if value in buffers:
             for loop in _RULES.get(value.op, _lower_map)(buffers, value):
-                steps += _staged(_without_unit_axes(loop))
+                steps += _staged(_without_unit_axes(loop)) if isinstance(loop, Loop) else [loop]
             if value in checks:
                 steps.append(Check(buffers[value]))
     for target, value in assignment.late_updates.items():
@@ -241,13 +264,39 @@ def _lower_conv(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     yield Loop(value.shape, (Instr("dot", value.dtype, (), operands, depth),), (store,))
 
 
+def _lower_recurrence(buffers: _Buffers, value: Value) -> Iterator[Loop | Repeat[Loop]]:
+    """The cell is compiled as a program of its own. Its parameters are then the matrices of the current turn."""
+    initial, *given = value.operands
+    turn, turns, states = dim("@turn"), value.shape[0] - 1, _target(buffers, value)
+    yield _fill(buffers, states._replace(strides=states.strides[1:]), initial)
+    places = [states.moved(0, turn)]
+    for operand in given:
+        layout = _addressed(buffers, operand)
+        place = Access(buffers[layout.root], layout.offset, layout.strides)
+        if flat_stride(operand.shape[-2:], layout.strides[-2:]) != 1:
+            place = yield from _densely(operand, place)
+        places.append(place.moved(0, turn) if len(operand.shape) == 3 else place)
+    places.append(states.moved(0, turn + 1))
+
+    def placed(access: Access) -> Access:
+        if access.buffer is None or access.buffer.role == "temporary":
+            return access
+        place = places[access.buffer.position]
+        return Access(place.buffer, place.offset + access.offset, access.strides)
+
+    steps = fused_loops(value.attrs[0].program(turn_types(value)))
+    body = tuple(step.map_accesses(placed) for step in steps if isinstance(step, Loop))
+    require(len(body) == len(steps), "a cell cannot hold another recurrence")
+    yield Repeat(turn, turns, body, turns * sum(loop.work for loop in body))
+
+
 def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
     copy = Access(Buffer("temporary", value.dtype, value.size), 0, dense_strides(value.shape))
     yield copy_loop(value.shape, source, copy)
     return copy
 
 
-_RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop]]] = {
+_RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop | Repeat[Loop]]]] = {
     "reduce": _lower_reduce,
     "cumsum": _lower_cumsum,
     "concat": _lower_concat,
@@ -256,6 +305,7 @@ _RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop]]] = {
     "matmul": _lower_matmul,
     "contract": _lower_contract,
     "conv": _lower_conv,
+    "recurrence": _lower_recurrence,
 }
 
 

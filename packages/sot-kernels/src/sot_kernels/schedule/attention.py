@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, estimate, inner_product, may_exceed, quotient, volume
 from sot_kernels.loops.fusion import must_precede
-from sot_kernels.loops.steps import Access, Buffer, Check, Loop, copy_loop
+from sot_kernels.loops.steps import Access, Buffer, Loop, Lowered, copy_loop
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import ordered
 from sot_kernels.schedule.plan import Nest, Step
@@ -32,7 +32,7 @@ class _Chain(NamedTuple):
     row_lengths: dict[Buffer, Size]  # of the buffers that no other step needs
 
 
-def tile_attention(steps: Sequence[Loop | Check], target: Target) -> Iterator[Step]:
+def tile_attention(steps: Sequence[Lowered], target: Target) -> Iterator[Step]:
     users, position = count_users(steps), 0
     while position < len(steps):
         members, others = _between_products(steps[position : position + _LOOK_AHEAD], target)
@@ -45,17 +45,17 @@ def tile_attention(steps: Sequence[Loop | Check], target: Target) -> Iterator[St
             position += 1
 
 
-def _between_products(steps: Sequence[Loop | Check], target: Target) -> tuple[list[Loop], list[Loop | Check]]:
+def _between_products(steps: Sequence[Lowered], target: Target) -> tuple[list[Loop], list[Lowered]]:
     """The loops from a product with large scores to the next that reads them, and the steps that can go before."""
     first = steps[0]
     if not (isinstance(first, Loop) and _has_large_scores(first, target)):
         return [], []
     members = [first]
-    others: list[Loop | Check] = []
+    others: list[Lowered] = []
     for step in steps[1:]:
         if not any(must_precede(member, step) for member in members):
             others.append(step)
-        elif isinstance(step, Check):
+        elif not isinstance(step, Loop):
             break
         else:
             members.append(step)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from sot_kernels.ir.primitives import require
 from sot_kernels.ir.sizes import Shape, resolve
-from sot_kernels.loops.steps import Access, Buffer, Loop
+from sot_kernels.loops.steps import Access, Buffer, Loop, Repeat
 from sot_kernels.schedule.plan import SIZE_FUNCTIONS, For, If, Let, Step
 from sot_kernels.schedule.printing import headline
 
@@ -25,6 +25,9 @@ def verify_steps(steps: Sequence[Step], sizes: Mapping[str, int]) -> None:
             starts = range(0, resolve(step.extent, sizes), step.step)
             for start in {*starts[:2], *starts[-2:]}:
                 verify_steps(step.body, {**sizes, str(step.start): start})
+        elif isinstance(step, Repeat):
+            for turn in {0, resolve(step.turns, sizes) - 1}:
+                verify_steps(step.body, {**sizes, str(step.turn): turn})
         elif isinstance(step, Loop):
             _verify_loop(step, sizes)
 

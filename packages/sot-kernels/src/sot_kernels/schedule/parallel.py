@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sot_kernels.ir.sizes import Size, may_exceed
-from sot_kernels.loops.steps import Loop
+from sot_kernels.loops.steps import Loop, Repeat
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import transposed_axis, vector_axis
 from sot_kernels.schedule.plan import For, If, Product, Step
@@ -24,6 +24,8 @@ def granule(loop: Loop) -> int:
 def _marked(step: Step) -> Step:
     if isinstance(step, If):
         return If(step.condition, tuple(map(_marked, step.then)), tuple(map(_marked, step.otherwise)))
+    if isinstance(step, Repeat):
+        return replace(step, body=tuple(map(_marked, step.body)))
     if isinstance(step, For):
         return replace(step, is_parallel=step.is_independent)
     if isinstance(step, Loop) and (isinstance(step, Product) or _has_rows(step)):

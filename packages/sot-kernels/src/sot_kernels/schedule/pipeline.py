@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sot_kernels.loops.steps import Buffer, Check, Loop
+from sot_kernels.loops.steps import Buffer, Loop, Lowered, Repeat
 from sot_kernels.schedule.attention import tile_attention
 from sot_kernels.schedule.axes import ordered, with_transpositions_first
 from sot_kernels.schedule.branches import tile_branches
@@ -18,7 +18,7 @@ from sot_kernels.schedule.tiling import count_users, tile_rows
 from sot_kernels.target import Target
 
 
-def schedule(loops: Sequence[Loop | Check], target: Target) -> list[Step]:
+def schedule(loops: Sequence[Lowered], target: Target) -> list[Step]:
     layers = _products_after(loops)
     steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target, layers)]
     steps = list(tile_branches(steps, target))
@@ -26,6 +26,9 @@ def schedule(loops: Sequence[Loop | Check], target: Target) -> list[Step]:
 
 
 def _scheduled(step: Step, target: Target, layers: Counter[Buffer]) -> Iterable[Step]:
+    if isinstance(step, Repeat):
+        body = tuple(part for loop in step.body for part in _scheduled(loop, target, layers))
+        return [Repeat(step.turn, step.turns, body, step.work)]
     if not isinstance(step, Loop):
         return [step]
     if step.patches:
@@ -35,7 +38,7 @@ def _scheduled(step: Step, target: Target, layers: Counter[Buffer]) -> Iterable[
     return (part for loop in with_transpositions_first(ordered(step)) for part in flatten(loop))
 
 
-def _products_after(loops: Sequence[Loop | Check]) -> Counter[Buffer]:
+def _products_after(loops: Sequence[Lowered]) -> Counter[Buffer]:
     """For each buffer, the longest chain of products that depends on it."""
     layers: Counter[Buffer] = Counter()
     for loop in reversed(loops):
