@@ -45,14 +45,14 @@ class Program:
 
 def write_program(seed):
     rng = random.Random(seed)
-    steps = [(rng.choice(list(STEPS)), rng.choice([0, 0, 1, 2]), rng.randrange(5)) for _ in range(rng.randint(2, 8))]
+    steps = [(rng.choice(list(STEPS)), rng.choice([0, 0, 0, 1]), rng.randrange(5)) for _ in range(rng.randint(3, 10))]
     mode, dtype = rng.choice(["nowhere", "outside", "inside"]), rng.choice(["float32", "float32", "float64"])
     return Program(tuple(steps), mode, dtype, rng.choice([None, True]), tuple(rng.sample(range(10**6), CALLS)))
 
 
 def make_arguments(program, call):
     rng = np.random.default_rng(call)
-    shape = rng.integers(2, 4), 4, rng.integers(2, 7), rng.choice([2, 3, 5, 8, 9, 16, 19, 35])
+    shape = rng.integers(1, 4), 4, rng.choice([1, 2, 3, 4, 5, 6, 21]), rng.choice([1, 2, 3, 5, 8, 9, 16, 19, 35, 70])
     has_ties, corners = rng.random() < 0.6, rng.choice(CORNERS, rng.choice([0, 0, 1, 3]))
 
     def tensor(shape, corners=(), varies=program.mode != "nowhere"):
@@ -61,7 +61,7 @@ def make_arguments(program, call):
             data[rng.random(shape) < rng.choice([0.01, 0.2 if math.isfinite(corner) else 0.03])] = corner
         return paddle.to_tensor(data.astype(program.dtype), stop_gradient=not varies)
 
-    p = SimpleNamespace(**{name: tensor(size) for name, size in PARAMETERS.items()})
+    p = SimpleNamespace(**{name: tensor(size, corners[2:]) for name, size in PARAMETERS.items()})
     p.ids, p.s, p.k = paddle.to_tensor(rng.integers(0, 4, 4)), float(rng.choice(NUMBERS)), int(rng.integers(-1, 5))
     return tensor(shape, corners), tensor(shape, corners), p, tensor(shape, varies=False)
 
@@ -102,7 +102,9 @@ def with_errors(name, rng):
     """A step as another correct implementation might compute it."""
 
     def noise(x):
-        return paddle.to_tensor(rng.uniform(-ULPS, ULPS, x.shape), x.dtype) * paddle.finfo(x.dtype).eps
+        """Sometimes the same for all elements, since equal ones may cancel exactly."""
+        shape = x.shape if rng.random() < 0.7 else [1] * x.ndim
+        return paddle.to_tensor(rng.uniform(-ULPS, ULPS, shape), x.dtype) * paddle.finfo(x.dtype).eps
 
     def largest(x):
         return float(np.abs(np.nan_to_num(x.numpy(), posinf=0, neginf=0)).max())
