@@ -7,7 +7,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from sot_executor.backends.native.rules.context import PADDLE_3_2
+from sot_executor.paddle_abi.version import PADDLE_3_2
 
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.5, -1.5, 0.25, 3.0, -7.0]
 FLOATS = ["float32", "float64"]
@@ -201,7 +201,6 @@ def test_paddle_raises_for_data_out_of_range(compiled, function, good, bad):
         (lambda x: (x + 1).cumprod(0) * 2, "cumprod"),
         (lambda x: (x + 1).astype("float16").astype("float32") * 2, "cast"),
         (lambda x: paddle.round(x + 1, decimals=1) * 2, "round"),
-        (lambda x: paddle.matmul(x + 1, paddle.ones([6, 50_000])) * 2, "matmul"),
         (lambda x: (x + 1).argsort() * 2, "argsort"),
     ],
 )

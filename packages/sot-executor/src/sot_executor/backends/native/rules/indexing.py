@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from sot_executor.backends.native.rules.context import Context, Number, UnsupportedError, View, axis_of, constant, need
@@ -26,13 +26,6 @@ class _Selection:
 
     def write(self, x: Value, part: Value) -> Value:
         return ops.update(x, self.spans, ops.reshape(part, (span.length for span in self.spans)))
-
-    def mask(self, x: Value) -> Value:
-        """For spans of step 1. Unlike a window, it can be empty."""
-        inside = ops.const(True, "bool")
-        for axis, span in enumerate(self.spans):
-            inside &= (ops.positions(x, axis) >= span.start) & (ops.positions(x, axis) < span.start + span.length)
-        return inside
 
 
 def _items(x: Value, index: object) -> list[object]:
@@ -118,11 +111,26 @@ def setitem(context: Context, x: Value, index: object, value: Value | Number) ->
         need(mask.type == ("bool", x.shape) and bool(x.shape), "its index is not a mask of the same shape")
         need(not isinstance(value, Value), "it assigns a tensor through a mask")
         return ops.where(mask, part, x)
-    selection = _select(context, x, _items(x, index))
-    may_be_empty = any(isinstance(span.length, Dim) or span.length <= 0 for span in selection.spans)
-    if may_be_empty and not part.shape and context.hint(x.size) <= _SMALL and all(s.step == 1 for s in selection.spans):
-        return ops.where(selection.mask(x), part, x)
+    items = _items(x, index)
+    spans = _select(replace(context, nonnegative=[]), x, items).spans  # a mask needs none of their conditions
+    may_be_empty = any(isinstance(span.length, Dim) or span.length <= 0 for span in spans)
+    if may_be_empty and not part.shape and context.hint(x.size) <= _SMALL and all(span.step == 1 for span in spans):
+        return ops.where(_mask(context, x, items), part, x)
+    selection = _select(context, x, items)
     return selection.write(x, ops.broadcast(part, selection.shape))
+
+
+def _mask(context: Context, x: Value, items: Sequence[object]) -> Value:
+    """What ints and slices of step 1 pick. Unlike a window it can be empty, and its bounds need no clamping."""
+    inside = ops.const(True, "bool")
+    for axis, item in enumerate(item for item in items if item is not None):
+        places, size = ops.positions(x, axis), x.shape[axis]
+        if isinstance(item, slice):
+            start, stop = item.start or 0, size if item.stop is None else item.stop
+            inside &= (places >= _from_start(context, start, size)) & (places < _from_start(context, stop, size))
+        else:
+            inside &= ops.equal(places, _from_start(context, item, size))
+    return inside
 
 
 @lowers("slice")

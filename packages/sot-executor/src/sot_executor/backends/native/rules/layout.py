@@ -111,9 +111,12 @@ def meshgrid(context: Context, lines: Sequence[Value]) -> list[Value]:
 @lowers("tile")
 def tile(context: Context, x: Value, repeats: AnySizes) -> Value:
     rank = len(context.shape)
-    if isinstance(repeats, Value) or any(isinstance(repeat, Value) for repeat in repeats):
-        repeats = list(map(_quotient, context.shape, (*[1] * (rank - len(x.shape)), *x.shape)))
-    pairs = list(zip(*((*[1] * (rank - len(sizes)), *sizes) for sizes in (repeats, x.shape)), strict=True))
+    lengths = (*[1] * (rank - len(x.shape)), *x.shape)
+    given = [repeats] * rank if isinstance(repeats, Value) else [*[1] * (rank - len(repeats)), *repeats]
+    pairs = [
+        (_quotient(whole, length) if isinstance(repeat, Value) else repeat, length)
+        for repeat, whole, length in zip(given, context.shape, lengths, strict=True)
+    ]
     spread = ops.reshape(x, (size for _, length in pairs for size in (1, length)))
     return ops.reshape(ops.broadcast(spread, (size for pair in pairs for size in pair)), context.shape)
 
