@@ -1,5 +1,9 @@
 """A lack of memory reaches the call's own handlers, and no write is made twice or lost."""
 
+import contextlib
+import gc
+import os
+import weakref
 from unittest import mock
 
 import paddle
@@ -70,3 +74,42 @@ def test_an_unforeseen_lack_of_memory_reaches_the_handler():
 
     x = paddle.ones([1])
     assert ([function(x) for _ in range(3)], x.item()) == ([[1], "no memory", "no memory"], 2)
+
+
+def too_large(x):
+    return paddle.ones([HUGE]) + x
+
+
+def too_large_within_a_block(x):
+    with paddle.no_grad():
+        return too_large(x)
+
+
+def refusing(x):
+    raise MemoryError(len(x + 1))
+
+
+def failing_at_a_break(x):
+    return x + 1, os.close(-1)
+
+
+def breaking_in_a_generator(x):
+    return sum(y.sum().item() for y in (x * scale for scale in range(2))) / 0
+
+
+@pytest.mark.parametrize(
+    "program", [too_large, too_large_within_a_block, refusing, failing_at_a_break, breaking_in_a_generator]
+)
+def test_a_call_that_fails_frees_its_tensors_without_the_collector(program):
+    """A second attempt with a smaller batch needs their memory at once."""
+    function = sot.symbolic_translate(program, backend="replay")
+    gc.disable()
+    try:
+        for _ in range(4):
+            batches = [paddle.ones([1])]
+            reference = weakref.ref(batches[0])
+            with contextlib.suppress(MemoryError, OSError, ZeroDivisionError):
+                function(batches.pop())
+            assert reference() is None
+    finally:
+        gc.enable()

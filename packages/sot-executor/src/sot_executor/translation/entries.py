@@ -15,7 +15,7 @@ from sot_executor.base.reasons import Scope
 from sot_executor.capture import probes
 from sot_executor.capture.models.recomputation import with_function_translated
 from sot_executor.capture.resume.frame import NULL, Frame, flatten, unflatten
-from sot_executor.capture.resume.resumer import Resumer, SideExit
+from sot_executor.capture.resume.resumer import Resumer, SideExit, raise_later
 from sot_executor.capture.trace import propagation
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
@@ -87,9 +87,9 @@ class EntryBuilder:
 
     def _raised(self, error: Value) -> Translation:
         def last_line(emitter: Emitter) -> str:
-            return f"{emitter.script.constant(reraise, 'reraise')}({emitter.name(error)})"
+            return f"return {emitter.script.constant(raise_later, 'raise_later')}({emitter.name(error)})"
 
-        return self._entry(functools.partial(_raise_once, [error.obj]), [error], last_line)
+        return self._entry(functools.partial(raise_later, error.obj), [error], last_line)
 
     def _stopped(self, completion: Stopped) -> Translation:
         stop, step, error = completion.stop, completion.step, completion.error
@@ -190,10 +190,6 @@ def _throwing_into(resumer: Resumer, frames: list[Frame[Any]], error: BaseExcept
 def _at_the_root(stop: reasons.Stop) -> reasons.Stop:
     """Before the first frame is entered there is nothing to resume, so a graph break is a fallback."""
     return reasons.UNSUPPORTED_CODE(what=f"this callable: {stop}") if stop.reason.scope is Scope.STEP else stop
-
-
-def _raise_once(errors: list[BaseException]) -> NoReturn:
-    reraise(errors.pop())  # held no longer, or its traceback would keep it alive
 
 
 def _abort(resumer: Resumer, frames: list[Frame[Any]], error: BaseException) -> NoReturn:

@@ -62,11 +62,22 @@ class Resumer:
 
     def throw(self, frames: list[Frame[Any]], keep: int, error: BaseException) -> Callable[[], Any]:
         """Raise `error` in the innermost frame. The rest is left to the result, to call outside any handler."""
-        _unwind(frames, error)
+        try:
+            _unwind(frames, error)
+        finally:
+            del error  # or the traceback, and every tensor in its frames, would wait for the collector
         return functools.partial(self.run, frames, keep)
 
 
 _RUN = _untranslated.dispatcher(Resumer.run, _untranslated.new_table("steps"), None)
+
+
+def raise_later(error: BaseException) -> TailCall:
+    """Raise it once the caller has returned. In the traceback, a frame that holds the error would close a cycle."""
+    return TailCall(_RAISE, ([error],))
+
+
+_RAISE = _untranslated.dispatcher(lambda errors: reraise(errors.pop()), _untranslated.new_table("steps"), None)
 
 
 @dataclass(frozen=True, slots=True)

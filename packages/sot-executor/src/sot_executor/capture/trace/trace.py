@@ -64,6 +64,8 @@ class Trace:
         """Let go of every object at once, without waiting for the collector."""
         for value in self._by_identity.values():
             value.parts = value.fields = None  # they form cycles, as a function and its globals do
+        for state in self.generators:
+            state.frame = None  # and so do a running generator and its frame
         vars(self.symbols).clear()
         vars(self).clear()
 
