@@ -6,10 +6,16 @@ import itertools
 import pytest
 
 from sot_kernels.host import ALIGNMENT, pool_functions
+from sot_kernels.runtime import memory_pool
 from sot_kernels.runtime.memory_pool import CAPACITY, idle_bytes
 
-acquire = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(pool_functions()["acquire"].address)
-release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool_functions()["release"].address)
+
+def entry_points(functions):
+    kinds = {"acquire": (ctypes.c_void_p, ctypes.c_int64), "release": (None, ctypes.c_void_p)}
+    return [ctypes.CFUNCTYPE(*kind)(functions[name].address) for name, kind in kinds.items()]
+
+
+acquire, release = entry_points(pool_functions())
 
 
 @pytest.mark.parametrize("size", [0, 1, 100, 32768, 32769, 1 << 20, (1 << 20) + 1])
@@ -30,11 +36,30 @@ def test_a_large_block_is_reused_for_a_similar_size():
     release(first)
 
 
-def test_a_size_that_grows_leaves_no_trail_of_idle_blocks():
-    before = idle_bytes()
-    for megabytes in (*range(2, 25), *range(24, 12, -1)):
+@pytest.fixture
+def fresh_pool(monkeypatch):
+    """One that has had no peak yet."""
+    monkeypatch.setattr(memory_pool, "_state", type(memory_pool._state)())
+    return entry_points(pool_functions.__wrapped__())
+
+
+def test_a_size_that_grows_leaves_no_trail_of_idle_blocks(fresh_pool):
+    acquire, release = fresh_pool
+    for megabytes in [*range(1, 17)] * 20:
         release(acquire(megabytes << 20))
-    assert idle_bytes() - before <= 24 << 20
+        assert idle_bytes() <= (16 + 4 + 16) << 20
+
+
+def test_a_result_that_is_kept_does_not_take_a_larger_block(fresh_pool):
+    acquire, release = fresh_pool
+    kept, arenas = [], set()
+    for _ in range(50):
+        kept.append(acquire(1 << 20))
+        arenas.add(arena := acquire(1900 << 10))
+        release(arena)
+    assert len(arenas) == 1 and arenas.isdisjoint(kept)
+    for block in kept:
+        release(block)
 
 
 def test_idle_memory_is_capped():

@@ -2,6 +2,9 @@
 
 The C allocator returns large blocks to the system, and faulting their pages in again costs more than most
 kernels. The pool takes no lock, so any thread may use it, with or without the GIL, and it survives a fork.
+
+It holds little more than the most that has been in use at once. Within that budget a request gets a block of its own
+size class. Beyond it, it gets a larger idle block, or idle blocks are freed to make room.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sot_kernels.codegen.emitter import Function, Reg
+from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
 from sot_kernels.runtime.jit import Code, link
 from sot_kernels.schedule.arena import ALIGNMENT
 from sot_kernels.target import Target
@@ -22,17 +25,18 @@ CAPACITY = 128 << 20  # bytes that may lie idle
 _SMALLEST_POOLED = 1 << 15
 _SMALLEST_HUGE = 4 << 20  # from here on, huge pages save most faults, and most misses of the TLB
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
-_CLASSES = 4 * 64  # four sizes to each power of two
-_SMALLEST_FLEXIBLE = 1 << 20  # from here on, a block also serves sizes down to half of its own
+_CLASSES = 4 * CAPACITY.bit_length()  # four sizes to each power of two
+_SLACK = 16 << 20  # the budget is this, and a quarter, more than the peak
 _SLOTS = 64  # idle blocks of each class: a decoder returns two of one size for each layer
 # The words just before a block.
 _ALLOCATION, _CLASS, _BYTES = -1, -2, -3
 
-_state = (ctypes.c_int64 * (1 + _CLASSES * _SLOTS))()  # the idle bytes, then the slots
+_IDLE, _HELD, _PEAK, _FIRST_SLOT = range(4)  # the words of the state: bytes, and then the slots
+_state = (ctypes.c_int64 * (_FIRST_SLOT + _CLASSES * _SLOTS))()
 
 
 def idle_bytes() -> int:
-    return int(_state[0])
+    return int(_state[_IDLE])
 
 
 @functools.cache
@@ -53,15 +57,27 @@ def _emit_acquire() -> Function:
     leading = (wanted - 1) >> shift  # 4 to 7
     size_class = is_pooled.select(4 * shift + leading - 4, 0)
     size = is_pooled.select((leading + 1) << shift, wanted)
-    others = (is_pooled & (wanted >= _SMALLEST_FLEXIBLE)).select(4, 0)  # classes
-    first, stop = size_class * _SLOTS, is_pooled.select((size_class + others + 1) * _SLOTS, 0)
-    with fn.loop(stop, first) as slot, _taken(_slots(fn).at(slot, "ptr")) as block:
-        fn.ret(block)
-    # The new block can stand in for slightly smaller ones. Otherwise a size that grows would leave one of each behind.
-    with fn.loop(first, first - others * _SLOTS, _SLOTS) as slot, _taken(_slots(fn).at(slot, "ptr")) as stale:
-        _free(stale)
-    allocation = fn.call("malloc", "ptr", size + 2 * ALIGNMENT)
-    with fn.when(allocation.eq(0)):
+
+    def reuse(first_class: Int, stop_class: Int) -> None:
+        with fn.when(is_pooled), _idle_blocks(fn, first_class, stop_class) as block:
+            fn.ret(block)
+
+    with fn.when(wanted >= _SMALLEST_POOLED):
+        in_use = _count(fn, _HELD, 0) - _count(fn, _IDLE, 0) + size
+        peak = fn.reg(fn.maximum(_count(fn, _PEAK, is_pooled.select(in_use, 0), "max"), in_use))
+        reuse(size_class, size_class + 1)
+        budget = peak + (peak >> 2) + _SLACK
+        with fn.when(_count(fn, _HELD, 0) + size > budget):
+            reuse(size_class + 1, size_class + 5)
+            with fn.loop(_CLASSES) as rank, fn.when(_count(fn, _HELD, 0) + size > budget):
+                _free_idle(fn, _CLASSES - 1 - rank, _CLASSES - rank)
+        _count(fn, _HELD, size)
+    attempt = Variable(fn.call("malloc", "ptr", size + 2 * ALIGNMENT))
+    with fn.when(attempt.get().eq(0)):
+        _free_idle(fn, 0, _CLASSES)
+        attempt.set(fn.call("malloc", "ptr", size + 2 * ALIGNMENT))
+    with fn.when((allocation := attempt.get()).eq(0)):
+        _count(fn, _HELD, (size >= _SMALLEST_POOLED).select(-size, 0))
         fn.ret(0)
     if _HUGE_PAGES is not None:
         with fn.when(size >= _SMALLEST_HUGE):
@@ -80,26 +96,29 @@ def _emit_release() -> Function:
     size_class, size = (block.at(word, "i64").load("i64") for word in (_CLASS, _BYTES))
     with fn.when(size_class.ne(0)):
         # Emptying a full pool, rather than refusing, lets new sizes replace those that are no longer asked for.
-        is_full = _count(size) + size > CAPACITY
-        with fn.when(is_full), fn.loop(_CLASSES * _SLOTS) as slot, _taken(_slots(fn).at(slot, "ptr")) as stale:
-            _free(stale)
+        with fn.when(_count(fn, _IDLE, size) + size > CAPACITY):
+            _free_idle(fn, 0, _CLASSES)
         with fn.loop(_SLOTS) as slot:
             place = _slots(fn).at(size_class * _SLOTS + slot, "ptr")
             with fn.when(_peek(place).eq(0)):
                 outcome = fn.op("pair", 1, "cmpxchg ptr {}, ptr null, ptr {} acq_rel monotonic", place, block)
                 with fn.when(fn.op("i1", 1, "extractvalue {{ ptr, i1 }} {}, 1", outcome)):
                     fn.ret()
-        _count(-size)
+        _count(fn, _IDLE, -size)
     _free(block)
     return fn
 
 
 def _slots(fn: Function) -> Reg:
-    return fn.symbol("state").at(1, "i64")
+    return fn.symbol("state").at(_FIRST_SLOT, "i64")
 
 
-def _count(change: Reg) -> Reg:
-    return change.fn.op("i64", 1, "atomicrmw add ptr {}, i64 {} monotonic", change.fn.symbol("state"), change)
+def _count(fn: Function, word: int, change: Int, how: str = "add") -> Reg:
+    """Change a counter, and give its old value."""
+    counter = fn.symbol("state").at(word, "i64")
+    if isinstance(change, int) and change == 0:
+        return fn.op("i64", 1, "load atomic i64, ptr {} monotonic, align 8", counter)
+    return fn.op("i64", 1, f"atomicrmw {how} ptr {{}}, i64 {{}} monotonic", counter, fn.reg(change))
 
 
 def _peek(slot: Reg) -> Reg:
@@ -108,15 +127,24 @@ def _peek(slot: Reg) -> Reg:
 
 
 @contextmanager
-def _taken(slot: Reg) -> Iterator[Reg]:
-    """Code that runs if the slot held a block, which it now owns."""
-    fn = slot.fn
-    with fn.when(_peek(slot).ne(0)):
-        block = fn.op("ptr", 1, "atomicrmw xchg ptr {}, ptr null acq_rel", slot)
-        with fn.when(block.ne(0)):
-            _count(-block.at(_BYTES, "i64").load("i64"))
-            yield block
+def _idle_blocks(fn: Function, first_class: Int, stop_class: Int) -> Iterator[Reg]:
+    """Code that runs for each idle block of some classes, and owns it."""
+    with fn.loop(stop_class * _SLOTS, first_class * _SLOTS) as slot:
+        place = _slots(fn).at(slot, "ptr")
+        with fn.when(_peek(place).ne(0)):
+            block = fn.op("ptr", 1, "atomicrmw xchg ptr {}, ptr null acq_rel", place)
+            with fn.when(block.ne(0)):
+                _count(fn, _IDLE, -block.at(_BYTES, "i64").load("i64"))
+                yield block
+
+
+def _free_idle(fn: Function, first_class: Int, stop_class: Int) -> None:
+    with _idle_blocks(fn, first_class, stop_class) as block:
+        _free(block)
 
 
 def _free(block: Reg) -> None:
-    block.fn.call("free", "void", block.at(_ALLOCATION, "i64").load("ptr"))
+    fn, size = block.fn, block.at(_BYTES, "i64").load("i64")
+    with fn.when(size >= _SMALLEST_POOLED):
+        _count(fn, _HELD, -size)
+    fn.call("free", "void", block.at(_ALLOCATION, "i64").load("ptr"))
