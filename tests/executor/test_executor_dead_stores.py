@@ -33,18 +33,46 @@ def in_a_cell(state, x):
 
     for _ in range(9):
         double()
+    state.x = x
     state.double = double
 
 
-@pytest.mark.parametrize("program", [in_an_attribute, in_a_new_list, in_a_cell])
-def test_only_the_last_tensor_leaves_the_graph(program):
+def in_a_history(state, x):
+    for _ in range(9):
+        x = x * 2
+        state.log.append(x)
+        if len(state.log) > 1:
+            state.log.pop(0)
+
+
+def in_a_bounded_queue(state, x):
+    for _ in range(9):
+        x = x * 2
+        state.recent.append({"x": x})
+
+
+def taken_back(state, x):
+    for _ in range(9):
+        state.x = x * 2
+        x = vars(state).pop("x")
+    return x
+
+
+@pytest.mark.parametrize(
+    "program", [in_an_attribute, in_a_new_list, in_a_cell, in_a_history, in_a_bounded_queue, taken_back]
+)
+def test_only_the_last_tensor_leaves_the_graph(same_as_eager, program):
     outputs = []
 
     def backend(graph, examples):
         outputs.append(len(graph.outputs))
         return graph
 
-    sot.symbolic_translate(program, backend=backend)(types.SimpleNamespace(turns=0, log=[]), paddle.ones([2]))
+    def scenario(jit):
+        state = types.SimpleNamespace(turns=0, log=[], recent=collections.deque(maxlen=1))
+        return jit(program)(state, paddle.ones([2])), vars(state).get("x"), state.log, list(state.recent)
+
+    assert same_as_eager(scenario, backend=backend).translations == 1
     assert outputs == [1]
 
 
@@ -78,3 +106,15 @@ def test_a_hit_leaves_the_same_items_in_the_same_order(kind, actions):
     sot.reset()
     translated = sot.symbolic_translate(perform, backend="replay")
     assert observe(translated) == observe(translated) == observe(perform)
+
+
+def test_tensors_that_were_only_keys_stay_distinct(same_as_eager):
+    def count(table, x):
+        keys = [x * scale for scale in range(6)]
+        for key in keys:
+            table[key] = 1
+        for key in keys:
+            del table[key]
+        return len(table)
+
+    same_as_eager(lambda jit: jit(count)({}, paddle.ones([2])))

@@ -20,7 +20,7 @@ from sot_executor.reporting import events
 from sot_executor.reporting.counters import counts
 from sot_executor.reporting.reporter import CODE, GRAPHS, Reporter
 from sot_executor.translation import headroom
-from sot_executor.translation.dead_stores import dead_stores
+from sot_executor.translation.dead_stores import dead_stores, transient_tensors
 from sot_executor.translation.runner import GraphRunner
 from sot_executor.translation.specialisation import specialising
 from sot_guards import DECLINED, Constant, CustomCode, Source, interrupts
@@ -42,8 +42,9 @@ class Emitter:
         results = [value.origin for value in needed]
         roots = [*_visible_effects(t, results), *results]
         statements, outputs = _live(roots, without=dead_stores(_live(roots)[0]))
+        self._transient = transient_tensors(t, statements)
         if t.tape.nodes:
-            self._write_graph(outputs)
+            self._write_graph([ref.var for ref in outputs if ref not in self._transient])
         for statement in statements:
             self._write_statement(statement)
 
@@ -63,7 +64,7 @@ class Emitter:
         if isinstance(origin, Statement):
             return self._names[origin]
         if isinstance(origin, TensorRef):
-            return origin.var.name
+            return "None" if origin in self._transient else origin.var.name
         source = self._t.symbols.source_of_size(origin) if isinstance(origin, Poly) else origin
         if isinstance(source, Constant):
             return self.script.constant(source.value)
@@ -160,7 +161,7 @@ def _visible_effects(t: Trace, results: Sequence[Origin]) -> list[Statement]:
     return without(dropped([scratch for scratch in scratches if scratch.was_unshared]))
 
 
-def _live(roots: Sequence[Origin], without: Container[Statement] = ()) -> tuple[list[Statement], list[Var]]:
+def _live(roots: Sequence[Origin], without: Container[Statement] = ()) -> tuple[list[Statement], list[TensorRef]]:
     """What the roots depend on: an object that is needed brings with it every change made to it."""
     statements: set[Statement] = set()
     tensors: dict[TensorRef, None] = {}
@@ -173,4 +174,4 @@ def _live(roots: Sequence[Origin], without: Container[Statement] = ()) -> tuple[
         elif isinstance(origin, TensorRef) and origin not in tensors:
             tensors[origin] = None
             pending += origin.edits
-    return sorted(statements, key=operator.attrgetter("serial")), [ref.var for ref in tensors]
+    return sorted(statements, key=operator.attrgetter("serial")), list(tensors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sot_executor.base import cpython, reasons
@@ -22,7 +22,7 @@ class Unread:
 
     count: int  # of its items before the call
     evictable: tuple[Any, ...] | None  # those items, if it is a deque from which appending can evict them
-    appended: list[Value] = field(default_factory=list)
+    appended: deque[Value]
 
 
 def storage_of(cls: type) -> Any:
@@ -47,7 +47,8 @@ def is_unread(value: Value) -> bool:
 def unread(t: Trace, sequence: Value) -> Unread:
     if sequence.parts is None:
         obj, storage = sequence.obj, storage_of(t.type_of(sequence))
-        sequence.parts = Unread(storage.__len__(obj), None if _limit(t, sequence) is None else _deque_items(obj))
+        limit = _limit(t, sequence)
+        sequence.parts = Unread(storage.__len__(obj), None if limit is None else _deque_items(obj), deque(maxlen=limit))
     parts: Unread = sequence.parts
     return parts
 

@@ -36,6 +36,7 @@ class Trace:
         self.failure_site: Site | None = None  # the op that raises what a hit cannot blame on any one op
         self.is_protected = False  # whether that op is within a `try` or a `with` of the user's
         self.effects: list[Statement] = []  # changes to what existed before the call
+        self.tensors_in_statements: dict[TensorRef, weakref.ref[Any]] = {}
         self.last_sum: tuple[Any, ...] = ()  # see `increments`
         self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
@@ -218,9 +219,12 @@ class Trace:
         raise AssertionError(f"{function!r} was expected to fail")
 
     def statement(
-        self, function: Callable[..., Any], args: Iterable[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
+        self, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
     ) -> Statement:
         origins = tuple([arg.origin for arg in args])
+        for arg, origin in zip(args, origins, strict=True):
+            if isinstance(origin, TensorRef):
+                self.tensors_in_statements[origin] = weakref.ref(arg.obj)
         return Statement(function, origins, {name: arg.origin for name, arg in kwargs.items()})
 
     def make(self, function: Callable[..., Any], *args: Value, parts: Any = None) -> Value:
