@@ -170,6 +170,11 @@ def winograd(request):
         yield
 
 
+def learnt_numbers(program, sizes):
+    numbers = np.random.default_rng(0)
+    return [numbers.standard_normal([resolve(n, sizes) for n in x.shape], "float32") for x in program.params]
+
+
 def convolution(batch, channels, filters, space, padding=1):
     slides = [ops.Slide(3, length + 2 * padding - 2, before=padding) for length in space]
     shapes = (batch, channels, *space), (filters, channels, 3, 3), (batch, filters, *(s.length for s in slides))
@@ -188,13 +193,15 @@ def convolution(batch, channels, filters, space, padding=1):
 def test_winograd_gives_the_convolution_up_to_rounding(check, winograd, target, batch, sizes, space, padding):
     program = convolution(batch, *sizes, space, padding)
     all_sizes = [{"h": 3, "w": 5}, {"h": 21, "w": 66}] if program.size_names else [{}]
-    check(program, target, "for @block", all_sizes, tolerance=1e-5)
+    check(program, target, "for @block", all_sizes, tolerance=1e-5, make_arrays=learnt_numbers)
 
 
 @pytest.mark.parametrize("sizes", [(8, 16), (32, 128)], ids=["kept filters", "blocks of filters"])
 def test_winograd_gives_the_same_bits_on_any_number_of_threads(check, winograd, team, sizes):
     program, all_sizes = convolution(dim("n"), *sizes, (22, 13)), [{"n": 2}]
-    alone, divided = (check(program, Target.host(), "for @block", all_sizes, pool, 1e-5) for pool in (None, team))
+    alone, divided = (
+        check(program, Target.host(), "for @block", all_sizes, pool, 1e-5, learnt_numbers) for pool in (None, team)
+    )
     assert np.array_equal(alone, divided)
 
 
@@ -206,19 +213,40 @@ def test_early_layers_of_a_deep_network_get_the_tiles_that_round_best():
     assert (points[0], points[-1]) == ("16", "36")
 
 
-@pytest.mark.parametrize("operand", [0, 1], ids=["image", "filters"])
-@pytest.mark.parametrize("outlier", [np.inf, np.nan, 2.0**100, -(2.0**30)])
-def test_an_outlier_reaches_only_the_windows_that_cover_it(winograd, operand, outlier):
+def run_both_ways(change):
+    """The result of a program that may take Winograd's way, and of one that cannot."""
     program = convolution(1, 8, 16, (12, 12))
-    arrays = whole_numbers(program, {})
-    arrays[operand][0, 3, 2, 2] = outlier
-    compiled = compile_program(program)
-    assert "for @block" in str(compiled)
-    with np.errstate(invalid="ignore"):
-        for got, want in zip(compiled(*arrays), evaluate(program, *arrays), strict=True):
-            np.testing.assert_allclose(got[np.abs(want) > 1e6], want[np.abs(want) > 1e6], rtol=1e-5)
-            np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
-            assert operand == 1 or np.array_equal(got[np.abs(want) < 1e6], want[np.abs(want) < 1e6])
+    image, filters, _ = arrays = learnt_numbers(program, {})
+    change(image, filters)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "_WINOGRAD_GAIN", 0)
+        direct = compile_program(program)
+    return compile_program(program)(*arrays)[1], direct(*arrays)[1]
+
+
+UNSUITABLE = {
+    "infinite pixel": lambda image, filters: image.put(300, np.inf),
+    "NaN pixel": lambda image, filters: image.put(300, np.nan),
+    "outlying pixel": lambda image, filters: image.put(300, -1e12),
+    "infinite weight": lambda image, filters: filters.put(300, np.inf),
+    "NaN weight": lambda image, filters: filters.put(300, np.nan),
+    "a filter that counts": lambda image, filters: filters[5].fill(1),
+    "masked taps": lambda image, filters: filters[:, :, 2].fill(0),
+}
+
+
+@pytest.mark.parametrize("name", UNSUITABLE)
+def test_operands_on_which_winograd_would_show_take_the_direct_way(winograd, name):
+    np.testing.assert_array_equal(*run_both_ways(UNSUITABLE[name]))
+
+
+def test_ordinary_operands_take_winograds_way(winograd):
+    assert not np.array_equal(*run_both_ways(lambda image, filters: None))
+
+
+def test_a_window_of_zeros_gives_exactly_zero(winograd):
+    got, want = run_both_ways(lambda image, filters: image[:, :, 3:8, 2:7].fill(0))
+    assert (want == 0).any() and np.array_equal(got == 0, want == 0)
 
 
 @examples(3)

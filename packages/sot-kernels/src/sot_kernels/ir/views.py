@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from sot_kernels.ir.primitives import Span, Window
-from sot_kernels.ir.values import Value, reshape, transpose, update
+from sot_kernels.ir.values import Value, reshape, update
 
 _Patch = tuple[Window, Value]  # a window, and its new contents
 
@@ -33,11 +33,6 @@ def _behind_slice(view: Value, spans: Window, part: Value) -> _Patch:
     return tuple(Span(a.start + a.step * b.start, b.length, a.step * b.step) for a, b in pairs), part
 
 
-def _behind_transpose(view: Value, spans: Window, part: Value) -> _Patch:
-    inverse = [view.attrs[0].index(axis) for axis in range(len(spans))]
-    return tuple(spans[axis] for axis in inverse), transpose(part, inverse)
-
-
 def _behind_reshape(view: Value, spans: Window, part: Value) -> _Patch | None:
     """Only one that adds or drops axes of size 1."""
     source = view.operands[0].shape
@@ -50,6 +45,5 @@ def _behind_reshape(view: Value, spans: Window, part: Value) -> _Patch | None:
 
 _BEHIND: dict[str, Callable[[Value, Window, Value], _Patch | None]] = {
     "slice": _behind_slice,
-    "transpose": _behind_transpose,
     "reshape": _behind_reshape,
 }

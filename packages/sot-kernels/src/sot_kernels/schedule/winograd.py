@@ -3,27 +3,24 @@
 A block of the image is transposed so that channels come last, and transformed. Then a small product for each point of a
 tile multiplies it by the transformed filters, and the way back ends in the convolution's epilogue.
 
-Its rounding error follows the largest pixel of a tile, and an infinity becomes NaN all over the tile. So each run
-first looks at the operands, and takes the direct way unless they are finite and free of outliers.
+Each run first tests its operands, and takes the direct way if they do not suit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
 from typing import Literal, cast
 
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, names_in, resolve, volume
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, Patches, Store, copy_loop
 from sot_kernels.schedule import costs
-from sot_kernels.schedule.axes import collapsed, ordered
+from sot_kernels.schedule.axes import collapsed
 from sot_kernels.schedule.costs import WinogradBlocks
 from sot_kernels.schedule.plan import Gemm, If, Nest, Product, Step
 from sot_kernels.schedule.products import scheduled
+from sot_kernels.schedule.winograd_guard import guard
 from sot_kernels.schedule.winograd_transforms import TAPS, TRANSFORMS, Arithmetic, transform_loop
 from sot_kernels.target import Target
 
-_OUTLIER = 2048  # times the mean magnitude
-_LARGEST = 1e9  # magnitude, so that no transform can overflow
 _LARGE_SIZE = 4096  # if symbolic sizes of this do not suit, none does
 _DTYPE = "float32"
 
@@ -66,17 +63,12 @@ class _Convolution:
         self.tiles = blocks.height * blocks.width
 
     def test_operands(self, flag: Buffer) -> list[Loop]:
-        """Loops that store whether the operands are finite and free of outliers."""
-        shape = (self.patches.batch, self.channels, *self.patches.extents)
-        image, largest, total = _magnitudes(shape, self.image, kept=1)
-        weights, heaviest, _ = _magnitudes((self.filters, self.channels * TAPS * TAPS), self.weights, kept=0)
-        body = Arithmetic()
-        count = body.apply("cast", body.add(Instr("index", "int64", accesses=(Access(None, volume(shape), (0,)),))))
-        mean = body.apply("div", body.load(total), count)
-        limit = body.apply("min", body.combine(None, (_OUTLIER, mean)), body.const(_LARGEST))
-        bounds = (body.load(largest), limit), (body.load(heaviest), body.const(_LARGEST))
-        suits = body.apply("and", *(body.apply("le", *pair, dtype="bool") for pair in bounds), dtype="bool")
-        return [*image, *weights, Loop((1,), body.finish(), (Store(Access(flag, 0, (0,)), suits),))]
+        space, matrix = (
+            (self.patches.batch, self.channels, *self.patches.extents),
+            (self.filters, self.channels * TAPS**2),
+        )
+        # In a tile of 2, an output is computed from its own window alone, so one of zeros gives exactly 0.
+        return guard(self.image, space, self.weights, matrix, self.side == 2, flag)
 
     def steps(self) -> tuple[Step, ...]:
         blocks, (height, width), nest = self.blocks, self.patches.lengths, Nest("block")
@@ -180,23 +172,6 @@ class _Convolution:
 
         loop = self.loop.map_accesses(moved).with_dot(Instr("load", _DTYPE, (), (result,)))
         return collapsed(Loop((self.blocks.filters, rows, columns), loop.body, loop.stores))
-
-
-def _magnitudes(shape: Shape, source: Access, kept: int) -> tuple[list[Loop], Access, Access]:
-    """Loops that find the largest magnitude and the sum of all. The first keeps one axis, for threads to divide."""
-
-    def reduction(shape: Shape, sources: Sequence[Access], targets: Sequence[Access], reduced: Iterable[int]) -> Loop:
-        body, parts = Arithmetic(), zip(sources, targets, ("max", "add"), strict=True)
-        stores = tuple(Store(target, body.apply("abs", body.load(x)), combine) for x, target, combine in parts)
-        return ordered(Loop(shape, body.finish(), stores, frozenset(reduced)))
-
-    axes = range(len(shape))
-    partial = [Buffer("temporary", _DTYPE, shape[kept]) for _ in range(2)]
-    largest, total = (Access(Buffer("temporary", _DTYPE, 1), 0, (0,)) for _ in range(2))
-    along_kept = [Access(buffer, 0, tuple(int(axis == kept) for axis in axes)) for buffer in partial]
-    first = reduction(shape, [source] * 2, along_kept, set(axes) - {kept})
-    second = reduction((shape[kept],), [Access(buffer, 0, (1,)) for buffer in partial], [largest, total], [0])
-    return [first, second], largest, total
 
 
 def _batch_stride(access: Access) -> Size:
