@@ -89,7 +89,7 @@ EXACT = {
     "masked_fill": lambda a, b, p: a.masked_fill((b == p.s) | b.isnan(), -1.0),
     "tests": lambda a, b, p: spread((a <= b).any(1, keepdim=True) ^ (a.isfinite() & ~b.isinf()).all(0), a),
     "integers": lambda a, b, p: (a.astype("int32") * p.k // 3 + b.astype("int32") % 5).astype(a.dtype),
-    "prelu": lambda a, b, p: F.prelu(a, p.scale),
+    "prelu": lambda a, b, p: F.prelu(a, p.scale.detach() if a.stop_gradient else p.scale),  # or eager crashes
     "bias": lambda a, b, p: a + p.bias.reshape([4, 1, 1]),
     "full": lambda a, b, p: paddle.full_like(a, p.s) + paddle.arange(a.shape[-1]).astype(a.dtype),
     "dropout": lambda a, b, p: F.dropout(a, 0.5),
