@@ -8,13 +8,13 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from sot_executor.backends.choices import resolve
+from sot_executor.backends.standalone import write_script
 from sot_executor.base.script import Script, tuple_of
 from sot_executor.capture.polyfills import opcodes
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Origin, Statement, TensorRef, Value
 from sot_executor.graph import FunctionGraph, Input, Poly, Var, verify
-from sot_executor.graph.standalone import write_script
 from sot_executor.ops.modes import GRAD
 from sot_executor.reporting import events
 from sot_executor.reporting.counters import counts

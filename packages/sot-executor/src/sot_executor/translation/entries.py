@@ -13,13 +13,13 @@ from sot_executor.base.cpython import rechain, reraise, set_handled_exception
 from sot_executor.base.errors import GraphBreakError, InternalError
 from sot_executor.base.reasons import Scope
 from sot_executor.capture import probes
+from sot_executor.capture.bytecode.frame import NULL, Frame, flatten, unflatten
 from sot_executor.capture.models.recomputation import with_function_translated
-from sot_executor.capture.resume.frame import NULL, Frame, flatten, unflatten
 from sot_executor.capture.resume.resumer import Resumer, SideExit, raise_later
 from sot_executor.capture.trace import propagation
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
-from sot_executor.capture.vm import generators, look_alikes, raising
+from sot_executor.capture.vm import emulated_iterators, generators, raising
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import user_location
 from sot_executor.capture.vm.machine import Completion, Interrupted, Raised, Returned, Stopped
@@ -52,11 +52,11 @@ class EntryBuilder:
         """Materialise the emulated iterators that a step or the caller is about to get."""
         t = self.t
         if isinstance(completion, Returned):
-            return Returned(*look_alikes.replace(t, [completion.value]))
+            return Returned(*emulated_iterators.replace(t, [completion.value]))
         if not isinstance(completion, Stopped) or (step := completion.step) is None:
             return completion
-        args = look_alikes.replace(t, step.args)
-        kwargs = dict(zip(step.kwargs, look_alikes.replace(t, step.kwargs.values()), strict=True))
+        args = emulated_iterators.replace(t, step.args)
+        kwargs = dict(zip(step.kwargs, emulated_iterators.replace(t, step.kwargs.values()), strict=True))
         self._take_frames()
         return dataclasses.replace(completion, step=Invoke(step.callee, args, kwargs))
 

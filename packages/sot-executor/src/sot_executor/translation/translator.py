@@ -18,7 +18,7 @@ import sot_executor.capture.models  # noqa: F401 - fills the registries
 import sot_hook
 from sot_executor.base import builtin_names, cpython, reasons
 from sot_executor.base.locations import Location
-from sot_executor.capture.resume.frame import flatten, unflatten
+from sot_executor.capture.bytecode.frame import flatten, unflatten
 from sot_executor.capture.resume.resumer import Continuation, Resumer
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.vm.handlers import Invoke
@@ -114,8 +114,8 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
             for index, (name, arg) in enumerate(zip(names, request.args, strict=True))
         ]
         call = Invoke(t.track(Callee(), target), args[:split], dict(zip(request.keywords, args[split:], strict=True)))
-    ending = Machine(t, deadline).run(call)
-    return EntryBuilder(t, resumer, request.table.history).of(ending)
+    completion = Machine(t, deadline).run(call)
+    return EntryBuilder(t, resumer, request.table.history).of(completion)
 
 
 def _refusal(request: Request, settings: sot_env.Settings) -> reasons.Stop | None:

@@ -24,7 +24,9 @@ _TOO_SMALL = "compiling its gradient would cost more than it saves"
 def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
     """The nodes that Paddle runs, each with the reason."""
     # Dropout is planned as a draw and its arithmetic, and the latter has the result.
-    originals = {node.result: node for node in graph.nodes if isinstance(node.result, Var) and node.random}
+    originals: dict[Var | None, Node] = {
+        node.result: node for node in graph.nodes if isinstance(node.result, Var) and node.random
+    }
     parts = (part for part in plan(with_masks(graph)) if isinstance(part, Replayed))
     reasons = {originals.get(next(node.results(), None), node): reason for node, reason in parts}
     return {node: reasons[node] for node in graph.nodes if node in reasons}

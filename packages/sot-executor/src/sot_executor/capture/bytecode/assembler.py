@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+from sot_executor.capture.bytecode.expansions import JUMP_IF_NONE, NULL_ABOVE_CALLABLE
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.bytecode.program import Program
-from sot_executor.capture.bytecode.spellings import JUMP_IF_NONE, NULL_ABOVE_CALLABLE
-from sot_executor.capture.resume.frame import NULL, Frame
 
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _RESUME_UNCHECKED = 2  # it skips the check for signals, which would raise outside the frame's handlers

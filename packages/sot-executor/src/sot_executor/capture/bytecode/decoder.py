@@ -8,8 +8,8 @@ import weakref
 from types import CodeType
 
 from sot_executor.capture import polyfills
+from sot_executor.capture.bytecode.expansions import EXPANSIONS, PREFIXES, Micro
 from sot_executor.capture.bytecode.program import Handler, Instr, Op, Program
-from sot_executor.capture.bytecode.spellings import EXPANSIONS, PREFIXES, Micro
 from sot_executor.capture.bytecode.try_blocks import find_try_blocks
 
 # By identity, since code objects from different files can be equal.

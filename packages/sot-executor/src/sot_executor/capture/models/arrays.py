@@ -17,8 +17,8 @@ from sot_executor.capture.polyfills import tensors
 from sot_executor.capture.polyfills.opcodes import build_list, build_tuple
 from sot_executor.capture.recording.operands import array_operand, is_tensor
 from sot_executor.capture.trace import fields, paddle_size
-from sot_executor.capture.trace.atoms import NUMPY_SCALARS, is_atom_type
 from sot_executor.capture.trace.folding import SLICE_PARTS, fold, source_for
+from sot_executor.capture.trace.literals import NUMPY_SCALARS, is_literal_type
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.tape import Contents
 from sot_executor.capture.trace.trace import Trace
@@ -169,7 +169,7 @@ def _also_on_scalars(function: Callable[..., Any], positional: int) -> Model:
     on_arrays = _function(function, positional)
 
     def model(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
-        if kwargs or not all(is_atom_type(t.type_of(arg)) for arg in args):
+        if kwargs or not all(is_literal_type(t.type_of(arg)) for arg in args):
             return on_arrays(t, *args, **kwargs)
         return fold(t, function, args)
 
@@ -207,7 +207,7 @@ def product(t: Trace, data: Value, /, *args: Value, **kwargs: Value) -> Result:
 @models(np.isscalar)
 def is_scalar(t: Trace, value: Value, /) -> Value:
     cls = t.type_of(value)
-    if not (is_atom_type(cls) or cls in (list, tuple, np.ndarray) or hasattr(cls, "__dlpack__")):
+    if not (is_literal_type(cls) or cls in (list, tuple, np.ndarray) or hasattr(cls, "__dlpack__")):
         raise opaque(np.isscalar)
     return const(np.isscalar(value.obj))
 

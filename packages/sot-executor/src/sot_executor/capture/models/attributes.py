@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 from paddle.base import core
 
 from sot_executor.base import cpython, reasons
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.models import descriptors
 from sot_executor.capture.polyfills import primitives, protocols
-from sot_executor.capture.resume.frame import NULL, Frame
 from sot_executor.capture.trace import classes, fields, mappings
-from sot_executor.capture.trace.atoms import LIMITS
 from sot_executor.capture.trace.folding import fold
+from sot_executor.capture.trace.literals import LIMITS
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
 from sot_executor.capture.vm.calls import apply, call, call_method
@@ -74,7 +74,7 @@ def _from_super(t: Trace, proxy: Value, name: str) -> Result | None:
     after, receiver, start = (fields.get(t, proxy, part) for part in ("__thisclass__", "__self__", "__self_class__"))
     if t.is_(start, None):
         raise reasons.OPAQUE_OBJECT(what="this form of `super`")
-    if name in t.class_writes or start.is_fresh:
+    if name in t.class_writes or start.is_new:
         found = classes.lookup_among(t, _bases_after(t.pin(start), t.pin(after)), name)
     else:
         found = t.query(_inherited_after, start, after, const(name))

@@ -37,7 +37,7 @@ def generate_name(t: Trace, generator: Value, key: Value, /) -> Result:
     """Optimizers, `interpolate` and others number a helper on each call, so its number is symbolic from the start."""
     attributes = fields.instance_dict(t, generator)
     counts = attributes and mappings.get_named(t, attributes, "ids")
-    if counts and not counts.is_fresh and t.type_of(counts) is defaultdict and t.type_of(key) is str:
+    if counts and not counts.is_new and t.type_of(counts) is defaultdict and t.type_of(key) is str:
         mappings.expect_count(t, counts, key)
     return enter(t, t.fixed(_generate_name), (generator, key), {})
 
@@ -74,7 +74,7 @@ def upsample(t: Trace, layer: Value, /, *args: Value, **kwargs: Value) -> Result
     attributes = fields.instance_dict(t, layer)
     given = attributes and mappings.get_named(t, attributes, "data_format")
     default = args and is_tensor(args[0].obj) and _DEFAULT_FORMATS.get(len(tensor_ref(t, args[0]).var.shape))
-    if attributes and given and default and not (given.known or given.is_fresh):
+    if attributes and given and default and not (given.known or given.is_new):
         chosen = t.query(_unless_none, given, const(default))
         mappings.put(t, attributes, dict.__setitem__, const("data_format"), chosen)
     return frame

@@ -18,7 +18,7 @@ _ANNOTATIONS = "__annotations__"
 
 @readers(vars(FunctionType)[_ANNOTATIONS])
 def annotations_of(t: Trace, function: Value) -> Value:
-    if function.is_fresh and function.parts is not None and _ANNOTATIONS not in fields.fields_of(function):
+    if function.is_new and function.parts is not None and _ANNOTATIONS not in fields.fields_of(function):
         flat = [] if t.is_(function.parts, None) else items(t, function.parts)
         found = t.member(function, function.obj.__annotations__, getattr, const(_ANNOTATIONS))
         mappings.entries(found).values.update(zip([name.obj for name in flat[::2]], flat[1::2], strict=True))

@@ -6,9 +6,9 @@ import builtins
 from types import FunctionType
 
 from sot_executor.base import cpython, reasons
+from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.bytecode.program import Op
 from sot_executor.capture.polyfills import opcodes
-from sot_executor.capture.resume.frame import Frame
 from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.sequences import new_tuple
 from sot_executor.capture.trace.trace import Trace

@@ -11,8 +11,8 @@ from sot_executor.base import cpython, reasons
 from sot_executor.capture.models.operators import truth
 from sot_executor.capture.polyfills import protocols
 from sot_executor.capture.trace import classes, fields
-from sot_executor.capture.trace.atoms import is_atom_type
 from sot_executor.capture.trace.folding import fold, freeze
+from sot_executor.capture.trace.literals import is_literal_type
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -40,7 +40,7 @@ def _conversion(function: Callable[..., Any]) -> Model:
         cls = t.type_of(value)
         if cls is result_type and not more and function is not repr:
             return value
-        if is_atom_type(cls):
+        if is_literal_type(cls):
             return fold(t, function, args)
         if function is operator.index and cpython.is_subtype(cls, int):
             return fields.plain(t, value)
@@ -99,6 +99,6 @@ def hash_of(t: Trace, value: Value, /) -> Result:
 
 @models(id)
 def address_of(t: Trace, value: Value, /) -> Value:
-    if value.is_fresh or is_atom_type(t.type_of(value)):
+    if value.is_new or is_literal_type(t.type_of(value)):
         raise reasons.OPAQUE_OBJECT(what="the address of a new object")
     return t.query(id, value)

@@ -22,8 +22,8 @@ from typing import Any
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.polyfills import protocols
 from sot_executor.capture.trace import classes, fields
-from sot_executor.capture.trace.atoms import is_atom_type
 from sot_executor.capture.trace.folding import fold
+from sot_executor.capture.trace.literals import is_literal_type
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -150,7 +150,7 @@ def _bind_field(t: Trace, descriptor: Value, instance: Value | None, owner: Valu
     name = _field_name(t, descriptor, instance)
     if name == "__dict__":
         return fields.instance_dict(t, instance)
-    if is_atom_type(type(instance.obj)):
+    if is_literal_type(type(instance.obj)):
         return fold(t, getattr, [instance, const(name)])
     _require_transparent(descriptor.obj)
     return fields.read(t, instance, name)
@@ -182,7 +182,7 @@ def _set_field(t: Trace, descriptor: Value, instance: Value, value: Value | None
         return writer(t, instance, value)  # type: ignore[no-any-return]
     name = _field_name(t, descriptor, instance)
     _require_transparent(descriptor.obj)
-    if name in ("__dict__", "args") or cpython.is_instance(instance.obj, type) or is_atom_type(type(instance.obj)):
+    if name in ("__dict__", "args") or cpython.is_instance(instance.obj, type) or is_literal_type(type(instance.obj)):
         raise reasons.OPAQUE_OBJECT(what=f"an assignment to {descriptor.obj.__qualname__}")
     in_c = cpython.is_immutable(descriptor.obj.__objclass__)
     if value is None and in_c:

@@ -104,7 +104,7 @@ def _leaves(t: Trace, call: str, outputs: Iterable[Value]) -> list[Value]:
         raise reasons.AUTOGRAD(call=call, obstacle="after a `PyLayer` or a write to an input")
     if not all(t.pin(fields.get(t, x, "is_leaf")) for x in inputs):
         raise reasons.AUTOGRAD(call=call, obstacle="through a history that began before this graph")
-    return [*inputs, *(x for var, x in tape.new_leaves.items() if var in reached and x.is_fresh and x.obj.is_leaf)]
+    return [*inputs, *(x for var, x in tape.new_leaves.items() if var in reached and x.is_new and x.obj.is_leaf)]
 
 
 def _history(tape: Tape, outputs: Iterable[Var]) -> set[Var]:

@@ -17,12 +17,12 @@ from typing import Any, TypeAlias
 import paddle
 
 from sot_executor.base import cpython, reasons
+from sot_executor.capture.bytecode.frame import NULL
 from sot_executor.capture.models.dicts import ITEMS, KEYS, VALUES, View, view_of
-from sot_executor.capture.polyfills import combinators, functions, iterators, opcodes, protocols, sieves
+from sot_executor.capture.polyfills import combinators, filters, functions, iterators, opcodes, protocols
 from sot_executor.capture.polyfills.opcodes import DONE
-from sot_executor.capture.resume.frame import NULL
 from sot_executor.capture.trace import classes, fields, mappings
-from sot_executor.capture.trace.atoms import is_literal
+from sot_executor.capture.trace.literals import is_literal
 from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
@@ -66,7 +66,7 @@ def get_iterator(t: Trace, iterable: Value, sentinel: Value | None = None, /) ->
         return apply(t, iterators.ByIndex, iterable, t.fixed(len))
     if method is None or t.is_(method, None):
         t.fail(iter, iterable)
-    if method.obj is iterators.Advancing.__iter__:
+    if method.obj is iterators.EmulatedIterator.__iter__:
         return iterable
     return (
         call(t, method, [iterable])
@@ -169,7 +169,7 @@ def _upcoming(iterator: Any, skip: int) -> tuple[Any, ...]:
 
 def _advance(t: Trace, iterator: Value, default: Value | None = None, /) -> Value:
     if iterator.parts is None:
-        if iterator.is_fresh:
+        if iterator.is_new:
             raise opaque(next)
         iterator.parts = _Lookahead(t, iterator)
     cursor = iterator.parts
@@ -207,7 +207,7 @@ def get_next(t: Trace, iterator: Value, default: Value | None = None, /) -> Resu
     method = classes.lookup(t, cls, "__next__") or t.fail(next, iterator)
     if cpython.is_immutable(cls):
         raise opaque(method.obj)
-    if not cpython.is_subtype(cls, iterators.Advancing):
+    if not cpython.is_subtype(cls, iterators.EmulatedIterator):
         return (
             call_method(t, method, iterator, ()) if default is None else apply(t, protocols.next_or, iterator, default)
         )
@@ -218,8 +218,8 @@ def get_next(t: Trace, iterator: Value, default: Value | None = None, /) -> Resu
     return apply(t, cls.advance, iterator) if default.obj is DONE else apply(t, iterators.advance_or, iterator, default)
 
 
-def _state_of(shell: Value) -> generators.GeneratorState:
-    state: generators.GeneratorState | None = shell.parts
+def _state_of(generator: Value) -> generators.GeneratorState:
+    state: generators.GeneratorState | None = generator.parts
     if state is None:
         raise reasons.OPAQUE_OBJECT(what="a generator that was made before this graph")
     return state
@@ -230,8 +230,8 @@ def _require_idle(t: Trace, state: generators.GeneratorState) -> None:
         raise raising.throw(t, ValueError, "generator already executing")
 
 
-def _resume(t: Trace, shell: Value, sent: Value, default: Value | None = None) -> Result:
-    state = _state_of(shell)
+def _resume(t: Trace, generator: Value, sent: Value, default: Value | None = None) -> Result:
+    state = _state_of(generator)
     _require_idle(t, state)
     if state.frame is None:
         if default is None:
@@ -241,18 +241,18 @@ def _resume(t: Trace, shell: Value, sent: Value, default: Value | None = None) -
         state.frame.stack.append(sent)
     elif not t.is_(sent, None):
         raise raising.throw(t, TypeError, "can't send non-None value to a just-started generator")
-    return generators.wake(t, shell, default or NULL)
+    return generators.wake(t, generator, default or NULL)
 
 
-models.add([GeneratorType.__next__], lambda t, shell, /: _resume(t, shell, const(None)))
-models.add([GeneratorType.send], lambda t, shell, sent, /: _resume(t, shell, sent))
+models.add([GeneratorType.__next__], lambda t, generator, /: _resume(t, generator, const(None)))
+models.add([GeneratorType.send], lambda t, generator, sent, /: _resume(t, generator, sent))
 
 
 @models(GeneratorType.throw)
 def throw(
-    t: Trace, shell: Value, error: Value, instance: Value | None = None, traceback: Value | None = None, /
+    t: Trace, generator: Value, error: Value, instance: Value | None = None, traceback: Value | None = None, /
 ) -> Result:
-    state = _state_of(shell)
+    state = _state_of(generator)
     _require_idle(t, state)
     if instance is not None and t.type_of(instance) is t.pin(error):
         error = instance  # the form that `contextlib` uses on 3.11; the traceback is the instance's own
@@ -264,20 +264,20 @@ def throw(
         raise Thrown(error, context=const(None))
     if not state.frame.pc:
         raise opaque(GeneratorType.throw)
-    t.frames.append(generators.wake(t, shell))
+    t.frames.append(generators.wake(t, generator))
     raise Thrown(error, context=state.handled)
 
 
 @models(GeneratorType.close)
-def close(t: Trace, shell: Value, /) -> Result:
-    state = _state_of(shell)
+def close(t: Trace, generator: Value, /) -> Result:
+    state = _state_of(generator)
     _require_idle(t, state)
     if state.is_delegating:
         raise opaque(GeneratorType.close)
     if state.frame is None or not state.frame.pc:
-        generators.finish(t, shell)
+        generators.finish(t, generator)
         return const(None)
-    return apply(t, protocols.close_generator, shell)
+    return apply(t, protocols.close_generator, generator)
 
 
 def _polyfilled(builtin: Any, cls: Any) -> Model:
@@ -316,7 +316,7 @@ _POLYFILL_CLASSES = {
     map: iterators.Map,
     filter: iterators.Filter,
     **combinators.STANDS_FOR,
-    **sieves.STANDS_FOR,
+    **filters.STANDS_FOR,
 }
 for _builtin, _cls in _POLYFILL_CLASSES.items():
     models.add([_builtin], _polyfilled(_builtin, _cls))

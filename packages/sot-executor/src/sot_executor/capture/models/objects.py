@@ -122,7 +122,7 @@ def _new_exception(constructor: Any) -> Model:
 def _init_exception(initialiser: Any) -> Model:
     def model(t: Trace, error: Value, /, *args: Value) -> Value:
         parses = cpython.is_instance(error.obj, _PARSING_EXCEPTIONS)
-        if not error.is_fresh:
+        if not error.is_new:
             raise opaque(initialiser)
         for arg in args if parses else ():
             freeze(t, arg)
@@ -222,7 +222,7 @@ def new_weak_reference(t: Trace, referent: Value, /) -> Value:
 
 @models(vars(weakref.ref)["__call__"])
 def dereference(t: Trace, reference: Value, /) -> Value:
-    referent = (reference.parts() or const(None)) if reference.is_fresh else t.query(weakref.ref.__call__, reference)
+    referent = (reference.parts() or const(None)) if reference.is_new else t.query(weakref.ref.__call__, reference)
     return require_held(t, referent)
 
 
@@ -347,6 +347,6 @@ def abstract_subclass_check(t: Trace, cls: Value, subject: Value, /) -> Value:
     t.pin(cls)
     t.pin(subject)
     answer = t.run(abc.ABCMeta.__subclasscheck__, (cls, subject))
-    if answer or subject.is_fresh:
+    if answer or subject.is_new:
         return const(answer)  # `abc` caches a yes for ever, and a new class cannot have been registered
     return const(t.pin(t.query(abc.ABCMeta.__subclasscheck__, cls, subject)))

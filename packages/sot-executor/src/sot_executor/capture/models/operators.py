@@ -13,8 +13,8 @@ from sot_executor.capture.models import descriptors
 from sot_executor.capture.models.scalars import compute
 from sot_executor.capture.polyfills import functions, protocols
 from sot_executor.capture.trace import classes, fields
-from sot_executor.capture.trace.atoms import SINGLETONS, is_atom_type
 from sot_executor.capture.trace.folding import fold
+from sot_executor.capture.trace.literals import SINGLETONS, is_literal_type
 from sot_executor.capture.trace.sequences import new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -91,7 +91,7 @@ def _right_goes_first(t: Trace, left: Value, right: Value) -> bool:
 
 def _arithmetic(name: str, plain: Callable[..., Any], symbol: str, in_place: bool = False) -> Model:
     def model(t: Trace, left: Value, right: Value, /) -> Result:
-        if is_atom_type(t.type_of(left)) & is_atom_type(t.type_of(right)):
+        if is_literal_type(t.type_of(left)) & is_literal_type(t.type_of(right)):
             fits = not in_place or type(left.obj) is type(right.obj)  # or the error would name the wrong operator
             return compute(t, plain if fits else vars(operator)[f"__i{name}__"], left, right)
         attempts = _attempt(t, left, f"__{name}__", right)
@@ -112,7 +112,7 @@ def _arithmetic(name: str, plain: Callable[..., Any], symbol: str, in_place: boo
 
 def _comparison(name: str, reflected_name: str, symbol: str) -> Model:
     def model(t: Trace, left: Value, right: Value, /) -> Result:
-        if is_atom_type(t.type_of(left)) & is_atom_type(t.type_of(right)):
+        if is_literal_type(t.type_of(left)) & is_literal_type(t.type_of(right)):
             return compute(t, vars(operator)[name], left, right)
         direct, reflected = _attempt(t, left, f"__{name}__", right), _attempt(t, right, f"__{reflected_name}__", left)
         attempts = reflected + direct if _right_goes_first(t, left, right) else direct + reflected
@@ -149,7 +149,7 @@ def _unary(function: Callable[..., Any], name: str) -> Model:
             return compute(t, operator.sub, const(0), operand)
         if cls is bool and function is operator.invert:
             raise reasons.OPAQUE_OBJECT(what="`~` on a bool, which warns")
-        if is_atom_type(cls):
+        if is_literal_type(cls):
             return fold(t, function, (operand, *more))
         if more and (function is not round or len(more) > 1):
             t.fail(function, operand, *more)
@@ -175,14 +175,16 @@ def identical(t: Trace, left: Value, right: Value) -> bool:
     if left is right:
         return True
     for one, other in ((left, right), (right, left)):
-        if one.known and (type(one.obj) in SINGLETONS or not (is_atom_type(type(one.obj)) or type(one.obj) is tuple)):
+        if one.known and (
+            type(one.obj) in SINGLETONS or not (is_literal_type(type(one.obj)) or type(one.obj) is tuple)
+        ):
             return t.is_(other, one.obj)
-    if left.is_fresh or right.is_fresh:
+    if left.is_new or right.is_new:
         return left.obj is right.obj
     cls = t.type_of(left)
     if cls is not t.type_of(right):
         return False
-    if is_atom_type(cls) or cls is tuple:
+    if is_literal_type(cls) or cls is tuple:
         return bool(t.pin(t.query(operator.is_, left, right)))
     t.assume(Distinct((left.source,), (right.source,)))
     return False
@@ -222,7 +224,7 @@ def truth(t: Trace, value: Value, /) -> Result:
         return compute(t, operator.ne, value, const(0))
     if value.obj is NotImplemented:
         raise reasons.OPAQUE_OBJECT(what="the truth of NotImplemented, which warns")
-    if is_atom_type(cls):
+    if is_literal_type(cls):
         return fold(t, bool, (value,))
     if method := classes.lookup(t, cls, "__bool__"):
         if type(method.obj) is WrapperDescriptorType or models.get(method.obj):

@@ -49,7 +49,7 @@ def _unless(obstacles: Mapping[str, Callable[[Any], bool]]) -> Callable[[Any], M
             if not t.frames:
                 return enter(t, t.fixed(tensors.in_a_frame), (t.fixed(method), optimizer, *args), kwargs)
             for obstacle, applies in obstacles.items():
-                if optimizer.is_fresh or applies(optimizer.obj):
+                if optimizer.is_new or applies(optimizer.obj):
                     t.specialise_literal(t.query(_amount_of_state, optimizer))  # to try again when there is more
                     raise reasons.OPTIMIZER(obstacle=obstacle)
             return enter(t, t.fixed(method), (optimizer, *args), kwargs)

@@ -13,10 +13,10 @@ from typing import Any
 from sot_executor.base import cpython, reasons
 from sot_executor.base.options import Options
 from sot_executor.capture import probes
+from sot_executor.capture.bytecode.frame import NULL
 from sot_executor.capture.models.attributes import get_attribute
 from sot_executor.capture.models.snapshots import snapshot
 from sot_executor.capture.polyfills import functions, opcodes
-from sot_executor.capture.resume.frame import NULL
 from sot_executor.capture.resume.real_frames import CallSite
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.folding import freeze

@@ -16,16 +16,16 @@ import numpy as np
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.polyfills import functions, opcodes, primitives
 from sot_executor.capture.trace import classes, fields
-from sot_executor.capture.trace.atoms import (
-    ATOMS,
-    BUILTIN_ATOMS,
-    LIMITS,
-    NUMPY_SCALARS,
-    PADDLE_ATOMS,
-    PLACES,
-    is_atom_type,
-)
 from sot_executor.capture.trace.folding import fold, freeze
+from sot_executor.capture.trace.literals import (
+    BUILTIN_LITERALS,
+    LIMITS,
+    LITERAL_TYPES,
+    NUMPY_SCALARS,
+    PADDLE_LITERALS,
+    PLACES,
+    is_literal_type,
+)
 from sot_executor.capture.trace.sequences import storage_of
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.trace import Trace
@@ -97,10 +97,10 @@ def _literal_method(method: Any) -> Model:
     keeps_sizes = owner is int and vars(operator).get(name) in _ON_SIZES
 
     def model(t: Trace, receiver: Value, /, *args: Value, **kwargs: Value) -> Value:
-        if owner in BUILTIN_ATOMS and name != "__format__":
+        if owner in BUILTIN_LITERALS and name != "__format__":
             receiver = fields.plain(t, receiver)
             args = tuple(fields.plain(t, arg) for arg in args) if declines else args
-        if declines and args and not is_atom_type(t.type_of(args[0])) and _defers(t, owner, args[0]):
+        if declines and args and not is_literal_type(t.type_of(args[0])) and _defers(t, owner, args[0]):
             return const(NotImplemented)
         if keeps_sizes and len(args) == 1 and type(receiver.obj) is int is type(args[0].obj):
             return compute(t, vars(operator)[name], receiver, args[0])
@@ -113,14 +113,14 @@ _NEVER_DECLINE = {(cls, f"__{name}__") for cls in (str, bytes) for name in ("add
 
 
 def _defers(t: Trace, owner: Any, other: Value) -> bool:
-    if owner in BUILTIN_ATOMS:
+    if owner in BUILTIN_LITERALS:
         return not cpython.is_instance(other.obj, (complex, bytes, bytearray))
     protocol = classes.lookup(t, type(other.obj), "__array_ufunc__")
-    return owner not in PADDLE_ATOMS and protocol is not None and t.is_(protocol, None)
+    return owner not in PADDLE_LITERALS and protocol is not None and t.is_(protocol, None)
 
 
 def _methods_of_literals() -> Iterator[Any]:
-    for cls in {base for literal in ATOMS for base in literal.__mro__[:-1]}:
+    for cls in {base for literal in LITERAL_TYPES for base in literal.__mro__[:-1]}:
         for name, member in vars(cls).items():
             member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)  # noqa: PLW2901
             if name not in _NOT_FOLDED and type(member) in (*C_METHODS, ClassMethodDescriptorType, BuiltinFunctionType):
@@ -162,7 +162,7 @@ def join(t: Trace, separator: Value, parts: Value, /) -> Result:
 
 @models(primitives.matches)
 def matches(t: Trace, item: Value, wanted: Value) -> Result:
-    if t.type_of(item) in BUILTIN_ATOMS and t.type_of(wanted) in BUILTIN_ATOMS and item.obj == item.obj:
+    if t.type_of(item) in BUILTIN_LITERALS and t.type_of(wanted) in BUILTIN_LITERALS and item.obj == item.obj:
         return compute(t, operator.eq, item, wanted)
     return enter(t, t.fixed(primitives.matches), (item, wanted), {})
 

@@ -12,8 +12,8 @@ from sot_executor.base import cpython, reasons
 from sot_executor.capture.models.objects import allocate
 from sot_executor.capture.polyfills import containers, functions, opcodes, primitives, protocols
 from sot_executor.capture.trace import classes, fields, increments
-from sot_executor.capture.trace.atoms import is_atom_type
 from sot_executor.capture.trace.folding import freeze
+from sot_executor.capture.trace.literals import is_literal_type
 from sot_executor.capture.trace.paddle_size import SHAPES_ARE_LISTS, Size
 from sot_executor.capture.trace.sequences import (
     MAX_ITEMS,
@@ -67,7 +67,7 @@ def ask_length(t: Trace, iterable: Value) -> Result:
 
 def _position(t: Trace, key: Value) -> Value:
     key = fields.plain(t, key)
-    if type(key.obj) is not slice and not is_atom_type(type(key.obj)):
+    if type(key.obj) is not slice and not is_literal_type(type(key.obj)):
         raise reasons.OPAQUE_OBJECT(what=f"a {cpython.name_of(type(key.obj))} as an index")
     freeze(t, key)
     return key

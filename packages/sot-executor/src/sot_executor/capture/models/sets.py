@@ -9,8 +9,8 @@ from sot_executor.base import cpython
 from sot_executor.capture.models.dicts import by_key, remover
 from sot_executor.capture.polyfills import containers, opcodes
 from sot_executor.capture.trace import mappings
-from sot_executor.capture.trace.atoms import is_literal
 from sot_executor.capture.trace.folding import fold, freeze
+from sot_executor.capture.trace.literals import is_literal
 from sot_executor.capture.trace.sequences import new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -70,7 +70,7 @@ def _change_by_constants(t: Trace, method: Any, members: Value, others: tuple[Va
 @models(set.update)
 def update(t: Trace, members: Value, /, *others: Value) -> Result:
     # Given a set or a dict, CPython makes room for all of it first, which can change the order.
-    whole = members.is_fresh or any(issubclass(t.type_of(other), (set, frozenset, dict)) for other in others)
+    whole = members.is_new or any(issubclass(t.type_of(other), (set, frozenset, dict)) for other in others)
     if whole and all(map(is_literal, set.__iter__(members.obj))) and all(_is_constant(t, other) for other in others):
         return _change_by_constants(t, set.update, members, others)
     for other in others:

@@ -28,7 +28,7 @@ _gradient_of = _MEMBERS["_grad_ivar"]
 
 def is_hooked(t: Trace, leaf: Value) -> bool:
     _require_engine()
-    return not leaf.is_fresh and bool(t.pin(t.query(_is_hooked, leaf)))
+    return not leaf.is_new and bool(t.pin(t.query(_is_hooked, leaf)))
 
 
 def _is_hooked(leaf: paddle.Tensor) -> bool:
@@ -47,8 +47,8 @@ def _require_engine() -> None:
 
 def slot_of(t: Trace, leaf: Value) -> Slot:
     _require_engine()
-    tape, key = t.tape, leaf.parts if leaf.is_fresh else leaf
-    if key not in tape.slots and leaf.is_fresh:
+    tape, key = t.tape, leaf.parts if leaf.is_new else leaf
+    if key not in tape.slots and leaf.is_new:
         tape.slots[key] = Slot()
     elif key not in tape.slots:
         if t.is_edited(leaf):
@@ -68,7 +68,7 @@ def _states_are_as_given(t: Trace) -> Guard:
 
 
 def _is_leaf(t: Trace, tensor: Value) -> bool:
-    if tensor.is_fresh:
+    if tensor.is_new:
         return tensor.parts.var in t.tape.new_leaves
     return bool(t.pin(fields.get(t, tensor, "is_leaf")))
 
@@ -100,9 +100,9 @@ def gradient(t: Trace, tensor: Value, /) -> Value:
     t.tape.read_gradient = True
     if t.tape.slots and _is_leaf(t, tensor):
         return slot_of(t, tensor).gradient or const(None)
-    if not (tensor.is_fresh or t.is_edited(tensor)):
+    if not (tensor.is_new or t.is_edited(tensor)):
         return _given_gradient(t, tensor) or const(None)
-    if tensor.is_fresh and tensor_ref(t, tensor) and _gradient_of(tensor.obj) is None:
+    if tensor.is_new and tensor_ref(t, tensor) and _gradient_of(tensor.obj) is None:
         return const(None)
     raise reasons.OPAQUE_OBJECT(what="Tensor.grad here")
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from types import CellType
 
 from sot_executor.base import reasons
+from sot_executor.capture.bytecode.expansions import SINCE_313
+from sot_executor.capture.bytecode.frame import NULL
 from sot_executor.capture.bytecode.program import Op, Program
-from sot_executor.capture.bytecode.spellings import SINCE_313
 from sot_executor.capture.polyfills.opcodes import merge_keywords
-from sot_executor.capture.resume.frame import NULL
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
-from sot_executor.capture.vm import look_alikes
+from sot_executor.capture.vm import emulated_iterators
 from sot_executor.capture.vm.registry import models
 
 _FRAME_READERS = frozenset({"locals", "vars", "dir", "eval", "exec"})
@@ -33,7 +33,7 @@ def snapshot(t: Trace, /) -> Value:
             continue
         is_cell = name in code.co_cellvars + code.co_freevars and type(value.obj) is CellType
         if contents := fields.read_cell(t, value) if is_cell else value:
-            look_alikes.expose(t, contents)
+            emulated_iterators.expose(t, contents)
             pairs.append((const(name), contents))
     return mappings.new_dict(t, pairs)
 

@@ -42,7 +42,7 @@ def arrange(t: Trace, positions: Value, keys: Value, reverse: Value) -> Result:
 
 @models(primitives.go_on_sorting)
 def next_comparison(t: Trace, positions: Value, keys: Value, reverse: Value, answers: Value) -> Value:
-    if not answers.is_fresh:  # one comparison was a break, so the others would be too
+    if not answers.is_new:  # one comparison was a break, so the others would be too
         raise reasons.OPAQUE_OBJECT(what="a sort whose comparisons break the graph")
     order, given = list(positions.obj), [t.pin(answer) for answer in reversed(items(t, answers))]
     pair: list[int] = []
@@ -76,7 +76,7 @@ def new_key(t: Trace, function: Value, obj: Value, /) -> Value:
 
 @models(vars(_KEY)["__lt__"])
 def compare_keys(t: Trace, left: Value, right: Value, /) -> Result:
-    objects = [key.is_fresh and t.type_of(key) is _KEY and fields.read(t, key, "obj") for key in (left, right)]
+    objects = [key.is_new and t.type_of(key) is _KEY and fields.read(t, key, "obj") for key in (left, right)]
     if not (objects[0] and objects[1]):
         raise opaque(_KEY)
     return apply(t, protocols.precedes, left.parts, objects[0], objects[1])

@@ -27,7 +27,7 @@ _is_contiguous = _MEMBERS["is_contiguous"]
 def _is_as_given(t: Trace, tensor: Value) -> bool:
     """Whether guards can read the layout. `contiguous()` changes it in place, as ops that write may."""
     tensor_ref(t, tensor)
-    return not (tensor.is_fresh or _may_have_changed_layouts(t))
+    return not (tensor.is_new or _may_have_changed_layouts(t))
 
 
 def _may_have_changed_layouts(t: Trace) -> bool:
@@ -40,7 +40,7 @@ def _is_dense(t: Trace, tensor: Value) -> bool:
     last = next((node for node in reversed(t.tape.nodes) if var in node.results()), None)
     if last is None or var.device != "cpu" or not _is_contiguous(tensor.obj):
         return False
-    return traits_of(last).compacts or (tensor.is_fresh and not t.tape.is_view(var) and not last.writes)
+    return traits_of(last).compacts or (tensor.is_new and not t.tape.is_view(var) and not last.writes)
 
 
 def _fix_layouts(t: Trace) -> None:
@@ -81,7 +81,7 @@ def strides(t: Trace, tensor: Value, /) -> Value:
         return new_list(t, items(t, t.query(_strides_of, tensor)))
     shape = tensor_ref(t, tensor).var.shape
     # An axis of one element may have any stride.
-    if tensor.is_fresh and _is_dense(t, tensor) and not t.tape.is_view(tensor.parts.var):
+    if tensor.is_new and _is_dense(t, tensor) and not t.tape.is_view(tensor.parts.var):
         found = [t.symbols.value_of(product(shape[at + 1 :])) for at in range(len(shape))]
         if [stride.obj for stride in found] == _strides_of(tensor.obj):
             return new_list(t, found)

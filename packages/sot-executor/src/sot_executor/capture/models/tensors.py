@@ -21,8 +21,8 @@ from sot_executor.capture.recording import contents
 from sot_executor.capture.recording.operands import stops_gradient, tensor_ref
 from sot_executor.capture.recording.recorder import record
 from sot_executor.capture.trace import fields
-from sot_executor.capture.trace.atoms import is_literal
 from sot_executor.capture.trace.folding import fold, freeze
+from sot_executor.capture.trace.literals import is_literal
 from sot_executor.capture.trace.sequences import new_list
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
@@ -85,7 +85,7 @@ def choose_library(t: Trace, tensor: Value, flag: Value, /) -> Value:
 
 
 def _read_data(t: Trace, name: str, tensor: Value, args: tuple[Value, ...]) -> Value:
-    var = tensor.parts.var if tensor.is_fresh else None
+    var = tensor.parts.var if tensor.is_new else None
     if var is None or var not in t.tape.contents or name not in (*_READ_AS_NUMBERS, "numpy"):
         raise reasons.TENSOR_BRANCH() if name == "__bool__" else reasons.TENSOR_VALUE(name=f"Tensor.{name}")
     sizes = contents.exact_sizes(t, var) if var.dtype.startswith("int") and name != "__bool__" else None
@@ -166,7 +166,7 @@ def _attribute(name: str) -> Model:
     """For what no op tells the graph. Guards read it from an input, and in a new tensor it follows from them."""
 
     def reader(t: Trace, tensor: Value) -> Value:
-        if tensor.is_fresh:
+        if tensor.is_new:
             tensor_ref(t, tensor)
             found = _MEMBERS[name].__get__(tensor.obj)
             if is_literal(found):
@@ -184,7 +184,7 @@ readers.add([_MEMBERS["data"]], lambda t, tensor: record(t, "Tensor.data", _MEMB
 @readers(_MEMBERS["name"])
 def name_of(t: Trace, tensor: Value) -> Value:
     """Paddle makes a name up when it is first asked. Layers only test that there is one."""
-    name = t.make(_MEMBERS["name"].__get__, tensor) if tensor.is_fresh else fields.get(t, tensor, "name")
+    name = t.make(_MEMBERS["name"].__get__, tensor) if tensor.is_new else fields.get(t, tensor, "name")
     return fields.known_to_be_true(name)
 
 

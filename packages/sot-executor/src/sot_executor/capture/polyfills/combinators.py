@@ -9,7 +9,7 @@ from operator import add, length_hint
 from sys import maxsize
 from typing import Any
 
-from sot_executor.capture.polyfills.iterators import Advancing, as_iterable, emulates, iter_each
+from sot_executor.capture.polyfills.iterators import EmulatedIterator, as_iterable, emulates, iter_each
 from sot_executor.capture.polyfills.opcodes import DONE
 from sot_executor.capture.polyfills.primitives import index_rows, refuse, row_of
 
@@ -22,7 +22,7 @@ def _skipping(count: int, iterator: Iterator[Any]) -> Iterator[Any]:
 
 
 @emulates(itertools.chain)
-class Chain(Advancing):
+class Chain(EmulatedIterator):
     __slots__ = ("_current", "_sources")
 
     def __init__(self, *iterables: Iterable[Any]) -> None:
@@ -48,7 +48,7 @@ def chain_from_iterable(iterables: Iterable[Iterable[Any]]) -> Any:
 
 
 @emulates(itertools.count)
-class Count(Advancing):
+class Count(EmulatedIterator):
     __slots__ = ("_step", "_value")
 
     def __init__(self, start: Any = 0, step: Any = 1) -> None:
@@ -64,7 +64,7 @@ class Count(Advancing):
 
 
 @emulates(itertools.repeat)
-class Repeat(Advancing):
+class Repeat(EmulatedIterator):
     __slots__ = ("_item", "_turns")
 
     def __init__(self, object: Any, times: Any = DONE) -> None:
@@ -79,7 +79,7 @@ class Repeat(Advancing):
 
 
 @emulates(itertools.cycle)
-class Cycle(Advancing):
+class Cycle(EmulatedIterator):
     __slots__ = ("_first", "_items", "_seen")
 
     def __init__(self, iterable: Iterable[Any], /) -> None:
@@ -104,7 +104,7 @@ class Cycle(Advancing):
 
 
 @emulates(itertools.islice)
-class Slice(Advancing):
+class Slice(EmulatedIterator):
     __slots__ = ("_items", "_position", "_step", "_stop", "_wanted")
 
     def __init__(self, iterable: Iterable[Any], first: Any, /, *rest: Any) -> None:
@@ -139,7 +139,7 @@ class Slice(Advancing):
 
 
 @emulates(itertools.accumulate)
-class Accumulate(Advancing):
+class Accumulate(EmulatedIterator):
     __slots__ = ("_combine", "_initial", "_items", "_total")
 
     def __init__(self, iterable: Iterable[Any], func: Any = None, *, initial: Any = None) -> None:
@@ -166,7 +166,7 @@ class Accumulate(Advancing):
 
 
 @emulates(itertools.zip_longest)
-class ZipLongest(Advancing):
+class ZipLongest(EmulatedIterator):
     __slots__ = ("_fill", "_iterators", "_left")
 
     def __init__(self, *iterables: Iterable[Any], fillvalue: Any = None) -> None:
@@ -193,7 +193,7 @@ class ZipLongest(Advancing):
 
 
 @emulates(itertools.starmap)
-class StarMap(Advancing):
+class StarMap(EmulatedIterator):
     __slots__ = ("_function", "_rows")
 
     def __init__(self, function: Callable[..., Any], rows: Iterable[Any], /) -> None:
@@ -211,7 +211,7 @@ class StarMap(Advancing):
 
 
 @emulates(itertools.pairwise)
-class Pairwise(Advancing):
+class Pairwise(EmulatedIterator):
     __slots__ = ("_items", "_last")
 
     def __init__(self, iterable: Iterable[Any], /) -> None:
@@ -233,7 +233,7 @@ class Pairwise(Advancing):
         return itertools.pairwise(items if self._last is DONE else itertools.chain([self._last], items))
 
 
-class Selecting(Advancing):
+class Selecting(EmulatedIterator):
     """Picks from pools, by rows of indices that the real function gives for ranges."""
 
     __slots__ = ("_name", "_options", "_pools", "_rows", "_taken")
@@ -307,7 +307,7 @@ if sys.version_info >= (3, 12):
     _REAL_BATCHED = itertools.batched
 
     @emulates(itertools.batched)
-    class Batched(Advancing):
+    class Batched(EmulatedIterator):
         __slots__ = ("_items", "_size")
 
         def __init__(self, iterable: Iterable[Any], n: int) -> None:

@@ -14,7 +14,7 @@ from sot_executor.capture.polyfills.opcodes import DONE
 from sot_executor.capture.polyfills.primitives import defines, matches, refuse, row_of
 
 
-class Advancing:
+class EmulatedIterator:
     """`advance` gives the next item or DONE, which spares a `for` loop the cost of an exception."""
 
     __slots__ = ("successor",)
@@ -37,20 +37,20 @@ class Advancing:
         return materialise(self).__reduce_ex__(protocol)
 
 
-def materialise(emulated: Advancing) -> Iterator[Any]:
+def materialise(emulated: EmulatedIterator) -> Iterator[Any]:
     if not hasattr(emulated, "successor"):
         emulated.successor = emulated.real()
     return emulated.successor
 
 
-def advance_or_stop(iterator: Advancing) -> Any:
+def advance_or_stop(iterator: EmulatedIterator) -> Any:
     item = iterator.advance()
     if item is DONE:
         raise StopIteration
     return item
 
 
-def advance_or(iterator: Advancing, default: object) -> Any:
+def advance_or(iterator: EmulatedIterator, default: object) -> Any:
     item = iterator.advance()
     return default if item is DONE else item
 
@@ -83,13 +83,13 @@ def emulates(builtin: type) -> Callable[[type], type]:
         namespace = {**vars(cls), "__module__": builtin.__module__, "__class__": property(lambda _: builtin)}
         for slot in cls.__slots__:  # type: ignore[attr-defined]
             del namespace[slot]
-        return type(c_name_of(builtin), cls.__bases__, {**namespace, "__next__": Advancing.__next__})
+        return type(c_name_of(builtin), cls.__bases__, {**namespace, "__next__": EmulatedIterator.__next__})
 
     return disguise
 
 
 @emulates(enumerate)
-class Enumerate(Advancing):
+class Enumerate(EmulatedIterator):
     __slots__ = ("_count", "_items")
 
     def __init__(self, iterable: Iterable[Any], start: int = 0) -> None:
@@ -109,7 +109,7 @@ class Enumerate(Advancing):
 
 
 @emulates(zip)
-class Zip(Advancing):
+class Zip(EmulatedIterator):
     __slots__ = ("_iterators", "_strict")
 
     def __init__(self, *iterables: Iterable[Any], strict: bool = False) -> None:
@@ -139,7 +139,7 @@ def _check_all_ended(iterators: list[Iterator[Any]], ended: int) -> None:
 
 
 @emulates(map)
-class Map(Advancing):
+class Map(EmulatedIterator):
     __slots__ = ("_function", "_rows")
 
     def __init__(self, function: Callable[..., Any], first: Iterable[Any], /, *rest: Iterable[Any]) -> None:
@@ -158,7 +158,7 @@ class Map(Advancing):
 
 
 @emulates(filter)
-class Filter(Advancing):
+class Filter(EmulatedIterator):
     __slots__ = ("_accepts", "_items")
 
     def __init__(self, accepts: Callable[[Any], Any] | None, iterable: Iterable[Any], /) -> None:
@@ -179,7 +179,7 @@ class Filter(Advancing):
 
 
 @emulates(type(iter(int, 0)))
-class UntilSentinel(Advancing):
+class UntilSentinel(EmulatedIterator):
     __slots__ = ("_function", "_sentinel")
 
     def __init__(self, function: Any, sentinel: object) -> None:
@@ -207,7 +207,7 @@ class _Empty:
 
 
 @emulates(type(iter(_Empty())))
-class ByIndex(Advancing):
+class ByIndex(EmulatedIterator):
     """Over an object that has `__getitem__` but no `__iter__`. `rows`, if given, tells where it ends."""
 
     __slots__ = ("_position", "_rows", "_sequence")
@@ -240,7 +240,7 @@ class ByIndex(Advancing):
 
 
 @emulates(reversed)
-class Backwards(Advancing):
+class Backwards(EmulatedIterator):
     __slots__ = ("_position", "_sequence")
 
     def __init__(self, sequence: Any) -> None:

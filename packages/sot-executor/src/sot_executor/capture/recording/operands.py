@@ -11,8 +11,8 @@ from paddle.base import core
 
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.trace import fields, paddle_size
-from sot_executor.capture.trace.atoms import NUMPY_SCALARS, is_atom_type
 from sot_executor.capture.trace.folding import SLICE_PARTS, fold
+from sot_executor.capture.trace.literals import NUMPY_SCALARS, is_literal_type
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import TensorRef, Value
@@ -116,12 +116,12 @@ def operand(t: Trace, op: Op, value: Value, tensors: dict[Var, Value]) -> Any:
     cls = t.type_of(value)
     if cls is int:
         return t.symbols.size_of(value)
-    if is_atom_type(cls):
+    if is_literal_type(cls):
         return _varying_number(t, op, value) if cls is not str and t.symbols.varies(value) else t.pin(value)
     if isinstance(value.obj, type) and not cpython.is_heap_type(value.obj):
         return t.pin(value)
     if is_tensor(value.obj):
-        if op.takes_uninitialised and not value.is_fresh and not t.pin(t.query(_has_storage, value)):
+        if op.takes_uninitialised and not value.is_new and not t.pin(t.query(_has_storage, value)):
             return t.tape.opaque(value)
         var = tensor_ref(t, value).var
         tensors.setdefault(var, value)

@@ -16,7 +16,7 @@ from sot_executor.capture.recording.numbers import may_be_refused
 from sot_executor.capture.recording.operands import VOID, describe, is_tensor, operand, stops_gradient
 from sot_executor.capture.recording.shape_inference import predict_shapes, size_tensors
 from sot_executor.capture.trace import fields
-from sot_executor.capture.trace.atoms import is_literal
+from sot_executor.capture.trace.literals import is_literal
 from sot_executor.capture.trace.sequences import new_list, new_tuple
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import TensorRef, Value, const
@@ -90,7 +90,7 @@ class _Recording:
         """Rule out the errors that come after a write, when it is too late to start again."""
         t = self.t
         for var in self.node.writes:
-            if not var.stop_gradient and not self.tensors[var].is_fresh:
+            if not var.stop_gradient and not self.tensors[var].is_new:
                 t.pin(fields.get(t, self.tensors[var], "is_leaf"))  # Paddle writes to a leaf, and only then objects
             if self.op.retypes and self.op.pure and not self._is_contiguous(var):
                 raise reasons.OP_ARGUMENT(kind="view whose dtype it changes in place")
@@ -108,7 +108,7 @@ class _Recording:
         t = self.t
         if var in t.tape.inputs:
             return bool(t.pin(t.query(paddle.Tensor.is_contiguous, t.tape.inputs[var])))
-        return self.tensors[var].is_fresh and not t.tape.is_view(var)
+        return self.tensors[var].is_new and not t.tape.is_view(var)
 
     def _add_pure_form_first(self) -> None:
         """An op that fails halfway through an input would do that half twice, so its pure form goes first."""

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from sot_executor.capture.bytecode.frame import Frame, Layout
 from sot_executor.capture.bytecode.program import Program
-from sot_executor.capture.resume.frame import Frame, Layout
 from sot_guards import interrupts
 
 Site: TypeAlias = tuple[tuple[Program, int], ...]  # each visible frame's program and `pc`

@@ -20,9 +20,9 @@ from sot_executor.capture.bytecode.assembler import (
     shadow_code,
     traceback_code,
 )
+from sot_executor.capture.bytecode.frame import NULL, Frame, Layout, presence, unflatten
 from sot_executor.capture.bytecode.program import Program
-from sot_executor.capture.polyfills.iterators import Advancing, materialise
-from sot_executor.capture.resume.frame import NULL, Frame, Layout, presence, unflatten
+from sot_executor.capture.polyfills.iterators import EmulatedIterator, materialise
 
 Action: TypeAlias = Callable[[], Any]
 
@@ -118,7 +118,7 @@ def restore_generator(
 
 def _materialise_iterators(frame: Frame[Any]) -> None:
     for values in () if frame.program.hidden else (frame.slots, frame.stack):
-        values[:] = [materialise(value) if is_instance(value, Advancing) else value for value in values]
+        values[:] = [materialise(value) if is_instance(value, EmulatedIterator) else value for value in values]
 
 
 def _assembled(assemble: Callable[..., CodeType], program: Program, *shape: object) -> CodeType:

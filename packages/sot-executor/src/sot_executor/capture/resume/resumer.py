@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from sot_executor.base.cpython import reraise, set_handled_exception, traceback_of
+from sot_executor.capture.bytecode.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.capture.bytecode.program import Literal, Op
 from sot_executor.capture.polyfills.opcodes import leaving_generator
-from sot_executor.capture.resume.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.capture.resume.interrupts import is_cleaning_up, take_due
 from sot_executor.capture.resume.real_frames import Action, ShadowFrames, add_traceback, rest_of, under_shadow_frames
 from sot_guards import Dispatcher, OpcodeExecutorCache, Table, TailCall, Translation, interrupts

@@ -8,7 +8,7 @@ from typing import Any
 
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.trace import increments
-from sot_executor.capture.trace.atoms import is_atom_type, is_literal
+from sot_executor.capture.trace.literals import is_literal, is_literal_type
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_guards import MISSING, Attr, CellContents, InstanceDict, Is, IsNot, Source
@@ -40,7 +40,7 @@ def read(t: Trace, value: Value, name: str) -> Value | None:
             found = object.__getattribute__(value.obj, name)
         except AttributeError:
             found = MISSING
-        if not value.is_fresh:
+        if not value.is_new:
             known[name] = _tracked(t, Attr(value.source, name), found, may_be_unset=_is_slot(value, name))
         elif found is MISSING or is_literal(found):
             known[name] = None if found is MISSING else const(found)
@@ -71,7 +71,7 @@ def _find_dict(t: Trace, value: Value) -> Value | None:
         return None
     elif cpython.is_subtype(cls, type) or type(cpython.class_attribute(cls, "__dict__")) not in _C_FIELDS:
         raise reasons.OPAQUE_OBJECT(what=f"the `__dict__` of a {cpython.name_of(cls)}")
-    elif value.is_fresh:
+    elif value.is_new:
         return t.member(
             value, object.__getattribute__(value.obj, "__dict__"), object.__getattribute__, const("__dict__")
         )
@@ -115,9 +115,9 @@ def plain(t: Trace, value: Value) -> Value:
     """For an instance of a subclass of int, float or str, the plain value; otherwise `value`."""
     cls = t.type_of(value)
     base = next((base for base in _TO_PLAIN if cpython.is_subtype(cls, base)), None)
-    if base is None or is_atom_type(cls):
+    if base is None or is_literal_type(cls):
         return value
-    return get(t, value, _PLAIN) if value.is_fresh else t.query(_TO_PLAIN[base], value)
+    return get(t, value, _PLAIN) if value.is_new else t.query(_TO_PLAIN[base], value)
 
 
 def with_plain(value: Value, base_value: Value) -> Value:

@@ -11,7 +11,7 @@ import paddle
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.polyfills.opcodes import build_list, build_tuple
 from sot_executor.capture.trace import fields, mappings
-from sot_executor.capture.trace.atoms import NUMPY_SCALARS, is_atom_type, is_literal
+from sot_executor.capture.trace.literals import NUMPY_SCALARS, is_literal, is_literal_type
 from sot_executor.capture.trace.paddle_size import Size
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.symbols import MAX_DEPTH
@@ -27,7 +27,7 @@ _PINNED = cpython.Types(type, type(paddle.dtype), BuiltinFunctionType, GenericAl
 def freeze(t: Trace, value: Value, path: tuple[Value, ...] = ()) -> Any:
     """Guard all of a value that is built of constants, and return it. Anything else breaks the graph."""
     cls = type(value.obj)
-    if is_atom_type(cls) or cls in _PINNED:
+    if is_literal_type(cls) or cls in _PINNED:
         return t.pin(value)
     if value.known and is_literal(value.obj):
         return value.obj
@@ -69,7 +69,7 @@ def fold(
         freeze(t, arg)
     result = t.run(function, args, kwargs)
     same = next((arg for arg in args if arg.obj is result), None)
-    if is_atom_type(type(result)) or (is_literal(result) and same is None):
+    if is_literal_type(type(result)) or (is_literal(result) and same is None):
         return const(result)
     return same or adopt(t, Value(result, t.statement(function, args, kwargs)))
 
@@ -83,7 +83,7 @@ def source_for(t: Trace, value: Value) -> Source:
         source = Call(_BUILDERS[cls], tuple(source_for(t, item) for item in items(t, value)))
         return Call(cls, (source,)) if cls is Size else source
     freeze(t, value)
-    if value.is_fresh:
+    if value.is_new:
         raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(cls)}")
     return t.symbols.source_of(value)
 

@@ -25,7 +25,7 @@ def note_sum(t: Trace, function: object, args: Sequence[Value], result: Value) -
 def try_store(t: Trace, target: Value, add: Callable[..., None], key: Value, old: Value | None, new: Value) -> bool:
     """Replace `old` by `new` with one of the functions below, if `new` has just been computed from it by addition."""
     match t.last_sum:
-        case (result, left, step, adds) if result is new and left is old and not target.is_fresh:
+        case (result, left, step, adds) if result is new and left is old and not target.is_new:
             t.edit(target, add, target, key, step, const(adds))
             return True
     return False

@@ -16,8 +16,8 @@ import paddle
 from sot_executor.base import builtin_names, cpython, reasons
 from sot_executor.capture.polyfills.opcodes import build_dict, build_tuple
 from sot_executor.capture.trace import classes, increments
-from sot_executor.capture.trace.atoms import is_atom_type, is_literal
 from sot_executor.capture.trace.fields import plain
+from sot_executor.capture.trace.literals import is_literal, is_literal_type
 from sot_executor.capture.trace.scratch import Scratch, holds_empty_container, is_unshared
 from sot_executor.capture.trace.sequences import MAX_ITEMS, items
 from sot_executor.capture.trace.trace import Trace
@@ -64,7 +64,7 @@ def storage_of(cls: type) -> Any:
 
 def entries(container: Value) -> Entries:
     if container.parts is None:
-        container.parts = Entries(complete=container.is_fresh)
+        container.parts = Entries(complete=container.is_new)
     parts: Entries = container.parts
     return parts
 
@@ -84,7 +84,7 @@ def token(t: Trace, key: Value) -> Hashable:
     if key.known and type(key.obj) is str:
         return key.obj
     cls = t.type_of(key)
-    if is_atom_type(cls):
+    if is_literal_type(cls):
         if key.obj != key.obj:
             raise reasons.OPAQUE_OBJECT(what="NaN as a key")
         return t.pin(key)  # type: ignore[no-any-return]
@@ -140,8 +140,8 @@ def _compare(t: Trace, symbolic: Value, other: Value) -> None:
 
 def _referent(t: Trace, reference: Value) -> Value | None:
     """What a weak reference hashes and compares as, if that is an object from outside with no `__eq__`."""
-    referent = reference.parts() if reference.is_fresh else t.query(weakref.ref.__call__, reference)
-    plain = referent and not referent.is_fresh and classes.inherits(t, t.type_of(referent), "__eq__", object)
+    referent = reference.parts() if reference.is_new else t.query(weakref.ref.__call__, reference)
+    plain = referent and not referent.is_new and classes.inherits(t, t.type_of(referent), "__eq__", object)
     return referent if plain else None
 
 
@@ -163,7 +163,7 @@ def _is_hashed_by_user(key: Any) -> bool:
 
 def _token_of_real(key: Any) -> Hashable:
     """The token of a key that `token` has accepted."""
-    if is_atom_type(cls := type(key)):
+    if is_literal_type(cls := type(key)):
         return key  # type: ignore[no-any-return]
     if cls is weakref.ref:
         return WeakIdentity(id(key()))
@@ -207,7 +207,7 @@ def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> N
         is_plain and increments.try_store(t, container, increments.add_to_item, key, tracked.values.get(name), *value)
     ):
         t.edit(container, setter, container, key, *value)
-    if value and is_constant and not container.is_fresh:
+    if value and is_constant and not container.is_new:
         t.profile.note_first(Item(container.source, key.obj), value[0].obj)
     if tracked.growth is not None:
         tracked.growth = tracked.growth + (tracked.values[name] is None) if name in tracked.values else None
@@ -294,7 +294,7 @@ def _key_varies(t: Trace, container: Value, key: Any, position: int, count: int)
 def note_layout(container: Value) -> None:
     tracked = entries(container)
     if tracked.layout is None:
-        from_outside = cpython.is_instance(container.obj, (set, frozenset)) and not container.is_fresh
+        from_outside = cpython.is_instance(container.obj, (set, frozenset)) and not container.is_new
         constant = container.known and type(container.obj) is frozenset
         tracked.layout = cpython.layout_of_set(container.obj) if from_outside and not constant else ()
 
@@ -341,15 +341,15 @@ def _before_change(container: Value) -> Entries:
 
 
 def _read(t: Trace, container: Value, key: Value, name: Hashable, listed: bool = False) -> Value | None:
-    if key.is_fresh and type(name) is Identity:
+    if key.is_new and type(name) is Identity:
         return None
-    if key.is_fresh and is_literal(name):
+    if key.is_new and is_literal(name):
         key = const(name)
-    elif key.is_fresh and type(name) is WeakIdentity:
+    elif key.is_new and type(name) is WeakIdentity:
         key = t.query(weakref.ref, key.parts())
-    elif key.is_fresh:  # a tuple of objects
+    elif key.is_new:  # a tuple of objects
         members = items(t, key)
-        if any(member.is_fresh and type(token(t, member)) is Identity for member in members):
+        if any(member.is_new and type(token(t, member)) is Identity for member in members):
             return None
         key = t.query(build_tuple, *members)
     storage, is_symbolic = storage_of(type(container.obj)), name in entries(container).symbolic

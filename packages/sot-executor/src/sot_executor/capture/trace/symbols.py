@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sot_executor.capture.trace.atoms import NUMPY_SCALARS
+from sot_executor.capture.trace.literals import NUMPY_SCALARS
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.graph import Poly, Size, Symbol
@@ -51,7 +51,7 @@ class Symbols:
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
         cls = type(value.obj)
-        if value.known or value.is_fresh or cls not in _MAY_VARY:
+        if value.known or value.is_new or cls not in _MAY_VARY:
             return False
         if value.parts is None:
             if not (self._profile.has_varied if cls is str else self._profile.is_dynamic)(value.source, value.obj):

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 from sot_env import Settings
 from sot_executor.base import cpython, reasons
 from sot_executor.base.options import Options
-from sot_executor.capture.resume.frame import NULL, Frame
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.resume.interrupts import Site
-from sot_executor.capture.trace.atoms import SINGLETONS, is_atom_type
+from sot_executor.capture.trace.literals import SINGLETONS, is_literal_type
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.symbols import Symbols
@@ -104,7 +104,7 @@ class Trace:
         value = self._by_source.get(source)
         if value is None:
             cls = type(obj)
-            if cls is tuple or is_atom_type(cls):
+            if cls is tuple or is_literal_type(cls):
                 value = Value(obj, source)
             elif (value := self._by_identity.get(id(obj))) is not None:
                 self.assume(Is(source, obj) if value.known else Same(source, value.source))
@@ -119,7 +119,7 @@ class Trace:
 
     def fixed(self, obj: Any) -> Value:
         """An object, such as a class, that guards or our own code have already determined."""
-        if is_atom_type(type(obj)) or type(obj) is tuple:
+        if is_literal_type(type(obj)) or type(obj) is tuple:
             return const(obj)
         value = self._by_identity.get(id(obj))
         if value is None:
@@ -153,10 +153,10 @@ class Trace:
         obj = value.obj
         if value.known:
             return obj
-        if value.is_fresh:
+        if value.is_new:
             raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(obj))}")
         cls = type(obj)
-        if is_atom_type(cls) and cls not in SINGLETONS:
+        if is_literal_type(cls) and cls not in SINGLETONS:
             self.symbols.specialise(value)
         else:
             self.assume(Is(value.source, obj))
@@ -179,20 +179,20 @@ class Trace:
         """Whether `value` is `obj`, a singleton such as None."""
         if value.obj is obj:
             self.pin(value)
-        elif not value.known and (not value.typed or type(value.obj) is type(obj)) and not value.is_fresh:
+        elif not value.known and (not value.typed or type(value.obj) is type(obj)) and not value.is_new:
             self.assume(IsNot(value.source, obj))
         return value.obj is obj
 
     def query(self, function: Callable[..., Any], *args: Value) -> Value:
         """Call a pure function of objects that this call has not changed. Guards call it again on every hit."""
-        if fresh := next((arg for arg in args if arg.is_fresh), None):
+        if fresh := next((arg for arg in args if arg.is_new), None):
             raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(fresh.obj))}")
         obj = function(*(arg.obj for arg in args))
         return self.track(Call(function, tuple(map(self.symbols.source_of, args))), obj)
 
     def rely_on_identity(self, value: Value) -> None:
         """Note that `value` was compared by identity, as a key of a dict can be, so it must stay distinct."""
-        if not value.is_fresh:
+        if not value.is_new:
             self._keys[id(value)] = value
 
     # Actions
@@ -239,7 +239,7 @@ class Trace:
 
     def edit(self, target: Value, function: Callable[..., Any], *args: Value) -> Any:
         """Make a call that changes `target`. A hit repeats it, unless `target` is new and does not escape."""
-        if not (target.is_fresh or self.is_edited(target)):
+        if not (target.is_new or self.is_edited(target)):
             self.before_first_edit(target)
         self.outcome = result = self.run(function, args)
         self._edits_of(target).append(self.statement(function, args))
@@ -273,7 +273,7 @@ class Trace:
         others: defaultdict[int, list[Source]] = defaultdict(list)
         for value in self._by_identity.values():
             was_read = value.parts is not None or value.fields is not None
-            if was_read and not value.is_fresh and id(type(value.obj)) in edited and not self.is_edited(value):
+            if was_read and not value.is_new and id(type(value.obj)) in edited and not self.is_edited(value):
                 others[id(type(value.obj))].append(value.source)
         for kind, sources in edited.items():
             if len(sources) + len(others[kind]) > 1:

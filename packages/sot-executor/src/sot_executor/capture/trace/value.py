@@ -63,7 +63,7 @@ class Value:
         self._origin = origin
 
     @property
-    def is_fresh(self) -> bool:
+    def is_new(self) -> bool:
         """Whether the translated code made it, so that nothing outside can be the same object."""
         return isinstance(self._origin, (Statement, TensorRef))
 

@@ -24,14 +24,14 @@ from paddle.base import core
 from sot_executor.base import cpython, reasons
 from sot_executor.capture import polyfills
 from sot_executor.capture.bytecode.decoder import decode
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.polyfills.primitives import row_of
 from sot_executor.capture.polyfills.protocols import call_descriptor
-from sot_executor.capture.resume.frame import NULL, Frame
 from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import Value, const
-from sot_executor.capture.vm import generators, libraries, look_alikes, markers, sharing, variables
+from sot_executor.capture.vm import emulated_iterators, generators, libraries, markers, sharing, variables
 from sot_executor.capture.vm.registry import Result, callers, consumers, models, substitutes
 
 Keywords = Mapping[str, Value]
@@ -54,7 +54,7 @@ def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_K
     sharing.refuse_to_take_shared(t, obj, args)
     if (model := models.get(obj)) is not None:
         if _may_keep_arguments(t, obj):
-            look_alikes.expose(t, *args, *kwargs.values())
+            emulated_iterators.expose(t, *args, *kwargs.values())
         _check_receiver(t, callee, args)
         try:
             return model(t, *args, **kwargs)  # type: ignore[no-any-return]
@@ -169,7 +169,7 @@ def _unbound(bound: Any) -> Any:
 def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) -> Result:
     """Make the frame of a Python function, or if it is a generator function, the generator."""
     code = function.obj.__code__
-    if polyfills.owns(code) and not function.is_fresh:
+    if polyfills.owns(code) and not function.is_new:
         t.pin(function)
     else:
         pin_code(t, function)
@@ -222,7 +222,7 @@ def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
                 return None
             slots[slot] = default
     if not polyfills.owns(code):
-        look_alikes.expose(t, *args[positional:], *(value for _, value in extra))
+        emulated_iterators.expose(t, *args[positional:], *(value for _, value in extra))
     if takes_args:
         slots.append(new_tuple(t, args[positional:]))
     if takes_kwargs:
@@ -233,7 +233,7 @@ def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
 def _default(t: Trace, function: Value, name: str, position: int) -> Value | None:
     """`position` is negative for a positional parameter, counting from the last."""
     obj = function.obj
-    if polyfills.owns(obj.__code__) and not function.is_fresh:
+    if polyfills.owns(obj.__code__) and not function.is_new:
         if position >= 0:
             return t.fixed(obj.__kwdefaults__[name]) if name in (obj.__kwdefaults__ or ()) else None
         return t.fixed(obj.__defaults__[position]) if -position <= len(obj.__defaults__ or ()) else None

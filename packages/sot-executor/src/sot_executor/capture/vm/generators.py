@@ -6,8 +6,8 @@ import weakref
 from dataclasses import dataclass
 from types import GeneratorType
 
+from sot_executor.capture.bytecode.frame import NULL, Frame, Running
 from sot_executor.capture.bytecode.program import Op
-from sot_executor.capture.resume.frame import NULL, Frame, Running
 from sot_executor.capture.resume.real_frames import new_generator, restore_generator
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.trace import Trace

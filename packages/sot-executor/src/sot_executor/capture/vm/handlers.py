@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sot_executor.base import reasons
+from sot_executor.capture.bytecode.expansions import NULL_ABOVE_CALLABLE
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.bytecode.program import Apply, Branch, Literal, Op
-from sot_executor.capture.bytecode.spellings import NULL_ABOVE_CALLABLE
 from sot_executor.capture.polyfills import opcodes
-from sot_executor.capture.resume.frame import NULL, Frame
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
-from sot_executor.capture.vm import generators, look_alikes, raising, variables
+from sot_executor.capture.vm import emulated_iterators, generators, raising, variables
 
 VirtualFrame: TypeAlias = Frame[Value]
 
@@ -117,7 +117,7 @@ def load_cell(t: Trace, frame: VirtualFrame, slot: int) -> None:
 @handles(Op.STORE_CELL)
 def store_cell(t: Trace, frame: VirtualFrame, slot: int) -> None:
     if not frame.program.hidden:
-        look_alikes.expose(t, frame.stack[-1])
+        emulated_iterators.expose(t, frame.stack[-1])
     fields.write_cell(t, frame.slots[slot], frame.stack.pop())
 
 
@@ -139,7 +139,7 @@ def load_global(t: Trace, frame: VirtualFrame, name: str) -> None:
 
 @handles(Op.STORE_GLOBAL)
 def store_global(t: Trace, frame: VirtualFrame, name: str) -> None:
-    look_alikes.expose(t, frame.stack[-1])
+    emulated_iterators.expose(t, frame.stack[-1])
     mappings.put(t, variables.namespace(t, frame), dict.__setitem__, const(name), frame.stack.pop())
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from sot_executor.base.locations import Location
-from sot_executor.capture.resume.frame import Frame
+from sot_executor.capture.bytecode.frame import Frame
 
 _PACKAGES = tuple(f"{folder}{os.sep}" for folder in (Path(paddle.__file__).parent, Path(__file__).parents[2]))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break
 from sot_executor.base.reasons import Scope, StepFailed, Stop
-from sot_executor.capture.resume.frame import NULL, Frame
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.trace import increments
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const

@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import FunctionType
 
 from sot_executor.base import cpython
+from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.bytecode.program import Program
-from sot_executor.capture.resume.frame import Frame
 from sot_executor.capture.resume.real_frames import add_traceback, site
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.sequences import new_tuple
@@ -51,7 +51,7 @@ def swap_handled(t: Trace, error: Value) -> Value:
 
 def begin(t: Trace, error: Value, context: Value) -> None:
     """What `raise` does before the search for a handler."""
-    untouched = error.is_fresh and "__context__" not in fields.fields_of(error)
+    untouched = error.is_new and "__context__" not in fields.fields_of(error)
     if context is not error and (untouched or not t.is_(context, None)):
         if not untouched:
             _break_cycle(t, error, context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
-from sot_executor.capture.resume.frame import Frame
+from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.trace.value import Value
 
 Result: TypeAlias = Value | Frame[Value]

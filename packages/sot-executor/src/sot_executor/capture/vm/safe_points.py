@@ -8,8 +8,8 @@ from types import CodeType, FunctionType, GeneratorType, MethodType
 
 from sot_executor.base import reasons
 from sot_executor.capture.bytecode.decoder import decode
+from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.bytecode.program import Op
-from sot_executor.capture.resume.frame import Frame
 from sot_executor.capture.resume.interrupts import is_cleaning_up, site_of, take_due, take_requested_site
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value

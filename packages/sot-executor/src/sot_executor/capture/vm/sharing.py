@@ -10,8 +10,8 @@ from types import CellType
 from typing import Any
 
 from sot_executor.base import cpython, reasons
+from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.bytecode.program import Op
-from sot_executor.capture.resume.frame import Frame
 from sot_executor.capture.trace import mappings, sequences
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
@@ -30,7 +30,7 @@ def has_other_threads(t: Trace) -> bool:
 def refuse_to_take_shared(t: Trace, function: object, args: Sequence[Value]) -> None:
     """A hit would read the item before its graph and remove it afterwards, so two threads could get the same one."""
     if function in _TAKING and args and t.frames and cpython.is_instance(args[0].obj, _SOURCES):
-        frame, is_shared = t.frames[-1], not (args[0].is_fresh or t.is_edited(args[0]))
+        frame, is_shared = t.frames[-1], not (args[0].is_new or t.is_edited(args[0]))
         is_explicit = frame.current.op is Op.CALL and is_users(frame.program.code)
         if is_shared and is_explicit and has_other_threads(t):
             raise reasons.SHARED_QUEUE()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 
 from sot_executor.base import reasons
+from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.bytecode.program import Program
-from sot_executor.capture.resume.frame import NULL, Frame
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value
-from sot_executor.capture.vm import look_alikes
+from sot_executor.capture.vm import emulated_iterators
 from sot_executor.capture.vm.raising import throw
 
 
@@ -24,7 +24,7 @@ def new_cell(t: Trace, program: Program, contents: Value) -> Value:
     if contents is NULL:
         return fields.new_cell(t, None)
     if not program.hidden:
-        look_alikes.expose(t, contents)
+        emulated_iterators.expose(t, contents)
     return fields.new_cell(t, contents)
 
 

@@ -89,10 +89,10 @@ def capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: Mappin
             t.profile.mark_axes(sources[at], model_input.axes)
         values = list(map(t.track, sources, arguments))
         shapes = {at: tensor_ref(t, values[at]).var.shape for at in inputs}
-        ending = Machine(t, math.inf).run(Invoke(t.fixed(call_for_export), [t.track(Callee(), target), *values]))
-        if not isinstance(ending, Returned):
-            _raise_for(t, ending)
-        results = list(items(t, ending.value))
+        completion = Machine(t, math.inf).run(Invoke(t.fixed(call_for_export), [t.track(Callee(), target), *values]))
+        if not isinstance(completion, Returned):
+            _raise_for(t, completion)
+        results = list(items(t, completion.value))
         outputs = [_output(t, result) for result in results]
         if not outputs:
             raise ExportError("cannot export: the call returns no tensor")
@@ -104,12 +104,14 @@ def capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: Mappin
         t.close()
 
 
-def _raise_for(t: Trace, ending: Any) -> NoReturn:
+def _raise_for(t: Trace, completion: Any) -> NoReturn:
     """Let the frames unwind as they would in a translated call, which ends in the user's error or in ours."""
-    finish = EntryBuilder(t, Resumer(cache, cache.new_table("export"), _OPTIONS), {}).of(ending).finish
+    finish = EntryBuilder(t, Resumer(cache, cache.new_table("export"), _OPTIONS), {}).of(completion).finish
     result = finish() if finish else None
     why = (
-        ending.stop if isinstance(result, TailCall) or ending.stop.reason is reasons.INTERNAL_ERROR else "an op failed"
+        completion.stop
+        if isinstance(result, TailCall) or completion.stop.reason is reasons.INTERNAL_ERROR
+        else "an op failed"
     )
     raise ExportError(f"cannot export: {why}")
 

@@ -56,6 +56,10 @@ class WholeStep:
         need(retain_graph or not is_needed, "a tensor with a gradient that is not in its history is used afterwards")
 
         self._overwrite(sums, [old + new for old, new in totals])
+        for gradient, (_, leaf) in [*self.new_gradients.items()]:
+            if leaf in unfilled:  # it has been cleared, and nothing can see it once it is replaced
+                del self.new_gradients[gradient]
+                self._clearings = [each for each in self._clearings if each.arguments["gradient"] is not gradient]
         for var, leaf in made.items():
             lowering.define(var, found[steps[leaf]])
             self.new_gradients[var] = node, leaf

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sot_executor.capture.polyfills.iterators import Advancing, as_iterable, emulates
+from sot_executor.capture.polyfills.iterators import EmulatedIterator, as_iterable, emulates
 from sot_executor.capture.polyfills.opcodes import DONE
 
 
-class Filtering(Advancing):
+class Filtering(EmulatedIterator):
     __slots__ = ("_items", "_switched", "_test")
 
     def __init__(self, test: Any, iterable: Iterable[Any], /) -> None:
@@ -71,7 +71,7 @@ class DropWhile(Filtering):
 
 
 @emulates(itertools.compress)
-class Compress(Advancing):
+class Compress(EmulatedIterator):
     __slots__ = ("_items", "_selectors")
 
     def __init__(self, data: Iterable[Any], selectors: Iterable[Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from sot_executor.base import cpython, reasons
-from sot_executor.capture.polyfills.iterators import Advancing, materialise
+from sot_executor.capture.polyfills.iterators import EmulatedIterator, materialise
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Statement, Value
 
@@ -14,7 +14,7 @@ def expose(t: Trace, *values: Value) -> None:
     """The program is about to do more with these than iterate over them."""
     for value in values:
         if _can_materialise(t, value):
-            if not value.is_fresh:
+            if not value.is_new:
                 raise reasons.OPAQUE_OBJECT(what="this use of an iterator that was made before a graph break")
             real = _real(t, value)
             former = Value(value.obj, value.origin)
@@ -34,7 +34,7 @@ def replace(t: Trace, values: Iterable[Value]) -> list[Value]:
 
 def _can_materialise(t: Trace, value: Value) -> bool:
     """An iterator whose `advance` is running has no state that the real one could take over."""
-    return cpython.is_instance(value.obj, Advancing) and not any(
+    return cpython.is_instance(value.obj, EmulatedIterator) and not any(
         frame.program.hidden and frame.slots[0] is value for frame in t.frames
     )
 
