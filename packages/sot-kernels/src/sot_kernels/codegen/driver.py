@@ -26,7 +26,7 @@ from sot_kernels.schedule.parallel import granule
 from sot_kernels.schedule.plan import For, If, Let, Product, Step, walk
 
 _LARGEST_STACK_ARENA = 4096
-# Beyond this, LLVM takes seconds to keep the sizes in registers, which would save microseconds between the calls.
+# A larger driver is not optimised: LLVM would take seconds to save microseconds between its calls.
 _MOST_STEPS_TIMES_SIZES = 3000
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
 _SIZE_FUNCTIONS: dict[str, Callable[[Function, Int, Int], Int]] = {

@@ -1,4 +1,4 @@
-"""Axes that count as one are walked through a table of their offsets."""
+"""Tables of offsets, for an operand's rows or depth that span several axes and so have no single stride."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Lookahead:
         _row(cursor, self._count).at(1, "ptr").store(cursor)
 
     def prepare(self, step: Step, is_alone: Reg) -> None:
-        """Pass what is too late to fetch, and allow a lead over this step. Each thread's core has its own cache."""
+        """Move the cursor up to this step, and limit its lead. Several threads fetch nothing: each has its own L2."""
         fn, cursor, (first, after) = self._fn, self.cursor, self._firsts[id(step)]
         for field, least in {_Cursor.POSITION: self._start_of(first), _Cursor.BUFFER: first}.items():
             cursor.at(field, "i64").store(fn.maximum(cursor.at(field, "i64").load("i64"), least))

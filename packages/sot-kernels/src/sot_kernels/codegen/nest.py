@@ -35,7 +35,7 @@ class Frame:
     target: Target
     size: Callable[[Size], Int]
     origins: Mapping[Access, Reg]  # each access at the point zero: a pointer, or else the number itself
-    share: Share  # of a product. Any other loop is given only its own rows.
+    share: Share  # this thread's part of a product. Any other loop is called with only its thread's rows.
     scratch: Mapping[str, Reg]
     tiles: set[AnyTile]  # those that have been called
 
@@ -201,7 +201,7 @@ class _Nest:
         return self._addresses(frame, access, start, strip, kind).load(kind, self.lanes, strip.mask)
 
     def _spread_mask(self, stride: int, strip: _Strip) -> Reg:
-        """The elements that one vector has in memory, among all that it spans."""
+        """The mask of a strided vector's elements, among all the memory that the vector spans."""
         span = range(self.lanes << (stride - 1).bit_length())
         owners = [i // stride if i % stride == 0 and i // stride < self.lanes else self.lanes for i in span]
         if isinstance(strip.count, Reg):
@@ -241,7 +241,7 @@ class _Nest:
             places = self._addresses(frame, store.access, start.at(shift, kind), strip, kind)
             places.store(places.load(kind, self.lanes, strip.mask) + value, strip.mask)
             return
-        # Two lanes may name one element, so they take turns. Those past the end add to a spare one.
+        # Two lanes may have the same index, so they add one at a time. Masked lanes add to a dummy element.
         offsets = (shift + self._lane_offsets(frame, store.access, strip)).splat(self.lanes)
         places, value = start.at(offsets, kind), value.splat(self.lanes)
         if strip.mask:

@@ -38,7 +38,7 @@ class Image:
         return width
 
     def reader(self, width: Reg, first: Int, lanes: int) -> Callable[[Reg], Reg]:
-        """From a row to one tap of neighbouring windows, of which the first is at `first` in it."""
+        """A function that loads one tap of neighbouring windows from a row of the image. `first` is lane 0's pixel."""
         fn, stride, kind = self.fn, self.patches.slides[-1].stride, self.kind
         steps = range(0, lanes * stride, stride)
         span = steps if stride > WIDEST_SHUFFLE else range(lanes << (stride - 1).bit_length())
@@ -67,7 +67,7 @@ class Image:
                 self._pack_run(origin, [*self._unravelled(row), first], stop - first, target, pitch)
 
     def _pack_run(self, origin: Reg, window: Sequence[Int], count: Int, panel: Reg, pitch: int) -> None:
-        """Up to a vector of windows that are in one row. Channels are innermost, since they share their masks."""
+        """Pack up to a vector of windows from one row. Channels are innermost, since they share their masks."""
         fn, slides = self.fn, self.patches.slides
         lanes = fewest_lanes(self.lanes, slides[-1].length)
         mask, target = lane_mask(fn, lanes, count), Variable(panel)
@@ -90,7 +90,7 @@ class Image:
                 store_first(self.target, line, read(source), mask, count)
 
     def _pack_shifted(self, origin: Reg, start: Int, vectors: int, panel: Reg, pitch: int) -> None:
-        """The windows lie as the pixels do, so each tap is the image shifted, however short its rows are."""
+        """With stride 1 and an output of the image's shape, each tap is a shifted copy of the flattened image."""
         fn, target = self.fn, Variable(panel)
         firsts = range(0, vectors * self.lanes, self.lanes)
         numbers = joined([fn.vector(range(first, first + self.lanes), "i32") for first in firsts])

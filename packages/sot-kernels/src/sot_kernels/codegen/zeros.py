@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sot_kernels.codegen.emitter import Int, Reg, Variable
 from sot_kernels.codegen.lanes import lane_mask
 
-_WORTH_SKIPPING = 8  # one row in this many
+_WORTH_SKIPPING = 8  # skipping pays if one row in this many starts with zeros
 
 
 class Lines(NamedTuple):
@@ -25,7 +25,7 @@ class Lines(NamedTuple):
 
 
 class Skipper:
-    """For one product. It skips nothing until `allow` has seen the other operand."""
+    """Finds the rows of zeros in one product's gradient. It skips none until `allow` has seen the other operand."""
 
     def __init__(self, gradient: Lines, kind: str, lanes: int) -> None:
         self._fn = fn = gradient.start.fn
@@ -38,7 +38,7 @@ class Skipper:
         self._skips = Variable(fn.reg(0, "i1"))
 
     def allow(self, other: Lines) -> None:
-        """From now on the gradient is multiplied by this."""
+        """Skip from now on if `other`, by which the gradient is multiplied next, is finite."""
         with self._fn.when(self._is_worthwhile):
             self._skips.set(~self._any(other, lambda x: (x - x).ne(0)))
 
@@ -67,7 +67,7 @@ class Skipper:
         return kept.get()
 
     def _any(self, lines: Lines, test: Callable[[Reg], Reg]) -> Reg:
-        """The test must fail for 0."""
+        """Whether the test holds for any element. It must be false for 0, which masked lanes hold."""
         fn, kind, lanes = self._fn, self._kind, self._lanes
         found, whole = Variable(fn.reg(0, "i1").splat(lanes)), lines.length & -lanes
         with fn.loop(lines.height) as number:

@@ -192,7 +192,7 @@ def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
 
 
 def _needs_old_contents(value: Value, base: Value, sources: Mapping[Value, set[Value]]) -> bool:
-    """A small update that reads its base is staged and copied back. Anything else is better written beside it."""
+    """Whether to write to a new buffer. A small update that reads its base goes through a temporary instead."""
     readers = [x for x in value.operands[1:] if x is base or base in sources.get(x, ())]
     return any(value.op == "scatter" or _covers_most(x, base) for x in readers)
 

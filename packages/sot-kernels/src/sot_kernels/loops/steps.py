@@ -89,7 +89,7 @@ class Patches(NamedTuple):
 
 
 class Folded(NamedTuple):
-    """Axes that count as one, although no single stride walks them."""
+    """Several axes that serve as a matrix's rows or depth, although no single stride walks them."""
 
     shape: Shape
     strides: Shape
@@ -108,8 +108,8 @@ class Store(NamedTuple):
     access: Access
     value: int
     combine: str | None = None  # reduces over the loop's reduced axes
-    overwrites: bool = False  # otherwise no earlier store of this value touches the same elements
-    shift: int | None = None  # the value is added to the element that is this instruction's result further on
+    overwrites: bool = False  # an earlier store may have written these elements, so fusion must keep their order
+    shift: int | None = None  # for a scatter: the instruction whose result displaces the element that is added to
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Costly loops over short rows, such as 20 classes, which would leave many lanes idle.
 
-All that keeps such a loop from walking its rows as one long axis is usually cheap: a value for each row, the number
-of a column, a sum along the row. Those move into loops of their own, before and after it.
+Such a loop could walk all its rows as one long axis, but for a few cheap parts: a value for each row, the number of a
+column, a sum along the row. Those parts move into loops of their own, before and after it.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def _is_flat(loop: Loop, access: Access) -> bool:
 
 
 def _early(loop: Loop) -> set[int]:
-    """The instructions that tell rows from columns, and then those that leave no more values to hand over."""
+    """The instructions that move before the flat loop: those that need the row or column, and their cheap readers."""
     readers: list[set[int]] = [set() for _ in loop.body]
     for position, instr in enumerate(loop.body):
         for arg in instr.args:
@@ -79,7 +79,7 @@ def _split(loop: Loop) -> Iterator[Loop]:
 
 
 def _part(loop: Loop, stores: Sequence[Store], known: Mapping[int, Store]) -> Loop:
-    """The loop that does these stores, and loads what is known from where it was put."""
+    """The loop that does only these stores. It loads each instruction in `known` from that instruction's store."""
     needed = {store.value for store in stores}
     for position in reversed(range(len(loop.body))):
         if position in needed and position not in known:

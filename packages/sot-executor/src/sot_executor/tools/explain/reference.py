@@ -70,7 +70,7 @@ def ops_page() -> str:
     captured = {name for name, op in OPS.items() if not isinstance(op.data_dependent_axis, int)}
     groups = {
         "Compiled": (
-            "These have a rule in [the native backend](kernels.md). A call that its rule does not cover is replayed.",
+            "These have a rule in [the native backend](internals/kernels.md). Calls beyond a rule are replayed.",
             captured & NATIVE_RULES.keys(),
         ),
         "Replayed": ("These are part of the graph, and run on Paddle's own kernels.", captured - NATIVE_RULES.keys()),
