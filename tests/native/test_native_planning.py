@@ -64,3 +64,19 @@ def test_each_micro_batch_draws_its_own_large_masks():
 )
 def test_a_replayed_node_has_the_reason_for_which_it_was_declined(function, reason):
     assert reason in replayed_nodes(graph_of(function, paddle.ones([4]))).values()
+
+
+@pytest.mark.needs_paddle_3_3("keeps its own nodes")
+def test_of_several_steps_only_the_last_gradients_leave_the_program():
+    model = nn.Linear(4, 4)
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+
+    def steps(x):
+        for _ in range(3):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+    steps(paddle.ones([2, 4]))
+    (region,) = plan(graph_of(steps, paddle.ones([2, 4])))
+    assert sorted(var.shape for var in region.outputs) == [(4,), (4, 4)]

@@ -14,9 +14,9 @@ from sot_executor.ops.shape_rules import Shape, agree, at_least, require, shapes
     "x states weights lengths dropout_state p both_ways width hidden layers mode seed is_test",
     takes_uninitialised=True,  # `dropout_state` holds a generator's state, but only on a GPU
     view=True,
-    writes="dropout_state",
+    writes=lambda x, dropout_state, is_test: [] if is_test and x.device == "cpu" else [dropout_state],
     fallible=lambda lengths: lengths is not None,
-    random=True,
+    random=lambda is_test: not is_test,
 )
 def rnn(
     s: Sizes, x: Var, states: Sequence[Var], lengths: Var | None, both_ways: bool, width: int, hidden: int, layers: int

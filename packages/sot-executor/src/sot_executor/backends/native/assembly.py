@@ -14,7 +14,7 @@ from sot_executor.backends.native.planning import plan
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.compiled import compile_training
 from sot_executor.base.script import Script, tuple_of
-from sot_executor.graph import FunctionGraph, Input, Node, Symbol, Var
+from sot_executor.graph import FunctionGraph, Input, Node, Var
 from sot_executor.graph.replay import mentions, write_node
 from sot_executor.paddle_abi import bridge, engine
 
@@ -42,7 +42,7 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
     kept = {*graph.inputs, *graph.outputs}
     for position, part in enumerate(parts):
         if isinstance(part, Region):
-            _write_region(script, part, calls[position], [name for name in graph.inputs if isinstance(name, Symbol)])
+            _write_region(script, part, calls[position], [name for name in graph.inputs if not isinstance(name, Var)])
         else:
             write_node(script, part)
         # Not `del`: which of a region's names are bound depends on whether it ran or was replayed.
@@ -67,11 +67,11 @@ def _locals(part: Region | Node) -> list[Var]:
     return list(dict.fromkeys([*part.tensors, *part.outputs, *part.escaping, *views]))
 
 
-def _write_region(script: Script, region: Region, call: Bound, symbols: Sequence[Symbol]) -> None:
+def _write_region(script: Script, region: Region, call: Bound, others: Sequence[Input]) -> None:
     program = region.program
     scalars = [*program.size_names, *map(str, region.numbers)]
     arguments = ", ".join([*scalars, *map(str, region.tensors)])
-    inputs: list[Input] = [*symbols, *region.tensors]
+    inputs = [*others, *region.tensors]
     replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")
 
     given = arguments

@@ -130,7 +130,8 @@ class Lowering:
         need(count > 0 or rule.updates, "it writes its result into another tensor")
         writes = self.updates(node.writes, cast(Sequence[Value], given[count:]), operands)
         defined = {} if rule.updates else self._results(context, node, given[:count])
-        return Call(node, context, given[:count], defined, writes, bumps_version=False)
+        items = [item for item in given[:count] if item is not None]
+        return Call(node, context, items, defined, writes, bumps_version=False)
 
     def commit(self, call: Call) -> None:
         for alias, value in call.writes:
@@ -153,13 +154,14 @@ class Lowering:
     def _require_writable(self, aliases: Sequence[Alias]) -> None:
         need(self.read_only.isdisjoint(x.storage for x in aliases), "it overwrites what a backward pass will read")
 
-    def _results(self, context: Context, node: Node, items: Sequence[Value | View]) -> dict[Var, Alias]:
+    def _results(self, context: Context, node: Node, items: Sequence[Value | View | None]) -> dict[Var, Alias]:
         results = list(node.results())
-        left_out = set(results[len(items) :]).difference(node.operands())
+        given = {var: item for var, item in zip(results, items, strict=False) if item is not None}
+        left_out = set(results).difference(given, node.operands())
         is_complete = len(items) <= len(results) and not any(map(self.liveness.is_used, left_out))
         need(is_complete, "a further result of it is used, which the compiler does not compute")
         defined = {}
-        for var, item in zip(results, items, strict=False):
+        for var, item in given.items():
             if isinstance(item, View):
                 source = self.aliases[tensors_of(node)[0]]
                 need(len(source.lineage()) < _LONGEST_VIEW_CHAIN, "it ends a long chain of views")
@@ -181,7 +183,7 @@ def records_gradient(node: Node) -> bool:
     return any(not var.stop_gradient and var not in node.writes for var in node.results())
 
 
-def listed(lowered: Lowered) -> Sequence[Value | View]:
+def listed(lowered: Lowered) -> Sequence[Value | View | None]:
     return [lowered] if isinstance(lowered, (Value, View)) else lowered
 
 

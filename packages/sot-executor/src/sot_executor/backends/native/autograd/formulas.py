@@ -35,6 +35,7 @@ class Formula:
         varying = [x for x, step in zip(tensors, self.operands, strict=True) if step.varies]
         if row.formula is None:
             item = listed(RULES[self.call.node.op].apply(context, arguments))[self.position]
+            assert item is not None
             pulled = gradients(item.read(tensors[0]) if isinstance(item, View) else item, g, varying)
             return list(map(dict(zip(varying, pulled, strict=True)).get, tensors))
         need(self.position == row.result, "a further result of it has a gradient")
