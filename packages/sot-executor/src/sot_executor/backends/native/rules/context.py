@@ -42,7 +42,8 @@ class View:
 
 Number: TypeAlias = bool | int | float | Dim | Float
 Ints: TypeAlias = Sequence[int]
-Lowered: TypeAlias = Value | View | Sequence[Value] | Sequence[View]
+# None stands for a result that the rule does not compute, and that must be unused.
+Lowered: TypeAlias = Value | View | Sequence[Value | View | None]
 
 
 @dataclass
