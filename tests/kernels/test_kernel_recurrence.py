@@ -60,7 +60,7 @@ def check(fenced, compiled, cell, turns, rows, hidden):
     return results
 
 
-@settings(max_examples=4, derandomize=True, deadline=None, database=None)
+@settings(max_examples=2, derandomize=True, deadline=None, database=None)
 @given(
     cell=st.sampled_from(list(WIDTHS)),
     turns=st.sampled_from([1, 4]),

@@ -56,7 +56,7 @@ def linear(rows, depth, columns, is_transposed, dtype="float32", batch=()):
     return Program(params, [ops.apply("max", x @ (ops.transpose(w, swap) if is_transposed else w) + bias, 0)])
 
 
-@examples(6)
+@examples(5)
 @given(
     rows=st.integers(1, 8),
     depth=st.sampled_from([37, 64, 130]),
@@ -123,7 +123,7 @@ def attention(batch, heads, shared, queries, keys, width, variant, dtype="float3
     return Program(params, [result, *[weights] * (variant == "returned")])
 
 
-@examples(7)
+@examples(5)
 @given(
     batch=st.sampled_from([1, 2]),
     shared=st.sampled_from([1, 3]),

@@ -69,7 +69,7 @@ def _add_k_block(loop: Product, chunk: _Chunk, k: Int, steps: Int) -> None:
         frame.call(tile, *operands, steps, columns - column, sums, pitch, k, *ahead)
 
     with fn.loop(columns & -strip, step=strip) as column:
-        for height, row in row_ranges(fn, rows, costs.tile_heights(target, _STRIP_VECTORS)):
+        for height, row in row_ranges(fn, rows, costs.tile_heights(target, loop.shape[-2], _STRIP_VECTORS)):
             vectors = _STRIP_VECTORS if (height + 1) * _STRIP_VECTORS < target.registers else _STRIP_VECTORS // 2
             for part in range(0, strip, vectors * lanes):
                 add_products(Tile(dot.dtype, height, vectors, prefetches="rows"), row, column + part)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
@@ -25,6 +25,11 @@ from sot_kernels.schedule.costs import BLOCK_ROWS, TILE_ROWS
 from sot_kernels.schedule.plan import Gemm, Product
 
 _DOT_TILE_HEIGHTS = (TILE_ROWS, 3, 1)
+_PREFETCHES: dict[str | None, Literal["panel", "bytes"] | None] = {
+    "operands": "panel",
+    "later steps": "bytes",
+    None: None,
+}
 
 
 def emit_gemm(frame: Frame, loop: Product, schedule: Gemm) -> None:
@@ -118,11 +123,16 @@ class _Gemm:
         for tabled in self._addressings(k_block):
             for vectors, ragged in self._tile_widths(k_block.columns):
                 tile = Tile(self.dtype, self.granule, vectors, ragged, tabled, self.pattern)
-                if self.schedule.prefetches:
-                    tile = replace(tile, prefetches="panel" if self.schedule.prefetches == "operands" else "bytes")
-                heights = [self.granule] if self.pattern else costs.tile_heights(frame.target, vectors, tabled)
-                strided = self.is_strided and not tabled
-                yield {n: replace(tile, rows=n, strided=strided and n >= TILE_ROWS) for n in heights}
+                heights = costs.tile_heights(frame.target, self.loop.shape[-2], vectors, tabled)
+                yield {
+                    n: self._prefetching(replace(tile, rows=n)) for n in ([self.granule] if self.pattern else heights)
+                }
+
+    def _prefetching(self, tile: Tile) -> Tile:
+        if not tile.is_busy:
+            return tile
+        strided = self.is_strided and not tile.tabled and tile.rows >= TILE_ROWS
+        return replace(tile, strided=strided, prefetches=_PREFETCHES[self.schedule.prefetches])
 
     def _addressings(self, k_block: KBlock) -> Iterator[bool]:
         """Whether tiles reach the left operand through tables."""
@@ -159,6 +169,6 @@ class _Gemm:
         ahead: tuple[Reg, Int] = k_block.right, 0
         if tile.prefetches == "panel":
             ahead = next_k_block(frame, self.loop, self.schedule, k_block, done)
-        elif tile.prefetches and tile.is_busy:
+        elif tile.prefetches:
             ahead = take(frame.scratch["cursor"], depth)
         frame.call(tile, left, down, along, *right, depth, k_block.columns, *sums, adds, *ahead, 0)

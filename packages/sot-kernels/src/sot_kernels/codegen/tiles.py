@@ -71,11 +71,11 @@ class Tile:
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
             self._prefetch_right(target, fn.reg(k), *ahead)
-            if self.is_busy and self.strided:
+            if self.strided:
                 rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
             # A lower tile is the last. A narrower one is slow enough for the processor's own prefetcher.
             is_full = self.rows >= TILE_ROWS and target.vector_bytes * target.registers > 8 * LINE_BYTES
-            if self.is_busy and self.prefetches == "panel" and is_full and not self.tabled:
+            if self.prefetches == "panel" and is_full and not self.tabled:
                 left.at(((k & _ROWS_AHEAD - 1) + self.rows) * down + across - _LAG * along, kind).prefetch(2)
         starts = [block.at(row * pitch, kind) for row in range(self.rows)]
         places = joined([start.at(i * lanes, kind) for start in starts for i in range(self.vectors)])
@@ -90,9 +90,9 @@ class Tile:
         if self.prefetches == "rows":
             for line in range(self.lines(target)):
                 ahead.at(step * stride).at(line * gap).prefetch(2)
-        elif self.prefetches == "bytes" and self.is_busy:
+        elif self.prefetches == "bytes":
             ahead.at(step * stride).prefetch(2)
-        elif self.prefetches == "panel" and self.is_busy and not self.tabled:
+        elif self.prefetches == "panel" and not self.tabled:
             lines = -(-target.vector_bytes * target.registers // (8 * LINE_BYTES))
             row = ahead.at((step >> PARTS_AHEAD.bit_length() - 1) * stride, IN_MEMORY[self.dtype])
             row.at((step & lines - 1) * LINE_BYTES if lines > 1 else 0).prefetch(2)

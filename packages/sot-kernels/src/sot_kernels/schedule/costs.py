@@ -6,7 +6,7 @@ counts as large, unless the choice is put off until the program runs.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import Shape, Size, estimate, volume
@@ -98,10 +98,12 @@ def even_panel_width(target: Target, dtype: str, columns: int) -> int:
     return lanes(target, dtype) * even_part(-(-columns // lanes(target, dtype)), target.registers // 8)
 
 
-def tile_heights(target: Target, vectors: int, is_tabled: bool = False) -> tuple[int, ...]:
+def tile_heights(target: Target, rows: Size, vectors: int, is_tabled: bool = False) -> tuple[int, ...]:
     """The rows of the register tiles that fill a block of this width, tallest first."""
     taller = _TALLER_TILES.get((vectors, is_tabled)) if vectors < target.registers // 8 else None
-    return (*filter(None, [taller]), TILE_ROWS, 5, 4, 2, 1)
+    is_known = isinstance(rows, int) and (taller or TILE_ROWS) % TILE_ROWS == 0
+    rest = [cast(int, rows) % TILE_ROWS] if is_known else [4, 2, 1]
+    return tuple(filter(None, [taller, TILE_ROWS, *rest]))
 
 
 def gemv_rows(target: Target) -> int:
