@@ -27,7 +27,7 @@ from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm import markers
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import is_users, user_location
-from sot_executor.capture.vm.machine import Machine, Returned
+from sot_executor.capture.vm.machine import Machine, Raised, Returned
 from sot_executor.graph import FunctionGraph, Poly, Var
 from sot_executor.tools.export.arithmetic import mentions_size
 from sot_executor.translation.entries import EntryBuilder
@@ -106,14 +106,12 @@ def capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: Mappin
 
 def _raise_for(t: Trace, completion: Any) -> NoReturn:
     """Let the frames unwind as they would in a translated call, which ends in the user's error or in ours."""
+    if isinstance(completion, Raised):
+        raise completion.error.obj
     finish = EntryBuilder(t, Resumer(cache, cache.new_table("export"), _OPTIONS), {}).of(completion).finish
     result = finish() if finish else None
-    why = (
-        completion.stop
-        if isinstance(result, TailCall) or completion.stop.reason is reasons.INTERNAL_ERROR
-        else "an op failed"
-    )
-    raise ExportError(f"cannot export: {why}")
+    is_a_stop = isinstance(result, TailCall) or completion.stop.reason is reasons.INTERNAL_ERROR
+    raise ExportError(f"cannot export: {completion.stop if is_a_stop else 'an op failed'}")
 
 
 def _output(t: Trace, result: Value) -> Var:
