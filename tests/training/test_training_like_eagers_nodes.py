@@ -8,6 +8,11 @@ from paddle import nn
 pytestmark = pytest.mark.needs_paddle_3_3("keeps its own nodes")
 
 
+def normalized(x):
+    ones = paddle.ones([2])
+    return F.batch_norm(x.reshape([4, 2]), ones * 0, ones * 1, ones, ones, training=True).reshape([2, 4])
+
+
 def leaf(*shape):
     x = paddle.randn(shape)
     x.stop_gradient = False
@@ -80,7 +85,7 @@ def test_a_check_for_nan_that_is_switched_on_between_the_passes(trained):
     trained(lambda x: (x * 0).sqrt()).agrees(scenario)
 
 
-@pytest.mark.parametrize("activation", [F.tanh, F.silu, F.softplus, F.leaky_relu, lambda x: x * x.exp()])
+@pytest.mark.parametrize("activation", [F.tanh, F.silu, F.softplus, F.leaky_relu, lambda x: x * x.exp(), normalized])
 def test_second_derivatives_pair_the_saved_tensors_with_the_live_weights(trained, activation):
     first, second = nn.Linear(3, 4), nn.Linear(4, 1)
 

@@ -47,6 +47,10 @@ def snapshot(x: Value) -> Value:
     return make("copy", [x])
 
 
+def _is_snapshot(value: Value, names: Container[Value]) -> bool:
+    return value.op == "copy" and value.operands[0] in names
+
+
 def history(roots: Iterable[Step], ends: Container[Step] = ()) -> list[Step]:
     """The steps that gradients pass on their way from `roots` to `ends` and to variables, newest first."""
     seen = set(pending := list(roots))
@@ -68,7 +72,7 @@ def backpropagate(
             tensors = dict(zip(names, (step, *step.operands), strict=True))
             known = {g: add_up(terms.pop(step))} | {name: read(step, x) for name, x in tensors.items()}
             order = ancestors(formulas)
-            known |= {x: tensors[x.operands[0]].value for x in order if x.op == "copy" and x.operands[0] in tensors}
+            known |= {x: tensors[x.operands[0]].value for x in order if _is_snapshot(x, tensors)}
             pulled = substitute(formulas, known, order)
             for (operand, _), term in zip(step.edges, pulled, strict=True):
                 terms[operand].append(term)
@@ -105,7 +109,9 @@ def _sum(terms: Sequence[Step]) -> Step:
 
 def _computed(expression: Value, known: Mapping[Value, Step]) -> Step:
     """A step with the derivative of its primitives."""
-    names = [value for value in ancestors([expression]) if value in known]
+    values = ancestors([expression])
+    names = [value for value in values if value in known]
+    (expression,) = substitute([expression], {x: x.operands[0] for x in values if _is_snapshot(x, known)}, values)
 
     def spelt(values: Iterable[Value]) -> Value:
         return substitute([expression], dict(zip(names, values, strict=True)))[0]
