@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 import tempfile
 
 import pytest
@@ -14,6 +16,13 @@ settings.register_profile(
     "default", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("default")
+
+# A shell's background job starts with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that collections need not walk all of Paddle and of pytest
 
 
 def pytest_runtest_setup(item):
