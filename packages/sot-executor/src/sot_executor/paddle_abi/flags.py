@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from types import MethodType
+from functools import partial
 
 from paddle.base import core
 
@@ -45,7 +45,7 @@ def _changed_flags() -> int:
 
 # A bit for each flag that lacks its default. Every cache hit asks, and Python takes an op's time to read one flag.
 _ROWS = [*map(_row, _NAMES, _DEFAULTS)]
-changed_flags = MethodType(_native.changed_words, b"".join(filter(None, _ROWS))) if all(_ROWS) else _changed_flags
+changed_flags = partial(_native.changed_words, b"".join(filter(None, _ROWS))) if all(_ROWS) else _changed_flags
 
 
 def inspects_ops() -> bool:

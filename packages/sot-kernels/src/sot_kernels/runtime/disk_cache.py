@@ -44,12 +44,12 @@ class DiskCache:
     def usage(self) -> tuple[int, int]:
         """The number of files, and their bytes."""
         files = self._files()
-        return len(files), sum(status.st_size for status in files.values())
+        return len(files), sum(size for _, size, _ in files)
 
     def clear(self) -> None:
         """Delete the cache's own files. Raises `OSError` if one of them cannot be deleted."""
-        for path in self._files():
-            path.unlink(missing_ok=True)
+        for _, _, name in self._files():
+            (self.folder / name).unlink(missing_ok=True)
 
     def fetch(self, key: str, produce: Callable[[], bytes]) -> bytes:
         """What `produce` returns, or returned for this key in any process with the same compiler."""
@@ -94,18 +94,20 @@ class DiskCache:
         """Make room for the next allowance."""
         self._allowance = self.limit // _SLACK
         total = self._allowance
-        for path, status in sorted(self._files().items(), key=lambda item: -item[1].st_mtime_ns):
-            total += status.st_size
+        for _, size, name in sorted(self._files(), reverse=True):
+            total += size
             if total > self.limit:
-                path.unlink(missing_ok=True)
+                (self.folder / name).unlink(missing_ok=True)
 
-    def _files(self) -> dict[Path, os.stat_result]:
-        files = {}
+    def _files(self) -> list[tuple[int, int, str]]:
+        """The time, size and name of each. There can be tens of thousands, so nothing more is kept."""
+        files = []
         with suppress(OSError), os.scandir(self.folder) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):  # another process is trimming too
                     if _OWN_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                        files[Path(entry)] = entry.stat(follow_symlinks=False)
+                        status = entry.stat(follow_symlinks=False)
+                        files.append((status.st_mtime_ns, status.st_size, entry.name))
         return files
 
 

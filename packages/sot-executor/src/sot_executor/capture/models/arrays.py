@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from sot_executor.base import reasons
+from sot_executor.capture.models.objects import instance_check
 from sot_executor.capture.models.scalars import pure
 from sot_executor.capture.polyfills import tensors
 from sot_executor.capture.polyfills.opcodes import build_list, build_tuple
@@ -217,3 +218,11 @@ def is_complex(t: Trace, value: Value, /) -> Value:
     if t.type_of(value) is not np.ndarray:
         return fold(t, np.iscomplexobj, (value,))
     return const(t.pin(fields.get(t, value, "dtype")).kind == "c")
+
+
+@models(*methods("__instancecheck__", type(np.dtype)))
+def is_dtype(t: Trace, cls: Value, subject: Value, /) -> Result:
+    """NumPy has rules of its own only for the subclasses of `dtype`."""
+    if t.pin(cls) is not np.dtype:
+        raise opaque(isinstance)
+    return instance_check(t, cls, subject)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from sot_executor.backends.native.rules.context import Context, constant
@@ -32,7 +32,7 @@ def _simple(state: Value, product: Value, x: Value) -> Value:
     return ops.apply("tanh", product + x)
 
 
-_CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN_TANH": _simple}
+_CELLS: dict[str, Callable[..., Value]] = {"LSTM": _lstm, "GRU": _gru, "RNN_TANH": _simple}
 
 
 def _reversed(x: Value) -> Value:
