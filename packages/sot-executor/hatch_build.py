@@ -34,7 +34,10 @@ class Runtime(BuildHookInterface[Any]):
         build.ensure_finalized()
         build.run()
         build_data.update(pure_python=False, infer_tag=True)
-        if version != "editable":
+        if version == "editable":  # hatchling would tag it for any Python, and uv would reuse it for another
+            builder: Any = self.build_config.builder
+            builder.get_default_tag = builder.get_best_matching_tag
+        else:
             (built,) = build.get_outputs()
             build_data["force_include"][built] = str(Path(built).relative_to(build.build_lib))
 

@@ -2,6 +2,7 @@
 
 import collections
 import types
+from unittest import mock
 
 import paddle
 import pytest
@@ -9,6 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sot
+
+
+@pytest.fixture(autouse=True, scope="module")
+def alone():
+    """The workers of pytest-xdist have a second thread, which would keep some of the stores."""
+    with mock.patch("sot_executor.translation.dead_stores.has_other_threads", lambda _: False):
+        yield
 
 
 def in_an_attribute(state, x):
