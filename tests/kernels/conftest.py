@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sot_kernels import Target, ThreadPool
+from sot_kernels import Target, Team
 from sot_kernels.schedule import costs
 
 HOST = Target.host()
@@ -51,5 +51,5 @@ def team():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "WORK_WORTH_DIVIDING", 0)
         patch.setattr(costs, "WORK_WORTH_WAKING", 0)
-        yield ThreadPool(library)
+        yield Team(library)
     library.omp_set_num_threads(usual)

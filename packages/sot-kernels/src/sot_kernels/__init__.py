@@ -7,10 +7,8 @@ from sot_kernels.ir.program import CheckError, Program, evaluate, verify
 from sot_kernels.ir.sizes import Dim, Size, dim, volume
 from sot_kernels.ir.values import Value, param
 from sot_kernels.runtime.disk_cache import DiskCache
-from sot_kernels.runtime.thread_pool import ThreadPool
+from sot_kernels.runtime.thread_pool import Team
 from sot_kernels.target import Target
-
-Team = ThreadPool  # its name in the first release
 
 __all__ = [
     "CheckError",
@@ -22,7 +20,6 @@ __all__ = [
     "Size",
     "Target",
     "Team",
-    "ThreadPool",
     "Value",
     "compile_program",
     "dim",

@@ -16,7 +16,7 @@ from sot_kernels.loops.lowering import fused_loops
 from sot_kernels.runtime.jit import Code, link
 from sot_kernels.runtime.loader import load_kernel
 from sot_kernels.runtime.memory_pool import pool_functions
-from sot_kernels.runtime.thread_pool import ThreadPool
+from sot_kernels.runtime.thread_pool import Team
 from sot_kernels.schedule.parallel import parallelize
 from sot_kernels.schedule.pipeline import schedule
 from sot_kernels.schedule.plan import Step
@@ -31,7 +31,7 @@ def plan(program: Program, target: Target | None = None) -> list[Step]:
     return schedule(fused_loops(program), target or Target.host())
 
 
-def compile_program(program: Program, target: Target | None = None, team: ThreadPool | None = None) -> Executable:
+def compile_program(program: Program, target: Target | None = None, team: Team | None = None) -> Executable:
     """Compile for this processor, or for a `target` whose instructions it also has.
 
     Without a thread pool in `team`, the program runs on the calling thread alone.
@@ -52,7 +52,7 @@ class Executable:
     `sizes` follows `program.size_names`.
     """
 
-    def __init__(self, program: Program, target: Target, team: ThreadPool | None = None) -> None:
+    def __init__(self, program: Program, target: Target, team: Team | None = None) -> None:
         self.program = program
         self._target = target
         self._nonnegative = verify(program)

@@ -14,7 +14,7 @@ _REQUIRED = ("GOMP_parallel", "GOMP_barrier", "omp_get_max_threads", "omp_get_th
 _SPIN_CONTROL = ("kmp_get_blocktime", "kmp_set_blocktime")
 
 
-class ThreadPool:
+class Team:
     """The threads of Intel's or LLVM's OpenMP library. Each run takes as many as `omp_get_max_threads` allows.
 
     GNU's library is refused, with an AttributeError: it hangs in a child that was forked after it had run.
