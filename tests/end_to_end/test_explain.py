@@ -96,6 +96,7 @@ def test_the_page_is_self_contained_and_users_text_stays_text():
         assert '<script>alert("source")</script>' in page.text and "'<img src=x>'" in page.text
 
 
+@pytest.mark.needs_paddle_3_3("has other ops than the page lists")
 @pytest.mark.parametrize("name", reference.PAGES)
 def test_the_generated_pages_are_current(name):
     assert (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8") == reference.PAGES[name]()

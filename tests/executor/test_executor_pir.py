@@ -177,6 +177,7 @@ def test_a_forked_child_starts_an_executor_of_its_own():
         sot.reset()
         gc.collect()
 
+    gc.collect()  # an executor of Paddle's own that another test has dropped cannot be destroyed in a child
     child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
     child.start()
     child.join(120)
