@@ -27,6 +27,15 @@ def test_graphs_run_on_the_static_executor_at_every_size(same_as_eager, function
     assert stats.pir_runs == stats.cache_hits == 3
 
 
+def test_a_strided_argument_stays_a_view(same_as_eager):
+    def scenario(jit):
+        fast, base = jit(lambda x: x * 3), paddle.rand([2, 3])
+        column = base[:, 1]
+        return [(fast(column), base.scale_(2.0).clone()) for _ in range(4)]
+
+    assert same_as_eager(scenario, backend="pir").pir_runs == 3
+
+
 def test_weights_are_read_live(same_as_eager):
     def scenario(jit):
         net = nn.TransformerEncoderLayer(4, 2, 8)

@@ -85,7 +85,8 @@ class Executable:
         return cls(program, list(results))
 
     def __call__(self, inputs: Mapping[str, paddle.Tensor]) -> list[paddle.Tensor]:
-        scope, tensors = self._scope, [tensor.detach().contiguous() for tensor in inputs.values()]
+        # `contiguous()` works in place, even on a detached tensor, and would part a view from its base.
+        scope, tensors = self._scope, [x if x.is_contiguous() else x.detach().clone() for x in inputs.values()]
         with self._lock:
             try:
                 for name, tensor in zip(inputs, tensors, strict=True):
