@@ -55,3 +55,8 @@ def bind(
         words += [_dtype_number(dtype), np.dtype(dtype).itemsize, rank, is_updated]
     words += [size if isinstance(size, int) else 0 for size in measured]
     return _native.bind(array.array("q", words).tobytes(), owner)
+
+
+def dense(x: Any) -> Any:
+    """`x.contiguous()` works in place, even on a detached tensor, and would part a view from its base."""
+    return x if x.is_contiguous() else x.detach().clone()

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import paddle
-
 from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.planning import plan
@@ -17,6 +15,7 @@ from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph import FunctionGraph, Input, Node, Var
 from sot_executor.graph.replay import mentions, write_node
 from sot_executor.paddle_abi import bridge, engine
+from sot_executor.paddle_abi.tensors import dense
 
 
 def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Callable[..., tuple[Any, ...]]:
@@ -76,7 +75,7 @@ def _write_region(script: Script, region: Region, call: Bound, others: Sequence[
 
     given = arguments
     if not (program.updates or region.grad_nodes):  # a call that is likely to be declined is not worth making
-        copied = [f"{script.constant(_dense, 'dense')}({x})" if x.was_strided else x.name for x in region.tensors]
+        copied = [f"{script.constant(dense, 'dense')}({x})" if x.was_strided else x.name for x in region.tensors]
         given = ", ".join([*scalars, *copied])
     script.line(f"results_ = {script.constant(call, 'region')}({given})")
     if not program.updates:
@@ -93,7 +92,3 @@ def _write_region(script: Script, region: Region, call: Bound, others: Sequence[
                 script.line(f"{var}._bump_inplace_version()")
         for node in region.afterwards():
             write_node(script, node)
-
-
-def _dense(x: paddle.Tensor) -> paddle.Tensor:
-    return x if x.is_contiguous() else x.detach().clone()

@@ -37,5 +37,5 @@ def bind_program(program: Program, numbers: int, *, must_run: bool = False) -> B
 
 def on_dense_copies(call: Bound, *args: Any) -> tuple[Any, ...] | None:
     """Kernels read dense memory. Paddle's own ops copy any other tensor first, too."""
-    dense = [x.detach().clone() if isinstance(x, paddle.Tensor) and not x.is_contiguous() else x for x in args]
-    return call(*dense) if any(new is not old for new, old in zip(dense, args, strict=True)) else None
+    copies = [tensors.dense(x) if isinstance(x, paddle.Tensor) else x for x in args]
+    return call(*copies) if any(new is not old for new, old in zip(copies, args, strict=True)) else None

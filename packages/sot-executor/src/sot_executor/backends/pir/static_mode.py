@@ -18,6 +18,8 @@ import numpy as np
 import paddle
 from paddle.base import core, framework
 
+from sot_executor.paddle_abi.tensors import dense
+
 Value: TypeAlias = Any  # a tensor in a program
 Program: TypeAlias = Any
 
@@ -85,8 +87,7 @@ class Executable:
         return cls(program, list(results))
 
     def __call__(self, inputs: Mapping[str, paddle.Tensor]) -> list[paddle.Tensor]:
-        # `contiguous()` works in place, even on a detached tensor, and would part a view from its base.
-        scope, tensors = self._scope, [x if x.is_contiguous() else x.detach().clone() for x in inputs.values()]
+        scope, tensors = self._scope, [*map(dense, inputs.values())]
         with self._lock:
             try:
                 for name, tensor in zip(inputs, tensors, strict=True):

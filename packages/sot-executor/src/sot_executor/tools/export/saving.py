@@ -13,6 +13,7 @@ from sot_executor.backends.pir.static_mode import Executable, Program, Value, as
 from sot_executor.backends.pir.static_program import build
 from sot_executor.base.errors import ExportError
 from sot_executor.graph.comparison import difference
+from sot_executor.paddle_abi.tensors import dense
 from sot_executor.tools.export.arithmetic import Values, mentions_size
 from sot_executor.tools.export.capture import Model
 from sot_executor.tools.export.writes import check_writes
@@ -41,7 +42,7 @@ def _program_of(model: Model) -> tuple[Program, dict[str, paddle.Tensor]]:
     """Every tensor or array that is not an argument becomes a weight."""
     given = list(zip(model.graph.inputs, model.sources, model.examples, strict=True))
     fixed = [(name, x) for name, source, x in given if not (isinstance(source, Argument) or mentions_size(source))]
-    weights = {f"weight_{name}": as_tensor(x).contiguous() for name, x in fixed if getattr(name, "dtype", "")}
+    weights = {f"weight_{name}": dense(as_tensor(x)) for name, x in fixed if getattr(name, "dtype", "")}
     with building() as declarations:
         for name, weight in weights.items():
             ops.set_parameter(placeholder(name, weight.shape, weight.dtype), name)
