@@ -179,3 +179,24 @@ def test_a_mistake_gets_a_message_and_no_traceback(sot_command, argv, environmen
 def test_help_and_version(sot_command, option, start):
     status, output, _ = sot_command(option)
     assert status == 0 and output.startswith(start)
+
+
+SERVER = """\
+from concurrent.futures import ThreadPoolExecutor
+
+def doubled(x):
+    return x * 2
+
+def handle():
+    import paddle
+    return doubled(paddle.ones([1])).item()
+
+with ThreadPoolExecutor(1) as pool:
+    print(pool.submit(handle).result())
+"""
+
+
+@pytest.mark.parametrize("start", ["import paddle\n", ""])
+def test_run_reaches_worker_threads(run, start):
+    served = run(start + SERVER, "run", SOT_COLLECT_INFO="compile_count", SOT_SERIALIZE_INFO="1")
+    assert (served.stdout, json.loads(served.stderr)["compile_count"]) == ("2.0\n", {"doubled": 1})

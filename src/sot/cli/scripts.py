@@ -7,6 +7,7 @@ import importlib.abc
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -31,14 +32,13 @@ def run_script(argv: Sequence[str], prepare: Callable[[], None] = lambda: None) 
     sys.argv = list(argv)
     if not sys.flags.safe_path:
         sys.path[0] = str(Path(path).resolve().parent)
-    with contextlib.ExitStack() as stack:
+    with _Threads() as threads:
 
         def start() -> None:
             from sot_executor import enabled
 
             prepare()
-            if threading.current_thread() is threading.main_thread():
-                stack.enter_context(enabled())
+            threads.enter_all(enabled)
 
         sys.meta_path.insert(0, _AfterPaddle(start))
         try:
@@ -57,6 +57,29 @@ def _status_of(code: object) -> int:
         return code or 0
     sys.stderr.write(f"{code}\n")
     return 1
+
+
+class _Threads(contextlib.ExitStack):
+    """Puts the script's threads inside a context, which each leaves as it ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+        self._local = threading.local()
+        self._local.stack = self
+        bootstrap = vars(threading.Thread)["_bootstrap_inner"]  # `run` may be overridden, and `start` runs elsewhere
+
+        def bootstrap_in_context(thread: threading.Thread) -> None:
+            with contextlib.ExitStack() as self._local.stack, self._context():
+                bootstrap(thread)
+
+        threading.Thread._bootstrap_inner = bootstrap_in_context  # type: ignore[attr-defined]
+
+    def enter_all(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        """The calling thread, and those that start from now on."""
+        self._context = context
+        if stack := getattr(self._local, "stack", None):
+            stack.enter_context(context())
 
 
 class _AfterPaddle(importlib.abc.MetaPathFinder):

@@ -47,7 +47,7 @@ def _choose(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any
     ):
         sot_hook.skip(code)
         return None
-    if any(map(_holds_tensor_or_layer, itertools.chain(args, kwargs.values()))):
+    if is_given_tensors(args, kwargs):
         return _dispatcher(function, args, table_for(function))
     return None
 
@@ -57,6 +57,11 @@ def _dispatcher(function: FunctionType, args: tuple[Any, ...], table: Table) -> 
     if markers.is_marked(function, args[0] if args else None):
         return function  # as its own replacement, it runs with the hook off
     return None if table.history.get(GAVE_UP) else cache.dispatcher(function, table, _OPTIONS)
+
+
+def is_given_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Or layers. A call with neither is unlikely to repay its translation."""
+    return any(map(_holds_tensor_or_layer, itertools.chain(args, kwargs.values())))
 
 
 def _holds_tensor_or_layer(argument: Any) -> bool:

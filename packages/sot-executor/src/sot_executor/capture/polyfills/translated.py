@@ -9,6 +9,14 @@ def call_layer(self: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     return self._sot_dispatcher(*inputs, **kwargs)
 
 
+def call_method(self: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self._sot_callee(args, kwargs)(layer, *args, **kwargs)
+
+
+def inherited_method(self: Any, layer: Any, owner: Any = None) -> Any:
+    return getattr(super(self._sot_base, owner if layer is None else layer), self._sot_name)
+
+
 def call_recomputed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
