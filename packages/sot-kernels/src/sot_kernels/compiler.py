@@ -49,22 +49,22 @@ class Executable:
     - `run(void** buffers, int64* sizes)` takes the dense memory of the parameters and then of the outputs.
       An updated parameter must overlap no other.
 
-    `sizes` follows `program.size_names`.
+    `sizes` follows `program.size_names`. `lap` is for a `Profiler`.
     """
 
-    def __init__(self, program: Program, target: Target, team: Team | None = None) -> None:
+    def __init__(self, program: Program, target: Target, team: Team | None = None, lap: Code | None = None) -> None:
         self.program = program
         self._target = target
         self._nonnegative = verify(program)
         loops = fused_loops(program)
         self._work = sum(loop.work for loop in loops)
-        self._steps = schedule(loops, target)
+        self.steps = schedule(loops, target)
         if team:
-            self._steps = parallelize(self._steps, self._work)
-        driver = Driver(self._steps, program.size_names, self._work)
-        kernels = {name: load_kernel(kernel, target) for kernel, name in driver.kernels.items()}
+            self.steps = parallelize(self.steps, self._work)
+        driver, timer = Driver(self.steps, program.size_names, self._work, bool(lap)), {"lap": lap} if lap else {}
+        kernels = {name: load_kernel(kernel, target) for kernel, name in driver.kernels.items()} | timer
         if team and driver.task:
-            kernels = {"task": link(driver.task, target, team.functions | kernels), **team.functions}
+            kernels = {"task": link(driver.task, target, team.functions | kernels), **team.functions, **timer}
         self.run: Code = link(driver.fn, target, pool_functions() | kernels)
 
     @cached_property
@@ -77,7 +77,7 @@ class Executable:
         return link(emit_measure(self.program.size_names, self._nonnegative, self.measured), self._target)
 
     def __str__(self) -> str:
-        return format_steps(self._steps)
+        return format_steps(self.steps)
 
     def __call__(self, /, *arrays: Array, **given: int) -> tuple[Array, ...]:
         """Sizes that are not the length of some array's axis are given by keyword."""

@@ -3,15 +3,19 @@
 from sot_kernels.codegen.driver import Status
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
 from sot_kernels.codegen.lanes import lane_mask
+from sot_kernels.ir.values import ORIGIN
+from sot_kernels.profiler import Profiler
 from sot_kernels.runtime.jit import Code, link
 from sot_kernels.runtime.memory_pool import pool_functions
 from sot_kernels.schedule.arena import ALIGNMENT
 
 __all__ = [
     "ALIGNMENT",
+    "ORIGIN",
     "Code",
     "Function",
     "Int",
+    "Profiler",
     "Reg",
     "Status",
     "Variable",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from paddle.base import core
+from paddle.profiler import utils as profiler
 
 from sot_executor.paddle_abi import _native
 from sot_executor.paddle_abi.symbols import LIBRARY
@@ -19,6 +20,9 @@ from sot_executor.paddle_abi.version import PADDLE_3_2
 Bound: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
 native_runs, reset_native_runs = _native.native_runs, _native.reset_native_runs
+_native.watch_profiler(
+    vars(profiler), "_is_profiler_used", lambda name: core._RecordEvent(name, core.TracerEventType.Operator)
+)
 
 
 def _dtype_number(name: str) -> int:
@@ -48,13 +52,17 @@ def bind(
     outputs: Sequence[Operand],
     measured: Sequence[object],
     must_run: bool,
+    name: str,
 ) -> Bound:
-    """A function for `Program` in region.c. `owner` keeps its `functions`: run, measure, acquire and release."""
+    """A function for `Program` in region.c. `owner` keeps its `functions`: run, measure, acquire and release.
+
+    Each call is an event of that `name` in `paddle.profiler`.
+    """
     words = [*functions, must_run, *scalars, len(tensors), len(outputs), len(measured)]
     for dtype, rank, is_updated in (*tensors, *outputs):
         words += [_dtype_number(dtype), np.dtype(dtype).itemsize, rank, is_updated]
     words += [size if isinstance(size, int) else 0 for size in measured]
-    return _native.bind(array.array("q", words).tobytes(), owner)
+    return _native.bind(array.array("q", words).tobytes(), owner, name)
 
 
 def dense(x: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ class Captured:
     graph: FunctionGraph
     backend: str  # "custom" for a callable
     records_gradients: bool
+    examples: Sequence[object]  # its inputs, as the translation left them
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,7 @@ import paddle
 from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph, Var
 from sot_executor.graph.comparison import difference
-from sot_executor.ops import traits_of
-from sot_executor.ops.autograd import given_gradients
-from sot_executor.ops.modes import MODES
-from sot_executor.paddle_abi import engine
+from sot_executor.tools import rehearsal
 
 Observed = dict[str, paddle.Tensor]  # by a description that a user can follow
 
@@ -42,8 +39,7 @@ class Checker:
         self.graphs += 1
 
         def run(*inputs: Any) -> Sequence[Any]:
-            # Hooks on saved tensors, or at the end of a backward pass, would notice further runs.
-            if not self.first_difference and not (engine.is_readable() and engine.has_global_hooks()):
+            if not self.first_difference and rehearsal.is_unseen(graph):
                 with contextlib.suppress(Exception):  # which the real run is about to raise
                     self.first_difference = _compare(graph, compiled, inputs)
                     self.runs += 1
@@ -68,29 +64,15 @@ def _compare(graph: FunctionGraph, compiled: Compiled, inputs: Sequence[Any]) ->
 def _observe(
     graph: FunctionGraph, run: Compiled, inputs: Sequence[Any], perturbation: tuple[int, int] | None = None
 ) -> Observed:
-    """All that one run does, on copies of the inputs. The modes and the random generator are put back."""
+    """All that one run does, on copies of the inputs."""
     given = dict(zip(graph.inputs, inputs, strict=True))
     writes = any(node.writes for node in graph.nodes)
     before = {var: _perturbed(x.detach(), perturbation) for var, x in given.items() if isinstance(var, Var)}
-    leaves = {var: x.clone() if writes else x.detach() for var, x in before.items()}
-    for var, leaf in leaves.items():
-        leaf.stop_gradient = var.stop_gradient
-    for var, gradient in (pair for node in graph.nodes for pair in given_gradients(node)):
-        if var in leaves and gradient in leaves:
-            leaves[var].grad_ = leaves[gradient]
-    with contextlib.ExitStack() as stack:
-        if any(node.random for node in graph.nodes):
-            stack.callback(paddle.set_rng_state, paddle.get_rng_state())
-        for mode in MODES.values():
-            stack.callback(mode.set, mode.get())
-        with paddle.enable_grad():  # Paddle refuses to write to a leaf with a gradient
-            copies = {var: x.clone() if writes and not given[var].is_leaf else x for var, x in leaves.items()}
-        results = dict(zip(graph.outputs, run(*(given | copies).values()), strict=True))
+    with rehearsal.of(graph, inputs, before) as (copies, leaves):
+        results = dict(zip(graph.outputs, run(*copies.values()), strict=True))
         results = {var: x for var, x in results.items() if x._is_initialized() and x.is_dense()}
         observed = {_describe(graph, var): x.detach().clone() for var, x in results.items()}
-        # A graph's own backward pass has used up its history, and a `PyLayer` would run the user's code again.
-        if not any(traits.changes_gradients or traits.custom_gradient for traits in map(traits_of, graph.nodes)):
-            _backward([x for x in results.values() if not x.stop_gradient and x.is_floating_point()])
+        rehearsal.backward_pass(graph, results.values())()
     names = {var: f"{var} ({given[var].name})" for var in leaves}
     for var, leaf in leaves.items():
         if (total := leaf._grad_ivar()) is not None and total.is_dense():
@@ -100,15 +82,6 @@ def _observe(
         is_comparable = old.is_floating_point() and (old.dtype, old.shape) == (new.dtype, new.shape)
         observed[f"the update of {names[var]}"] = new - old if is_comparable else new
     return observed
-
-
-def _backward(roots: list[paddle.Tensor]) -> None:
-    """The seeds are uneven, and not from the user's random stream."""
-    seeds = [paddle.to_tensor(np.cos(np.arange(x.size)).reshape(x.shape), place=x.place).astype(x.dtype) for x in roots]
-    if not roots:
-        return
-    with contextlib.suppress(RuntimeError, ValueError, OSError):  # Paddle lacks the derivatives of some ops
-        paddle.autograd.backward(roots, seeds)
 
 
 def _perturbed(x: paddle.Tensor, perturbation: tuple[int, int] | None) -> paddle.Tensor:

@@ -95,7 +95,7 @@ class Emitter:
             backend = "replay"
         if size:
             name = backend if isinstance(backend, str) else "custom"
-            self._reporter.tell(events.Captured(graph, name, _began_with_gradients(graph)))
+            self._reporter.tell(events.Captured(graph, name, _began_with_gradients(graph), examples))
             if t.settings.export:
                 write_script(graph, t.settings.export)
         compiler = specialising(resolve(backend), t) if backend == "native" else resolve(backend)

@@ -10,7 +10,7 @@ from sot_kernels.autodiff.recurrence import of_recurrence
 from sot_kernels.autodiff.rules import RULES
 from sot_kernels.autodiff.sums import add_up
 from sot_kernels.ir.primitives import require
-from sot_kernels.ir.program import Program
+from sot_kernels.ir.program import Program, with_operands
 from sot_kernels.ir.values import Value, reshape
 from sot_kernels.transforms.simplify import share_equal_values
 
@@ -56,7 +56,7 @@ def substitute(
         if value.op == "reshape":  # it may cancel against its new operand
             new[value] = reshape(operands[0], value.shape)
         else:
-            new[value] = Value(value.op, operands, value.attrs, value.type)
+            new[value] = with_operands(value, operands)
     return [new.get(value, value) for value in values]
 
 

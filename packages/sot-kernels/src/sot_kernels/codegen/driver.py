@@ -86,10 +86,11 @@ class _Offsets:
 class Driver:
     """`i32 run(ptr* buffers, i64* sizes)`, in `fn`. It calls the pool's functions, and those named in `kernels`.
 
-    If some steps are parallel, it is `task` that calls the kernels, and each thread runs that.
+    If some steps are parallel, it is `task` that calls the kernels, and each thread runs that. If it `is_timed`, it
+    calls `lap(i64)` as each outermost step begins, with that step's position in `walk(steps)`, and with -1 at the end.
     """
 
-    def __init__(self, steps: Sequence[Step], names: Sequence[str], work: Size) -> None:
+    def __init__(self, steps: Sequence[Step], names: Sequence[str], work: Size, is_timed: bool = False) -> None:
         self.fn = fn = Function("i32", ["ptr", "ptr"])
         self.kernels: dict[Loop, str] = {}
         self.task: Function | None = None
@@ -111,17 +112,20 @@ class Driver:
                 fn.ret(Status.OUT_OF_MEMORY)
 
         def leave(status: Int) -> None:
+            if is_timed:
+                fn.call("lap", "void", fn.reg(-1))
             if is_pooled:
                 fn.call("release", "void", memory)
             fn.ret(status)
 
+        laps = {id(step): position for position, step in enumerate(walk(steps))} if is_timed else {}
         if self.task is None:
-            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share(), leave).emit(steps, size)
+            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share(), leave).emit(steps, size, laps)
             return
         leave(fn.call("fork_join", "i32", fn.symbol("task"), threads, *fn.parameters, memory))
         buffers, sizes, memory, *share = self.task.parameters
         size = SizeReader(sizes, names)
-        _Calls(self.kernels, size, arenas, buffers, memory, Share(*share), self.task.ret).emit(steps, size)
+        _Calls(self.kernels, size, arenas, buffers, memory, Share(*share), self.task.ret).emit(steps, size, laps)
 
 
 class _Calls:
@@ -143,7 +147,8 @@ class _Calls:
         self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
         self._lookahead: Lookahead | None = None
 
-    def emit(self, steps: Sequence[Step], size: SizeReader) -> None:
+    def emit(self, steps: Sequence[Step], size: SizeReader, laps: Mapping[int, int]) -> None:
+        self._laps = laps
         if any(map(looks_ahead, walk(steps))):
             self._lookahead = Lookahead(self.fn, steps, size, self._start)
         self._stages(steps, size)
@@ -158,6 +163,9 @@ class _Calls:
                 self._barrier()
             with self.fn.when(thread.eq(0)) if isinstance(thread, Reg) and not is_for_all else nullcontext():
                 for step in stage:
+                    if self._laps:
+                        with self.fn.when(self.fn.reg(thread).eq(0)):
+                            self.fn.call("lap", "void", self.fn.reg(self._laps[id(step)]))
                     if self._lookahead and looks_ahead(step):
                         self._lookahead.prepare(step, self.fn.reg(threads).eq(1))
                     self._step(step, size)

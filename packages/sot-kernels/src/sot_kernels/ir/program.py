@@ -11,7 +11,7 @@ import numpy as np
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Array, Conditions, require
 from sot_kernels.ir.sizes import Dim, dims_in, map_dims, names_in, resolve
-from sot_kernels.ir.values import Value
+from sot_kernels.ir.values import ORIGIN, Value
 
 
 class CheckError(ValueError):
@@ -66,14 +66,17 @@ class Program:
 
 
 def with_operands(value: Value, operands: Sequence[Value]) -> Value:
-    return Value(value.op, tuple(operands), value.attrs, value.type)
+    return Value(value.op, tuple(operands), value.attrs, value.type, value.origin)
 
 
 def rebuild(program: Program, rewrite: Callable[[Value, Sequence[Value]], Value]) -> Program:
     """Replace each value, in order, by `rewrite(value, its new operands)`."""
     new = {value: value for value in program.params}
+    outer = ORIGIN.get()
     for value in program.body:
+        ORIGIN.set(value.origin)
         new[value] = rewrite(value, [new[operand] for operand in value.operands])
+    ORIGIN.set(outer)
     return replace(
         program,
         outputs=[new[output] for output in program.outputs],

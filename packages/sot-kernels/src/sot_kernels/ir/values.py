@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,6 +12,9 @@ import numpy as np
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Conditions, Span, Type, require
 from sot_kernels.ir.sizes import Dim, Shape, Size, volume
+
+# What new values are built for, in the host's terms. It changes no result: a profile names kernels by it.
+ORIGIN: ContextVar[Hashable] = ContextVar("sot_kernels.origin", default=None)
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -21,6 +25,7 @@ class Value:
     operands: tuple[Value, ...]
     attrs: tuple[Any, ...]
     type: Type
+    origin: Hashable = field(default_factory=ORIGIN.get)
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property

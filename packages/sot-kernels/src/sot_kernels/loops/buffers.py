@@ -182,6 +182,7 @@ def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
 
     for value in reversed(order):  # backwards, so that a chain of updates is built where its end belongs
         buffer = buffers.setdefault(value, Buffer("temporary", value.dtype, value.size))
+        buffer.value = value if buffer.value is None else buffer.value
         if value.op not in ("update", "scatter"):
             continue
         base = dense_base(value)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, 
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
 from sot_kernels.ir.sizes import Dim, Shape, Size, dense_strides, inner_product, volume
+from sot_kernels.ir.values import Value
 from sot_kernels.loops.layouts import flat_stride
 
 
@@ -19,6 +20,7 @@ class Buffer:
     dtype: str
     length: Size
     position: int = -1  # among the program's parameters and then its outputs
+    value: Value | None = None  # what it holds in the end, unless a pass has made it for itself
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property

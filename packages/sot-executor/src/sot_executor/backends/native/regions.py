@@ -18,6 +18,7 @@ from sot_executor.graph.sizes import hint, product
 from sot_executor.ops.autograd import BACKWARD, CLEAR, GRAD
 from sot_executor.ops.modes import grad_enabled_after
 from sot_kernels import IRError, Program
+from sot_kernels.host import ORIGIN
 
 _MOST_HOISTED_BYTES = 2 << 20
 
@@ -95,11 +96,14 @@ class _Builder:
 
     def add(self, node: Node, grad_enabled: bool) -> str:
         """Take the node, or say why not."""
+        token = ORIGIN.set((node.op, node.location))
         try:
             with self._lowering.attempt():
                 self._add(node, grad_enabled)
         except (UnsupportedError, IRError) as error:
             return str(error) or "the compiler's rule declined these arguments"
+        finally:
+            ORIGIN.reset(token)
         self.nodes.append(node)
         self._has_written |= bool(node.writes)
         return ""

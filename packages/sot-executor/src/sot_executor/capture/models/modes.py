@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 from paddle.distributed.communication import group
+from paddle.profiler.utils import in_profiler_mode
 
 from sot_executor.capture.models.scalars import pure
 from sot_executor.capture.recording import modes
@@ -65,6 +66,8 @@ _DEVICE_QUERIES = """
     """
 models.add_missing([vars(core)[name] for name in _DEVICE_QUERIES.split() if name in vars(core)], pure)
 models.add_missing([group.is_initialized, group._get_global_group], _query)
+# An event for each layer would cut the graph there, and change what is being profiled. Regions record their own.
+models.add([in_profiler_mode], lambda t, /: const(False))
 
 
 @models(_FLAG_METHODS["__getitem__"].__func__)

@@ -23,6 +23,10 @@ typedef struct {
 
 static long long runs;      /* guarded by the GIL */
 
+/* Owned for ever: paddle.profiler is on while profiler_state[profiler_key] is
+   True, and begin_event(name) then gives an event. */
+static PyObject *profiler_state, *profiler_key, *begin_event;
+
 /* Return 1, or 0 if a scalar is unfit, perhaps with an exception set. */
 static int
 read_scalars(const Program *program, PyObject *const *args, int64_t *sizes,
@@ -173,6 +177,11 @@ call(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
     if (nargs != program->sizes + program->floats + program->tensors) {
         Py_RETURN_NONE;
     }
+    PyObject *event = NULL;                 /* owned; it ends when it dies */
+    if (PyDict_GetItem(profiler_state, profiler_key) == Py_True) {
+        event = PyObject_CallOneArg(begin_event, PyTuple_GET_ITEM(self, 2));
+        PyErr_Clear();
+    }
     Counter *uses[program->tensors + 1];    /* owned, up to the first NULL */
     memset(uses, 0, sizeof(uses));
     PyObject *outputs = run(program, args, uses);
@@ -185,6 +194,7 @@ call(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
     for (Counter **use = uses; *use != NULL; use++) {
         drop_use(*use);
     }
+    Py_XDECREF(event);
     return outputs;
 }
 
@@ -193,19 +203,31 @@ bind(PyObject *Py_UNUSED(module), PyObject *args)
 {
     static PyMethodDef method = {"region", (PyCFunction)(void (*)(void))call,
                                  METH_FASTCALL, NULL};
-    PyObject *program, *owner;
-    if (!PyArg_ParseTuple(args, "SO", &program, &owner)) {
+    PyObject *program, *owner, *name;
+    if (!PyArg_ParseTuple(args, "SOO", &program, &owner, &name)) {
         return NULL;
     }
     /* The collector would unload the code of a function in a cycle before it
        ran finalizers that may call it. The owner is in no cycle itself. */
-    PyObject *self = PyTuple_Pack(2, program, owner);
+    PyObject *self = PyTuple_Pack(3, program, owner, name);
     if (self == NULL) {
         return NULL;
     }
     PyObject_GC_UnTrack(self);
     Py_SETREF(self, PyCFunction_New(&method, self));
     return self;
+}
+
+static PyObject *
+watch_profiler(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    if (!PyArg_ParseTuple(args, "O!UO", &PyDict_Type, &profiler_state,
+                          &profiler_key, &begin_event))
+    {
+        return NULL;
+    }
+    Py_INCREF(args);    /* which holds the three */
+    Py_RETURN_NONE;
 }
 
 static PyObject *
@@ -223,6 +245,7 @@ reset_runs(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 
 PyMethodDef region_functions[] = {
     {"bind", bind, METH_VARARGS, NULL},
+    {"watch_profiler", watch_profiler, METH_VARARGS, NULL},
     {"native_runs", count_runs, METH_NOARGS, NULL},
     {"reset_native_runs", reset_runs, METH_NOARGS, NULL},
     {0},

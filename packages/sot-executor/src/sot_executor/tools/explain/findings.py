@@ -10,6 +10,7 @@ import paddle
 from sot_executor.backends.choices import BUILT_IN
 from sot_executor.graph import FunctionGraph, Node
 from sot_executor.reporting import events
+from sot_executor.tools.explain.times import Row, merged, time_graph
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,10 @@ class Placement:
             reasons = backend.replayed(self.captured.graph) if backend else {}
         return {node: reasons[node] for node in self.ops if node in reasons}
 
+    @cached_property
+    def times(self) -> list[Row]:
+        return time_graph(self.captured)
+
 
 @dataclass(repr=False)
 class Findings:
@@ -49,6 +54,11 @@ class Findings:
     @property
     def graphs(self) -> list[FunctionGraph]:
         return [placement.captured.graph for placement in self.placements]
+
+    @property
+    def times(self) -> list[Row]:
+        """Where the time goes if each graph runs once, longest first. The first use compiles them, and runs them."""
+        return merged(row for placement in self.placements for row in placement.times)
 
     def record(self, event: events.Event) -> None:
         match event:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from sot_executor.reporting.events import Break
@@ -11,6 +11,7 @@ from sot_executor.tools.explain import picture, text
 from sot_executor.tools.explain.findings import Findings, Placement
 
 _CONTEXT = 3
+_MOST_TIMES = 60
 # Every rule is inside `.sot`, and every colour is translucent, so a notebook keeps its own look.
 _STYLE = """
 .sot { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 1em auto; padding: 0 1em }
@@ -40,7 +41,8 @@ def document(report: Findings) -> str:
 def fragment(report: Findings) -> str:
     sections = {
         "Source": _sources(report),
-        "Retranslations": _retranslations(report),
+        "Retranslations": _table(_retranslations(report)),
+        "Time": _table(text.time_table(report.times, _MOST_TIMES)),
         "Graphs": map(_graph, report.placements),
         "Guards": [_folded(text.count(len(report.guards), "guard"), "\n".join(map(text.readable, report.guards)))],
     }
@@ -85,11 +87,16 @@ def _listing(filename: str, marks: dict[int, str], breaks: Iterable[Break]) -> I
                 yield f'<div class="note">{cause}<br>{escape(each.hint)}</div>'
 
 
-def _retranslations(report: Findings) -> Iterator[str]:
-    if report.retranslations:
-        yield "<table><tr><th>Function</th><th>Guard that failed</th><th>Was</th><th>Is now</th></tr>"
-        for each in report.retranslations:
-            cells = (each.function, text.readable(each.guard), each.old, each.new)
+def _retranslations(report: Findings) -> list[tuple[str, ...]]:
+    rows = [(each.function, text.readable(each.guard), each.old, each.new) for each in report.retranslations]
+    return [("Function", "Guard that failed", "Was", "Is now"), *rows]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first row is the header."""
+    if rows[1:]:
+        yield f"<table><tr>{''.join(f'<th>{escape(cell)}</th>' for cell in rows[0])}</tr>"
+        for cells in rows[1:]:
             yield f"<tr>{''.join(f'<td><code>{escape(cell)}</code></td>' for cell in cells)}</tr>"
         yield "</table>"
 

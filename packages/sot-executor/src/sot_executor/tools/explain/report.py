@@ -11,6 +11,7 @@ from sot_executor.base.options import Backend, Options
 from sot_executor.reporting import events
 from sot_executor.tools.explain import page, text
 from sot_executor.tools.explain.findings import Findings, Placement
+from sot_executor.tools.explain.times import Row
 from sot_executor.translation.translator import cache, code_of
 
 
@@ -27,6 +28,7 @@ class Report(Findings):
             "breaks": [{**asdict(each), "source": each.source} for each in self.breaks],
             "retranslations": list(map(asdict, self.retranslations)),
             "guards": self.guards,
+            "times": list(map(_row_as_dict, self.times)),
         }
 
     def html(self) -> str:
@@ -53,6 +55,11 @@ def _graph_as_dict(placement: Placement) -> dict[str, Any]:
         for node in placement.ops
     ]
     return {"name": graph.name, "backend": backend, "ops": ops, "text": str(graph)}
+
+
+def _row_as_dict(row: Row) -> dict[str, Any]:
+    names = ("filename", "lineno", "kernel", "runs", "milliseconds", "gflops", "gigabytes_per_second")
+    return {"ops": list(row.ops), **{name: getattr(row, name) for name in names}}
 
 
 def explain(

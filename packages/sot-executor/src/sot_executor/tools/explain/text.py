@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from sot_executor.tools.explain.findings import Findings, Placement
+from sot_executor.tools.explain.times import Row
 
 _SHOWN = 12
 # The steps through Python's and Paddle's own storage, which the user did not write.
@@ -51,8 +53,35 @@ def replayed_lines(placement: Placement) -> Iterator[str]:
         yield f"Replayed, because {why}: {', '.join(names)}{', ...' if len(ops) > _SHOWN else ''}"
 
 
+def time_table(rows: Sequence[Row], most: int) -> list[tuple[str, ...]]:
+    """A header, the longest rows, and the sums. Empty if nothing was timed."""
+    total, others = (sum(row.milliseconds for row in some) for some in (rows, rows[most:]))
+
+    def line(milliseconds: float, *cells: str) -> tuple[str, ...]:
+        return f"{milliseconds:.3f}", f"{milliseconds / total:.0%}", *cells
+
+    def cells(row: Row) -> tuple[str, ...]:
+        rate = f"{row.gflops:.1f} GFLOP/s" if row.flops else ""
+        rate = rate if row.is_arithmetic else f"{row.gigabytes_per_second:.1f} GB/s" if row.nbytes else ""
+        where = f"{Path(row.filename).name}:{row.lineno}" if row.filename else ""
+        return line(row.milliseconds, str(row.runs), rate, where, ", ".join(row.ops), row.kernel)
+
+    if not rows:
+        return []
+    table = [("ms", "share", "runs", "rate", "line", "ops", "kernel"), *map(cells, rows[:most])]
+    table += [line(others, "", "", "", f"{len(rows) - most:,} more", "")] if others else []
+    return [*table, line(total, "", "", "", "in all", "")]
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        yield "  ".join(map("{:{}{}}".format, row, ">>>><<<", widths)).rstrip()
+
+
 def render(report: Findings) -> str:
     sections = {"Breaks": _breaks(report), "Retranslations": _retranslations(report), "Graphs": _graphs(report)}
+    sections["Time"] = _aligned(time_table(report.times, 2 * _SHOWN))
     lines = [summary(report)]
     for title, entries in sections.items():
         if body := "\n".join(entries):
