@@ -15,12 +15,14 @@ from sot_kernels.ir.composites import (
     softmax,
     total,
 )
+from sot_kernels.ir.packed import packed_columns, packed_matmul, unpack
 from sot_kernels.ir.primitives import Slide, Span
 from sot_kernels.ir.recurrence import recurrence
 from sot_kernels.ir.sliding import convolve, convolve_transposed, pad, windows
 from sot_kernels.ir.values import (
     apply,
     as_value,
+    bitcast,
     broadcast,
     cast,
     concat,
@@ -47,6 +49,7 @@ __all__ = [
     "apply",
     "arg_extreme",
     "as_value",
+    "bitcast",
     "broadcast",
     "cast",
     "clamp",
@@ -66,6 +69,8 @@ __all__ = [
     "mean",
     "narrow",
     "normalize",
+    "packed_columns",
+    "packed_matmul",
     "pad",
     "positions",
     "recurrence",
@@ -78,6 +83,7 @@ __all__ = [
     "take",
     "total",
     "transpose",
+    "unpack",
     "update",
     "where",
     "window",

@@ -52,6 +52,8 @@ _INSTRUCTIONS: dict[str, Callable[..., Reg]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
+    "shl": lambda a, b: a << (b & BITS[a.kind] - 1),
+    "shr": lambda a, b: a >> (b & BITS[a.kind] - 1),
     "not": operator.invert,
     "eq": Reg.eq,
     "ne": Reg.ne,
@@ -81,6 +83,8 @@ def compute(target: Target, op: str, source: str, result: str, operands: Sequenc
     """`source` and `result` are the dtypes of the first operand and of the result."""
     if op == "cast":
         return _cast(target, operands[0], source, result)
+    if op == "bitcast":
+        return operands[0].convert("bitcast", IN_REGISTERS[result])
     if op in _FUNCTIONS:
         return _FUNCTIONS[op](target, *operands)
     if source in _UNSIGNED and op in _SIGN_MATTERS:

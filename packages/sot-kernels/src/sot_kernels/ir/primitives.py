@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sot_kernels.ir.precisions import Packing, unpacked
 from sot_kernels.ir.sizes import Dim, Shape, Size, volume
 
 Array: TypeAlias = NDArray[Any]
@@ -129,6 +130,11 @@ def _select(conditions: Conditions, operands: Sequence[Type]) -> Type:
     return Type(_shared_dtype(operands[1:]), _shared_shape(conditions, operands))
 
 
+def _bitcast(_: Conditions, operands: Sequence[Type], dtype: str) -> Type:
+    require({operands[0].dtype, dtype} == {"int32", "float32"}, "only int32 and float32 trade their bits")
+    return Type(dtype, operands[0].shape)
+
+
 def _broadcast(conditions: Conditions, operands: Sequence[Type], shape: Shape) -> Type:
     source = operands[0]
     require(len(source.shape) == len(shape), "broadcasting keeps the rank")
@@ -188,6 +194,11 @@ def _matmul(conditions: Conditions, operands: Sequence[Type]) -> Type:
     require(min(len(left), len(right)) >= 2, "expected matrices")
     conditions.agree(left[-1:], right[-2:-1])
     return Type(_shared_dtype(operands, "f"), (*conditions.agree(left[:-2], right[:-2]), left[-2], right[-1]))
+
+
+def _unpack(_: Conditions, operands: Sequence[Type], packing: Packing) -> Type:
+    require(operands[-1] == ("int32", packing.words), f"expected the words of {packing}")
+    return Type("float32", (packing.depth, packing.columns))
 
 
 def _contract(conditions: Conditions, operands: Sequence[Type], row_axes: int) -> Type:
@@ -308,6 +319,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "iota": Primitive(lambda _, __, start, n: Type("int64", (n,)), lambda _, start, n: start + np.arange(n)),
     "copy": _map(1, "biuf", np.array, cost=0),
     "cast": Primitive(lambda _, xs, dtype: Type(dtype, xs[0].shape), lambda xs, dtype: xs[0].astype(dtype), 1, True),
+    "bitcast": Primitive(_bitcast, lambda xs, dtype: xs[0].view(dtype), elementwise=True),
     "select": Primitive(_select, lambda xs: np.where(*xs), 1, True),
     "add": _map(2, "iuf", np.add),
     "sub": _map(2, "iuf", np.subtract),
@@ -322,6 +334,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "and": _map(2, "biu", np.bitwise_and),
     "or": _map(2, "biu", np.bitwise_or),
     "xor": _map(2, "biu", np.bitwise_xor),
+    # The count is taken modulo the width, and a right shift keeps the sign.
+    "shl": _map(2, "i", lambda a, b: a << (b & 8 * a.itemsize - 1)),
+    "shr": _map(2, "i", lambda a, b: a >> (b & 8 * a.itemsize - 1)),
     "not": _map(1, "biu", np.invert),
     "eq": _predicate(np.equal),
     "ne": _predicate(np.not_equal),
@@ -360,6 +375,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "cumsum": _stored(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
     "matmul": _product(_matmul, lambda xs: np.matmul(*xs)),
     "contract": _product(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
+    "unpack": Primitive(_unpack, lambda xs, packing: unpacked(xs[0], packing)),
     "conv": _product(_conv, _convolved),
     "recurrence": _stored(_recurrence, _recurred, addressed=slice(1, None)),
 }

@@ -78,6 +78,12 @@ class Value:
     def __xor__(self, other: Operand) -> Value:
         return apply("xor", self, other)
 
+    def __lshift__(self, other: Operand) -> Value:
+        return apply("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return apply("shr", self, other)
+
     def __lt__(self, other: Operand) -> Value:
         return apply("lt", self, other)
 
@@ -160,6 +166,10 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
 
 def cast(x: Value, dtype: str) -> Value:
     return x if x.dtype == dtype else make("cast", [x], dtype)
+
+
+def bitcast(x: Value, dtype: str) -> Value:
+    return make("bitcast", [x], dtype)
 
 
 def broadcast(x: Value, shape: Iterable[Size]) -> Value:

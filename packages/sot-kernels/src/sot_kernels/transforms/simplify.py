@@ -11,13 +11,14 @@ from sot_kernels.ir.sizes import Size
 from sot_kernels.ir.values import Value, concat, make, narrow
 from sot_kernels.transforms.liveness import share_within_budget
 from sot_kernels.transforms.narrowing import narrow_values
+from sot_kernels.transforms.packed import read_packed
 from sot_kernels.transforms.respelling import respell
 
 _MOST_PIECES = 3  # each piece gets a copy of the code that is moved
 
 
 def simplify(program: Program) -> Program:
-    return sink_into_concats(share_within_budget(respell(narrow_values(program))))
+    return sink_into_concats(share_within_budget(respell(narrow_values(read_packed(program)))))
 
 
 def count_uses(program: Program) -> Counter[Value]:
