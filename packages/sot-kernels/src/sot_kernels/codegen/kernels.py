@@ -12,6 +12,7 @@ from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.few_rows import emit_dots, emit_streamed
 from sot_kernels.codegen.gemm import emit_gemm
 from sot_kernels.codegen.nest import Frame, computed
+from sot_kernels.codegen.paired import emit_paired
 from sot_kernels.codegen.stencil import emit_stencil
 from sot_kernels.codegen.threads import Share
 from sot_kernels.codegen.tiles import AnyTile
@@ -19,13 +20,14 @@ from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dims
 from sot_kernels.loops.steps import Access, Buffer, Loop
 from sot_kernels.schedule.lookahead import looks_ahead
-from sot_kernels.schedule.plan import Dots, Gemm, Product, Stencil, Streamed
+from sot_kernels.schedule.plan import Dots, Gemm, Paired, Product, Stencil, Streamed
 from sot_kernels.target import Target
 
 _POINTER_REGISTERS = 12  # a loop with more accesses reaches neighbouring ones from one pointer
 
 _PRODUCTS: dict[type, Callable[[Frame, Product, Any], None]] = {
     Gemm: emit_gemm,
+    Paired: emit_paired,
     Streamed: emit_streamed,
     Dots: emit_dots,
     Stencil: emit_stencil,

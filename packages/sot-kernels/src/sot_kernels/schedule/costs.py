@@ -42,6 +42,13 @@ NEAR_STRIDE = 15  # up to here, neighbouring steps of the depth share cache line
 FEW_FILTERS, L1_K_BLOCK = 64, 144  # with this few filters, packing patches into L2 costs more than it saves
 PANELS_EACH, ROWS_EACH = 6, 32  # the least that is worth giving to a thread
 
+# Winograd's inner product.
+WORTH_PAIRING = 24, 96, 96  # the least rows, columns and depth
+PAIRED_TILE, PAIRED_GROUP = (6, 3), 6  # rows and vectors; and the steps of the depth that a tile takes together
+PAIRED_ROW_BLOCK, PAIRED_COLUMN_BLOCK = 256, 3072
+PAIRED_L2 = 0.7
+_SEPARATE_ADDERS = frozenset({"znver4", "znver5"})  # LLVM's names for such cores: no feature bit tells
+
 # Products with few rows, which are bound by reading the right operand.
 STREAMED_ROWS, DOT_ROWS = 32, 8
 DEPTH_FOR_A_STREAMED_ROW = 4  # a shallower product is bound by writing its result
@@ -114,6 +121,16 @@ def gemv_rows(target: Target) -> int:
 def deepest_k_block(target: Target) -> int:
     """The rows of a packed panel, which takes at most a quarter of L2."""
     return min(_DEEPEST_K_BLOCK, target.l2_bytes // (4 * target.vector_bytes * target.registers // 8))
+
+
+def has_idle_adders(target: Target) -> bool:
+    """Whether as many additions of whole vectors can run beside the multiplications."""
+    return target.vector_bytes == 64 and target.cpu in _SEPARATE_ADDERS
+
+
+def paired_k_block(target: Target, rows: int) -> int:
+    """The depth at which some scaled rows, a scaled panel and the next panel share L2."""
+    return int(PAIRED_L2 * target.l2_bytes) // (4 * (rows + 2 * panel_width(target, "float32")))
 
 
 def attention_rows(target: Target, keys: Size) -> int:

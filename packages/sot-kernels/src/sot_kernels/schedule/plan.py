@@ -28,6 +28,19 @@ class Gemm:
 
 
 @dataclass(frozen=True)
+class Paired:
+    """Winograd's inner product. A K block of rows is scaled into the scratch "rows", and each panel into "panel"."""
+
+    rows: int  # of a tile
+    panel: int
+    row_block: int
+    column_block: int  # whose sums wait in the scratch "sums" for the next K block
+    k_block: int
+    pitch: int  # of the scaled rows
+    lines_ahead: int  # of the next panel, that a tile prefetches in each group of steps
+
+
+@dataclass(frozen=True)
 class Streamed:
     """For few rows: the right operand is read once, in the order of memory, and added to the scratch "sums"."""
 
@@ -54,7 +67,7 @@ class Stencil:
 class Product(Loop):
     """A loop with a "dot", whose last two axes are the rows and the columns. The rest of its body is the epilogue."""
 
-    schedule: Gemm | Streamed | Dots | Stencil
+    schedule: Gemm | Paired | Streamed | Dots | Stencil
     scratch: tuple[tuple[str, Buffer], ...] = ()
 
     @property

@@ -9,6 +9,7 @@ from sot_kernels.ir.sizes import Size, dense_strides, estimate, may_exceed, volu
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, copy_loop
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, with_unit_axis
+from sot_kernels.schedule.pairing import as_paired
 from sot_kernels.schedule.plan import Dots, Gemm, If, Product, Stencil, Step, Streamed
 from sot_kernels.target import Target
 
@@ -20,8 +21,7 @@ def schedule_matmul(loop: Loop, target: Target) -> Iterator[Step]:
     if few and isinstance(rows, int):
         yield few[1]
         return
-    *copies, general = _with_left_transposed(loop)
-    steps = (*copies, as_gemm(general, target, _gradient_side(loop, target)))
+    steps = _for_many_rows(loop, target)
     if few and not isinstance(spare := few[0] - rows, int):
         yield If(spare, (few[1],), steps)
     else:
@@ -75,6 +75,13 @@ def with_product_axes(loop: Loop) -> Loop:
 def _dot(loop: Loop) -> Instr:
     assert loop.dot is not None
     return loop.dot
+
+
+def _for_many_rows(loop: Loop, target: Target) -> tuple[Step, ...]:
+    *copies, general = _with_left_transposed(loop)
+    side, paired = _gradient_side(loop, target), as_paired(loop, target)
+    direct = (*copies, as_gemm(general, target, side))
+    return (paired,) if paired and not side else direct
 
 
 def _for_few_rows(loop: Loop, target: Target) -> tuple[int, Product] | None:
