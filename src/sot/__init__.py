@@ -9,6 +9,7 @@ from sot_env import override, settings
 if TYPE_CHECKING:
     from sot_executor import (
         ExportError,
+        FrozenError,
         FunctionGraph,
         GraphBreakError,
         InternalError,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         explain,
         export,
         force_dynamic,
+        freeze,
         not_to_static,
         psdb,
         reset,
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ExportError",
+    "FrozenError",
     "FunctionGraph",
     "GraphBreakError",
     "InternalError",
@@ -37,6 +40,7 @@ __all__ = [
     "explain",
     "export",
     "force_dynamic",
+    "freeze",
     "not_to_static",
     "override",
     "psdb",

@@ -3,9 +3,17 @@
 from sot_executor import psdb
 from sot_executor.api import reset, stats, symbolic_translate
 from sot_executor.base import builtin_names
-from sot_executor.base.errors import ExportError, GraphBreakError, InternalError, SotExtraInfo, TranslationWarning
+from sot_executor.base.errors import (
+    ExportError,
+    FrozenError,
+    GraphBreakError,
+    InternalError,
+    SotExtraInfo,
+    TranslationWarning,
+)
 from sot_executor.capture.vm.markers import force_dynamic, not_to_static
 from sot_executor.drop_in import to_static
+from sot_executor.freezing import freeze
 from sot_executor.graph import FunctionGraph
 from sot_executor.tools.explain.report import explain
 from sot_executor.tools.export import export
@@ -13,6 +21,7 @@ from sot_executor.translation.automatic import enabled
 
 __all__ = [
     "ExportError",
+    "FrozenError",
     "FunctionGraph",
     "GraphBreakError",
     "InternalError",
@@ -22,6 +31,7 @@ __all__ = [
     "explain",
     "export",
     "force_dynamic",
+    "freeze",
     "not_to_static",
     "psdb",
     "reset",

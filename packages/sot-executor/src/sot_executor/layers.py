@@ -66,32 +66,34 @@ substitutes.add([TranslatedMethod.__get__], inherited_method)
 substitutes.add([call_method], call_layer)
 
 
-def translated_methods(original: type, options: Options) -> dict[str, TranslatedMethod]:
-    """`forward`, and the public methods that a class adds to `Layer`. `fullgraph` is asked of `forward` alone."""
-    added = (
-        () if options.fullgraph else (name for name in dir(original) if name[0] != "_" and not hasattr(nn.Layer, name))
-    )
+def entry_points(original: type) -> dict[str, FunctionType]:
+    """`forward`, and the public methods that a class adds to `Layer`."""
+    added = (name for name in dir(original) if name[0] != "_" and not hasattr(nn.Layer, name))
     found = {name: inspect.getattr_static(original, name, None) for name in ("forward", *added)}
     return {
-        name: TranslatedMethod(name, function, options)
+        name: function
         for name, function in found.items()
         if type(function) is FunctionType and not function.__code__.co_flags & NOT_A_PLAIN_CALL
     }
 
 
-def translate_layer(layer: Any, options: Options, translate: Callable[[Any], Any]) -> Any:
-    original = type(layer)
-    namespace = {
-        **translated_methods(original, options),
-        "__slots__": ("_sot_dispatcher",),
-        "_sot_translate": staticmethod(translate),
-        "__module__": original.__module__,
-        "__qualname__": original.__qualname__,
-        "__doc__": original.__doc__,
-    }
+def derived_class(first: type, original: type, namespace: dict[str, Any]) -> Any:
+    """A subclass of both that goes by the original's name. The original's metaclass is not told of it."""
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     metaclass: Any = type(original)
     create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
-    wrapper = object.__new__(create(metaclass, original.__name__, (Translated, original), namespace))
+    return create(metaclass, original.__name__, (first, original), namespace | names)
+
+
+def translate_layer(layer: Any, options: Options, translate: Callable[[Any], Any]) -> Any:
+    original = type(layer)
+    methods = {
+        name: TranslatedMethod(name, function, options)
+        for name, function in entry_points(original).items()
+        if name == "forward" or not options.fullgraph  # that is asked of `forward` alone
+    }
+    namespace = {**methods, "__slots__": ("_sot_dispatcher",), "_sot_translate": staticmethod(translate)}
+    wrapper = object.__new__(derived_class(Translated, original, namespace))
     object.__setattr__(wrapper, "__dict__", vars(layer))
     object.__setattr__(
         wrapper, "_sot_dispatcher", cache.dispatcher(layer, cache.new_table(original.__qualname__), options)

@@ -15,6 +15,7 @@ from sot_kernels.ir.composites import (
     softmax,
     total,
 )
+from sot_kernels.ir.constants import data
 from sot_kernels.ir.packed import packed_columns, packed_matmul, unpack
 from sot_kernels.ir.primitives import Slide, Span
 from sot_kernels.ir.recurrence import recurrence
@@ -59,6 +60,7 @@ __all__ = [
     "convolve",
     "convolve_transposed",
     "cumsum",
+    "data",
     "equal",
     "everywhere",
     "floor_divide",

@@ -22,6 +22,10 @@ class ExportError(Exception):
     """A graph cannot be written as a program that computes the same."""
 
 
+class FrozenError(ValueError, RuntimeError):
+    """A layer cannot be frozen, a frozen one cannot be loaded, or something has tried to change one."""
+
+
 class TranslationWarning(UserWarning):
     """Code runs eagerly, and so more slowly, for a reason that the user should know."""
 

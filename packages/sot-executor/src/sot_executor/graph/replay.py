@@ -8,6 +8,7 @@ from typing import Any
 from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph.ir import Input, Node, Opaque, Var
 from sot_executor.graph.sizes import Poly, Symbol
+from sot_executor.weights.stored import Stored
 
 
 def compile_replay(
@@ -45,6 +46,8 @@ def write_node(script: Script, node: Node) -> None:
 def _argument(script: Script, arg: Any) -> str:
     if isinstance(arg, (Var, Opaque, Symbol, Poly)):
         return str(arg)
+    if isinstance(arg, Stored):
+        return f"{script.constant(arg, 'weight')}.tensor()"
     if type(arg) is list:
         return f"[{', '.join(_argument(script, item) for item in arg)}]"
     if type(arg) is tuple:

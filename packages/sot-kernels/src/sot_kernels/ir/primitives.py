@@ -316,6 +316,7 @@ _product = partial(Primitive, has_loops=True, addressed=slice(2))
 PRIMITIVES: dict[str, Primitive] = {
     "param": Primitive(_source, lambda *_: require(False, "a parameter has no value until one is given")),
     "const": Primitive(_source, lambda _, dtype, shape, bits: np.full(shape, np.frombuffer(bits, dtype)[0])),
+    "data": Primitive(_source, lambda _, dtype, shape, data: data.array),
     "iota": Primitive(lambda _, __, start, n: Type("int64", (n,)), lambda _, start, n: start + np.arange(n)),
     "copy": _map(1, "biuf", np.array, cost=0),
     "cast": Primitive(lambda _, xs, dtype: Type(dtype, xs[0].shape), lambda xs, dtype: xs[0].astype(dtype), 1, True),

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from sot_executor.backends.native.binding import Bound, bind_program, on_dense_copies
+from sot_executor.backends.native.binding import Bound, on_dense_copies
+from sot_executor.backends.native.constants import bind_with_constants
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.planning import plan
 from sot_executor.backends.native.regions import Region
@@ -31,7 +32,7 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
         if isinstance(part, Region) and part.grad_nodes:
             parts[position], calls[position] = compile_training(part)
         elif isinstance(part, Region):
-            calls[position] = bind_program(part.program, len(part.numbers))
+            calls[position] = bind_with_constants(part.program, len(part.numbers))
 
     script = Script("native")
     if any(region.grad_nodes for region in regions) or (lowered is not graph and bridge.is_available()):

@@ -14,6 +14,8 @@ from sot_executor.backends.native.rules.context import Context, Float, Lowered, 
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
 from sot_executor.graph.sizes import hint, product
+from sot_executor.weights.packed import value_of
+from sot_executor.weights.stored import Stored
 from sot_kernels import Dim, Size, Value, dim, param
 
 _CHEAP_TO_COPY = 1 << 12  # elements
@@ -95,6 +97,8 @@ class Lowering:
             if isinstance(leaf, Symbol):
                 is_size = isinstance(leaf.hint, int)
                 return dim(leaf.name) if is_size else Float(self.numbers.setdefault(leaf, param("float64", ())))
+            if isinstance(leaf, Stored):
+                return value_of(leaf)
             return tensor(leaf) if isinstance(leaf, Var) else _size(leaf) if isinstance(leaf, Poly) else leaf
 
         return {name: map_leaves(convert, argument) for name, argument in node.arguments.items()}
@@ -161,6 +165,8 @@ class Lowering:
         is_complete = len(items) <= len(results) and not any(map(self.liveness.is_used, left_out))
         need(is_complete, "a further result of it is used, which the compiler does not compute")
         defined = {}
+        if isinstance(weight := next(iter(node.arguments.values()), None), Stored):  # nothing writes its views
+            given = {var: x.read(value_of(weight)) if isinstance(x, View) else x for var, x in given.items()}
         for var, item in given.items():
             if isinstance(item, View):
                 source = self.aliases[tensors_of(node)[0]]

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Var
 from sot_executor.graph.ir import leaves
 from sot_executor.ops import traits_of
+from sot_executor.ops.frozen import LEND
 from sot_executor.paddle_abi import bridge
+from sot_executor.weights.stored import Stored
 
 
 def partition(graph: FunctionGraph, replayed: dict[Node, str]) -> list[Node | FunctionGraph]:
@@ -51,6 +53,7 @@ def _obstacles(node: Node, needed: set[Input]) -> Iterator[str]:
         "its result is memory that nothing has written": traits_of(node).undefined,
         "Python code computes its gradient": traits_of(node).custom_gradient,
         "it takes an object": any(isinstance(x, Opaque) and x.kind != "ndarray" for x in operands),
+        "it reads a frozen weight": node.op == LEND or any(isinstance(x, Stored) for x in leaves(node.args)),
         "it returns a view, which a program would copy": traits_of(node).view and not needed.isdisjoint(results),
         "a result of it is only for Paddle's backward pass": any(x.dtype == "void" and x in needed for x in results),
         "it has several results with gradients": len(_roots([node], needed)) > 1,

@@ -12,6 +12,7 @@ from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.value import Value
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
 from sot_executor.graph.ir import inputs_of, leaves, map_leaves
+from sot_executor.ops.frozen import with_constant_weights
 from sot_guards import Source
 
 
@@ -44,6 +45,7 @@ class Tape:
         self.given_states: dict[Value, int] = {}  # of the inputs among their leaves, before the call
         self.leaves_by_node: dict[object, Value] = {}
         self.new_leaves: weakref.WeakValueDictionary[Var, Value] = weakref.WeakValueDictionary()
+        self.lent: weakref.WeakValueDictionary[object, Value] = weakref.WeakValueDictionary()  # by frozen weight
         self.read_gradient = False
         self.exposed_gradients: weakref.WeakSet[Value] = weakref.WeakSet()  # those that `.grad` has given
         self.wrote_input = False
@@ -101,7 +103,7 @@ class Tape:
         def simplify(leaf: Any) -> Any:
             return symbols.simplify(leaf) if isinstance(leaf, Poly) else leaf
 
-        nodes = self.nodes
+        nodes = with_constant_weights(self.nodes, outputs, self._bases_of)
         if symbols.sources:
             for var in self._vars:
                 var.shape = tuple(map(symbols.simplify, var.shape))

@@ -1,0 +1,147 @@
+"""Copying a layer, with stored weights in the place of its parameters."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import nn
+from paddle.base.framework import _dygraph_tracer
+from paddle.nn.layer.rnn import RNNBase
+
+from sot_executor.base.errors import FrozenError
+from sot_executor.freezing import policy
+from sot_executor.freezing.frozen import Frozen, lock, make_frozen
+from sot_executor.weights.loans import FrozenParameter, Ledger, Weight
+from sot_executor.weights.stored import Plain, values_of
+from sot_executor.weights.table import Entry, WeightTable
+
+_LEAST_SHARED = 1 << 16  # bytes of a buffer
+
+
+def frozen_copy(layer: nn.Layer, precision: str) -> nn.Layer:
+    if isinstance(layer, Frozen):
+        raise FrozenError("this layer is frozen already: freeze the original again, or use copy.deepcopy")
+    if type(layer).eval is not nn.Layer.eval or type(layer).train is not nn.Layer.train:
+        layer = _evaluating(_deep_copy(layer, {}))  # its `eval` may change weights, as RepVGG's does
+    ledger = Ledger()
+    weights = {**_parameters(layer, precision, ledger), **_shared_buffers(layer, ledger)}
+    blanks: dict[int, Any] = {key: FrozenParameter.blank() for key in weights}
+    by_blank = {id(blanks[key]): weight for key, weight in weights.items()}
+    watched = [weakref.ref(blank) for blank in blanks.values()]
+    copied = _deep_copy(layer, blanks)
+    for each in copied.sublayers(include_self=True):
+        _take_weights(each, by_blank)
+        lock(each)
+    blanks.clear()
+    for blank in (reference() for reference in watched):
+        if blank is not None:  # some other object holds it, and cannot be made to ask for it each time
+            by_blank[id(blank)].fill(blank)
+    return make_frozen(copied)
+
+
+def _deep_copy(layer: nn.Layer, replacements: dict[int, Any]) -> nn.Layer:
+    """`replacements` has what to use in the place of some objects, by their ids."""
+    recurrent = [each for each in layer.sublayers(include_self=True) if isinstance(each, RNNBase)]
+    # Only cuDNN reads this second copy of a recurrent layer's weights.
+    memo = replacements | {id(each._flat_weight): [] for each in recurrent if "_flat_weight" in vars(each)}
+    try:
+        copied = copy.deepcopy(layer, memo)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FrozenError(f"a {type(layer).__name__} cannot be frozen, since it cannot be copied: {error}") from error
+    shared = {*map(id, layer.sublayers(include_self=True))} & {*map(id, copied.sublayers(include_self=True))}
+    if shared:
+        raise FrozenError(f"a {type(layer).__name__} cannot be frozen, since a deep copy of it shares its layers")
+    return copied
+
+
+def _evaluating(layer: nn.Layer) -> nn.Layer:
+    problem = f"a {type(layer).__name__} cannot be frozen, since it cannot be switched to evaluation mode"
+    tracer: Any = _dygraph_tracer()
+    mode = tracer._train_mode  # of the whole thread, which `Layer.eval` sets too
+    try:
+        layer.eval()
+    except Exception as error:
+        raise FrozenError(f"{problem}: its eval() raised {type(error).__name__}: {error}") from error
+    finally:
+        tracer._train_mode = mode
+    if stuck := [name for name, each in layer.named_sublayers(include_self=True) if each.training]:
+        raise FrozenError(f"{problem}: after eval(), {stuck[0] or 'it'} is still training")
+    return layer
+
+
+def _parameters(layer: nn.Layer, precision: str, ledger: Ledger) -> dict[int, Weight]:
+    """By the ids of the originals. A weight that is tied to a table is stored as the table."""
+    found: dict[int, tuple[str, Any]] = {}
+    roles: dict[int, policy.Role] = {}
+    for name, owner, key, tensor in _owned(layer, "_parameters"):
+        found.setdefault(id(tensor), (name, tensor))
+        if (role := policy.role_of(owner, key, tensor.ndim)) and (role.is_table or id(tensor) not in roles):
+            roles[id(tensor)] = role
+    weights = {}
+    for identity, (name, tensor) in found.items():
+        if not _is_dense_on_cpu(tensor):
+            raise FrozenError(f"{name} cannot be frozen: it is not a dense tensor with values on the CPU")
+        try:
+            stored, note = policy.store(name, values_of(tensor), roles.get(identity), precision)
+        except ValueError as error:
+            raise FrozenError(f"{name} cannot be frozen: {error}") from None
+        weights[identity] = Weight(stored, ledger, note)
+    return weights
+
+
+def _shared_buffers(layer: nn.Layer, ledger: Ledger) -> dict[int, Weight]:
+    """Buffers stay ordinary tensors, but for tables that many layers have computed alike, such as rotary angles.
+
+    Equal buffers that hold one value throughout are more likely to be state, such as a cache, that will be written.
+    """
+    groups: dict[Any, dict[int, tuple[str, NDArray[Any]]]] = {}
+    persistent = set()
+    for name, owner, key, tensor in _owned(layer, "_buffers"):
+        if key not in owner._non_persistable_buffer_names_set:
+            persistent.add(id(tensor))
+        elif _is_dense_on_cpu(tensor) and (values := values_of(tensor)).nbytes >= _LEAST_SHARED:
+            sample = values.ravel()[:: values.size // 61].tobytes()
+            groups.setdefault((values.dtype, values.shape, sample), {})[id(tensor)] = name, values
+    weights = {}
+    for group in groups.values():
+        (name, first), *others = group.values()
+        if others and (first != first.flat[0]).any() and all(np.array_equal(first, values) for _, values in others):
+            weight = Weight(Plain.of(name, first), ledger, "it is a buffer")
+            weights |= dict.fromkeys(group.keys() - persistent, weight)
+    return weights
+
+
+def _owned(layer: nn.Layer, kind: str) -> Iterator[tuple[str, nn.Layer, str, Any]]:
+    """Each tensor of a kind, with its full name, its layer and its name there. A part that is frozen has none."""
+    for prefix, owner in layer.named_sublayers(include_self=True):
+        if not isinstance(tensors := vars(owner)[kind], WeightTable):
+            yield from ((f"{prefix}.{key}".lstrip("."), owner, key, x) for key, x in tensors.items() if x is not None)
+
+
+def _is_dense_on_cpu(tensor: Any) -> bool:
+    return bool(tensor.is_dense() and (tensor._is_initialized() or 0 in tensor.shape) and tensor.place.is_cpu_place())
+
+
+def _take_weights(layer: nn.Layer, weights: dict[int, Weight]) -> None:
+    def entry(held: Any) -> Entry:
+        return type(held)(map(entry, held)) if type(held) in (list, tuple) else weights.get(id(held))
+
+    def is_weights(held: Any) -> bool:
+        return bool(held) and all(map(is_weights, held)) if type(held) in (list, tuple) else id(held) in weights
+
+    attributes = vars(layer)
+    if isinstance(attributes["_parameters"], WeightTable):
+        return
+    listed = {name: entry(tensor) for name, tensor in attributes["_parameters"].items()}
+    unlisted = {
+        name: entry(holder.pop(name))
+        for holder in (attributes, attributes["_buffers"])
+        for name in [name for name, held in holder.items() if is_weights(held)]
+    }
+    if listed or unlisted:
+        attributes["_parameters"] = WeightTable(listed, unlisted)

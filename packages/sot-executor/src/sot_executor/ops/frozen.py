@@ -1,0 +1,50 @@
+"""The read of a frozen layer's weight."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from sot_executor.graph import Node, Var
+from sot_executor.graph.ir import map_leaves
+from sot_executor.ops.registry import define
+
+LEND = "lend_weight"
+
+define(LEND, "weight")
+
+
+def with_constant_weights(
+    nodes: list[Node], outputs: Sequence[Var], bases_of: Callable[[Var], Iterable[Var]]
+) -> list[Node]:
+    """Where ops only read a weight, they take it as a constant, and nothing is lent."""
+    weights = {node.result: node.arguments["weight"].stored for node in nodes if node.op == LEND}
+    if not weights:
+        return nodes
+    exposed = [*outputs, *(var for node in nodes if node.op != LEND for var in _exposed_by(node))]
+    for base in {base for var in exposed for base in bases_of(var)}:
+        weights.pop(base, None)
+
+    def constant(leaf: Any) -> Any:
+        return weights.get(leaf, leaf) if isinstance(leaf, Var) else leaf
+
+    def rewritten(node: Node) -> Node:
+        if weights.keys().isdisjoint(node.operands()):
+            return node
+        return dataclasses.replace(
+            node,
+            args=map_leaves(constant, node.args),
+            kwargs={name: map_leaves(constant, arg) for name, arg in node.kwargs.items()},
+            arguments={name: map_leaves(constant, arg) for name, arg in node.arguments.items()},
+            result=map_leaves(lambda var: None if var in weights else var, node.result),
+        )
+
+    return [rewritten(node) for node in nodes if not (node.op == LEND and node.result in weights)]
+
+
+def _exposed_by(node: Node) -> list[Var]:
+    """The tensors that a node writes, or keeps for a gradient."""
+    if any(not var.stop_gradient for var in node.results()):
+        return [name for name in node.operands() if isinstance(name, Var)]
+    return [*node.writes, *node.renames]

@@ -1,0 +1,159 @@
+"""Lending a frozen weight to eager code, as a tensor that lasts while someone holds it.
+
+A write to such a tensor would reach no graph. Its own methods refuse to write. Paddle's ops and the tensor's views
+cannot be made to, so a loan is audited while it lasts and when it ends, and the layer's next use reports a write.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from typing import Any, NoReturn, SupportsIndex
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle.base.framework import EagerParamBase
+
+from sot_executor.base.errors import FrozenError
+from sot_executor.weights.stored import CPU, Stored
+
+_SAMPLES = 64
+
+
+def refusal(what: str) -> FrozenError:
+    return FrozenError(f"{what}: a frozen layer cannot change. Change the original, and call sot.freeze again.")
+
+
+class Ledger:
+    """The loans of one frozen layer."""
+
+    def __init__(self) -> None:
+        self.open: dict[int, weakref.ref[FrozenParameter]] = {}
+        self.overwritten: list[str] = []  # weights, until the user has been told
+
+    def is_intact(self) -> bool:
+        """A guard calls this, and there is seldom a loan."""
+        if self.open:
+            for loan in list(self.open.values()):
+                if (tensor := loan()) is not None:
+                    tensor._loan.audit(tensor)
+        return not self.overwritten
+
+    def report(self) -> None:
+        if names := list(self.overwritten):
+            del self.overwritten[: len(names)]
+            raise refusal(f"a write to {', '.join(dict.fromkeys(names))} has had no effect")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Ledger:
+        return Ledger()
+
+
+class Weight:
+    """A parameter of a frozen layer. `note` says why it has more bits than were asked for."""
+
+    def __init__(self, stored: Stored, ledger: Ledger, note: str = "") -> None:
+        self.stored, self.ledger, self.note = stored, ledger, note
+
+    def lend(self) -> Any:
+        """The same tensor for as long as it lives, so that tied weights are one object."""
+        loan = self.ledger.open.get(id(self))
+        if (tensor := loan and loan()) is not None:
+            tensor._loan.audit(tensor)
+        self.ledger.report()
+        return self.fill(FrozenParameter.blank()) if tensor is None else tensor
+
+    def fill(self, tensor: FrozenParameter) -> FrozenParameter:
+        _Loan(self).attach(tensor)
+        self.ledger.open[id(self)] = weakref.ref(tensor)
+        return tensor
+
+    def __repr__(self) -> str:
+        return repr(self.stored)
+
+
+class _Loan:
+    """It owns the unpacked values, so it lives until the last view of the tensor has gone."""
+
+    def __init__(self, weight: Weight) -> None:
+        self.weight, self._values = weight, np.require(weight.stored.unpacked(), requirements="C")
+        self.__array_interface__ = self._values.__array_interface__
+        raw = self._values.reshape(-1).view(np.uint8)
+        self._words: NDArray[Any] = raw.view(f"u{max(size for size in (1, 2, 4, 8) if not raw.size % size)}")
+        self._samples = self._words[:: self._words.size // _SAMPLES + 1]
+        self._sum = self._words.sum()
+
+    def attach(self, tensor: Any) -> None:
+        name = self.weight.stored.name
+        paddle.Tensor.__init__(tensor, value=np.asarray(self), place=CPU, zero_copy=True, name=name, persistable=True)  # type: ignore[call-arg]
+        object.__setattr__(tensor, "_loan", self)
+        self._signs = self._signs_of(tensor)
+
+    def _signs_of(self, tensor: Any) -> tuple[Any, ...]:
+        return tensor.inplace_version, tensor._is_initialized() and tensor.data_ptr(), self._samples.tobytes()
+
+    def audit(self, tensor: Any) -> None:
+        """A quick test. A tensor that fails it gets its values back."""
+        if self._signs_of(tensor) != self._signs:
+            self.weight.ledger.overwritten.append(self.weight.stored.name)
+            self._sum = None
+            _Loan(self.weight).attach(tensor)
+
+    def end(self, tensor: Any) -> None:
+        loans, key = self.weight.ledger.open, id(self.weight)
+        if (loan := loans.get(key)) and (loan() is None or loan() is tensor):
+            loans.pop(key, None)
+        if self._signs_of(tensor) != self._signs:
+            self.weight.ledger.overwritten.append(self.weight.stored.name)
+            self._sum = None
+
+    def __del__(self) -> None:
+        if getattr(self, "_sum", None) is not None and self._words.sum() != self._sum:
+            self.weight.ledger.overwritten.append(self.weight.stored.name)
+
+
+class FrozenParameter(EagerParamBase):
+    """What reading a weight of a frozen layer gives. Copies of it are ordinary tensors."""
+
+    __slots__ = ("_loan",)
+    _loan: _Loan
+    optimize_attr = regularizer = do_model_average = _init_func = _init_op_creator = None
+    is_distributed = need_clip = False
+
+    @classmethod
+    def blank(cls) -> FrozenParameter:
+        tensor = cls.__new__(cls)
+        paddle.Tensor.__init__(tensor)
+        return tensor
+
+    @property
+    def frozen_weight(self) -> Weight:
+        return self._loan.weight
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(f"{self.name} cannot be written")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name in ("stop_gradient", "trainable", "requires_grad") and getattr(self, name) == value):
+            self._refuse()
+
+    def __del__(self) -> None:
+        if loan := getattr(self, "_loan", None):
+            loan.end(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Within a copy of the layer it is a weight of that copy."""
+        weight = self._loan.weight
+        if id(weight.ledger) in memo:
+            return copy.deepcopy(weight, memo).lend()
+        return EagerParamBase.from_tensor(paddle.assign(self), trainable=False)  # type: ignore[no-untyped-call]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
+_WRITERS = "set_value __setitem__ _clear _clear_data _clear_dataptr _inplace_assign _set_impl"
+for _name in dir(EagerParamBase):
+    _is_in_place = _name.endswith("_") and not _name.startswith("_") and callable(getattr(EagerParamBase, _name))
+    if _is_in_place or _name in _WRITERS.split():
+        setattr(FrozenParameter, _name, FrozenParameter._refuse)

@@ -1,0 +1,79 @@
+"""The contents of a frozen weight. They never change, so a graph holds them as a constant."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle.base import core
+
+CPU = core.CPUPlace()
+
+
+class Stored(abc.ABC):
+    """`dtype` and `shape` are those of the tensor that it stands for, and `precision` says how that is kept."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    precision: str
+
+    @property
+    @abc.abstractmethod
+    def arrays(self) -> tuple[NDArray[Any], ...]:
+        """All the memory that it takes."""
+
+    @abc.abstractmethod
+    def unpacked(self) -> NDArray[Any]:
+        """The values, in new memory."""
+
+    def tensor(self) -> Any:
+        """For an op that neither writes it nor lets it out of the graph."""
+        return as_tensor(self.unpacked())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stored:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.precision}{list(self.shape)}>"
+
+
+class Plain(Stored):
+    """Kept as it was given."""
+
+    def __init__(self, name: str, array: NDArray[Any]) -> None:
+        self.name, self.array, self.shape = name, array, array.shape
+        self.dtype = self.precision = "bfloat16" if array.dtype == "uint16" else array.dtype.name
+
+    @staticmethod
+    def of(name: str, values: NDArray[Any]) -> Plain:
+        """With a copy of them, in Paddle's memory, which begins at a cache line."""
+        return Plain(name, values_of(core.eager.Tensor(value=values, place=CPU, zero_copy=False, name=name)))
+
+    @property
+    def arrays(self) -> tuple[NDArray[Any], ...]:
+        return (self.array,)
+
+    def unpacked(self) -> NDArray[Any]:
+        return self.array.copy()
+
+    def tensor(self) -> Any:
+        return as_tensor(self.array)
+
+
+def as_tensor(array: NDArray[Any]) -> Any:
+    """A tensor in the memory of `array`, which it keeps alive."""
+    return core.eager.Tensor(value=array, place=CPU, zero_copy=True, name="frozen")
+
+
+def values_of(tensor: Any) -> NDArray[Any]:
+    """An array in the memory of a tensor on the CPU, which it keeps alive. That of a strided tensor is a copy."""
+    if not tensor.size or not tensor.is_contiguous():
+        return np.asarray(tensor.numpy())
+    memory: Any = (ctypes.c_char * (tensor.size * tensor.element_size())).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    dtype = str(tensor.dtype).removeprefix("paddle.")
+    return np.frombuffer(memory, "uint16" if dtype == "bfloat16" else dtype).reshape(tensor.shape)

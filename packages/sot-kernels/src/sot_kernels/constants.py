@@ -1,0 +1,23 @@
+"""The work on a program's data that is done once: folding, packing, and computing what depends on nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sot_kernels.ir.primitives import Array
+from sot_kernels.ir.program import Program
+from sot_kernels.target import Target
+from sot_kernels.transforms.hoisting import hoist
+from sot_kernels.transforms.packed import read_packed
+
+# Rewrites that may spend any effort on a constant operand, since `hoist` comes after them.
+PREPARATIONS: list[Callable[[Program, Target], Program]] = [
+    lambda program, _: read_packed(program),
+]
+
+
+def fold(program: Program, target: Target) -> tuple[Program, list[Array]]:
+    """A program without data, and the arrays to give it after its own arguments."""
+    for prepare in PREPARATIONS:
+        program = prepare(program, target)
+    return hoist(program) if any(value.op == "data" for value in program.body) else (program, [])
