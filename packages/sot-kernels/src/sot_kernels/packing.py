@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from sot_kernels.ir.precisions import CODE_ZERO, GROUP, PRECISIONS, STRIP, Packing, bfloat16_bits, unpacked
+from sot_kernels.ir.precisions import CODE_ZERO, GROUP, LEAST_PEAK, PRECISIONS, STRIP, Packing, bfloat16_bits, unpacked
 from sot_kernels.ir.primitives import Array
 from sot_kernels.schedule.arena import ALIGNMENT
 
 FORMAT = 1  # of the stored state
 _CHUNK = 1 << 16  # weights that are packed together, so that NumPy's temporaries stay in the cache
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
+_PEAKS = LEAST_PEAK, float.fromhex("0x1.fffp127")  # of a column, so that its scale is normal and no weight overflows
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +130,7 @@ def _int4(weights: Array) -> Array:
 
 def _codes(weights: Array) -> tuple[Array, Array]:
     """The bits of each column's scale, and codes from 1 to 255 that are not yet rounded."""
-    scales = np.maximum(np.abs(weights).max(0, keepdims=True) / (CODE_ZERO - 1), np.finfo(np.float32).tiny)
+    scales = np.abs(weights).max(0, keepdims=True).clip(*_PEAKS) / (CODE_ZERO - 1)
     return scales.view(np.uint32), weights * (1 / scales) + CODE_ZERO
 
 

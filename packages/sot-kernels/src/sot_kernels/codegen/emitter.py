@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
+BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "bfloat": 16, "ptr": 64}
 _FLOATS = {"float": "f32", "double": "f64"}
 
 

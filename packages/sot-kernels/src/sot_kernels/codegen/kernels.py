@@ -12,6 +12,7 @@ from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.few_rows import emit_dots, emit_streamed
 from sot_kernels.codegen.gemm import emit_gemm
 from sot_kernels.codegen.nest import Frame, computed
+from sot_kernels.codegen.packed import emit_packed, emit_rounding
 from sot_kernels.codegen.paired import emit_paired
 from sot_kernels.codegen.stencil import emit_stencil
 from sot_kernels.codegen.threads import Share
@@ -20,7 +21,8 @@ from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dims
 from sot_kernels.loops.steps import Access, Buffer, Loop
 from sot_kernels.schedule.lookahead import looks_ahead
-from sot_kernels.schedule.plan import Dots, Gemm, Paired, Product, Stencil, Streamed
+from sot_kernels.schedule.packed import Rounding
+from sot_kernels.schedule.plan import Dots, Gemm, Packed, Paired, Product, Stencil, Streamed
 from sot_kernels.target import Target
 
 _POINTER_REGISTERS = 12  # a loop with more accesses reaches neighbouring ones from one pointer
@@ -31,6 +33,7 @@ _PRODUCTS: dict[type, Callable[[Frame, Product, Any], None]] = {
     Streamed: emit_streamed,
     Dots: emit_dots,
     Stencil: emit_stencil,
+    Packed: emit_packed,
 }
 
 
@@ -100,6 +103,8 @@ def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[AnyTile]]:
     frame = Frame(fn, target, size, origins, share, dict(zip(scratch, fn.parameters[places:], strict=False)), set())
     if isinstance(kernel, Product):
         _PRODUCTS[type(kernel.schedule)](frame, kernel, kernel.schedule)
+    elif isinstance(kernel, Rounding):
+        emit_rounding(frame, kernel)
     else:
         emit_loop_or_transposition(frame, kernel)
     return fn, frame.tiles

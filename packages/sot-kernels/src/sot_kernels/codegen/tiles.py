@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
@@ -208,7 +208,13 @@ class Gemv:
         return fn
 
 
-AnyTile: TypeAlias = Tile | DotTile | Gemv
+class AnyTile(Protocol):
+    """A function that kernels share."""
+
+    @property
+    def name(self) -> str: ...
+
+    def emit(self, target: Target) -> Function: ...
 
 
 def row_ranges(fn: Function, rows: Int, heights: Sequence[int]) -> Iterator[tuple[int, Int]]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from sot_kernels.ir.composites import clamp
 from sot_kernels.ir.precisions import CODE_ZERO, STRIP, Packing
 from sot_kernels.ir.primitives import require
-from sot_kernels.ir.values import Value, bitcast, cast, const, iota, make, reshape, take, transpose
+from sot_kernels.ir.values import Value, bitcast, cast, const, iota, make, reshape, take
 
 
 def packed_matmul(x: Value, words: Value, packing: Packing) -> Value:
     """`[..., depth]` times the matrix. Below float32, the activations are rounded as the product runs."""
-    matrix = transpose(packed_columns(words, packing, iota(packing.columns)), (1, 0))
-    return reshape(reshape(x, (1, *x.shape)) @ matrix, (*x.shape[:-1], packing.columns))
+    return make("packed_matmul", [x, words], packing)
 
 
 def packed_columns(words: Value, packing: Packing, indices: Value) -> Value:

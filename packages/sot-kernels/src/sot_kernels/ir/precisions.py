@@ -64,7 +64,7 @@ def _byte(word: Any, position: Any) -> Any:
 PRECISIONS = {
     precision.name: precision
     for precision in (
-        Precision("float32", "float32", 1, 1, lambda line, k: line(k)),
+        Precision("float32", "float32", 16, 16, lambda line, k: line(k)),
         Precision("bfloat16", "bfloat16", 32, 16, _bfloat16),
         Precision("int8", "int8", GROUP, 16, _int8),
         Precision("int4", "int8", GROUP, 9, _int4),

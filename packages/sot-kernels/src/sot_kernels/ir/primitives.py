@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sot_kernels.ir.precisions import Packing, unpacked
+from sot_kernels.ir.precisions import Packing, packed_product, unpacked
 from sot_kernels.ir.sizes import Dim, Shape, Size, volume
 
 Array: TypeAlias = NDArray[Any]
@@ -201,6 +201,13 @@ def _unpack(_: Conditions, operands: Sequence[Type], packing: Packing) -> Type:
     return Type("float32", (packing.depth, packing.columns))
 
 
+def _packed_matmul(conditions: Conditions, operands: Sequence[Type], packing: Packing) -> Type:
+    (dtype, shape), matrix = operands[0], _unpack(conditions, operands, packing)
+    require(dtype == matrix.dtype, "a packed matrix multiplies float32")
+    conditions.agree(shape[-1:], matrix.shape[:1])
+    return Type(dtype, (*shape[:-1], packing.columns))
+
+
 def _contract(conditions: Conditions, operands: Sequence[Type], row_axes: int) -> Type:
     (dtype, shape), right = operands
     require(0 < row_axes < len(shape) - 1 and len(right.shape) == 3, "expected a batch, rows and a depth")
@@ -377,6 +384,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "matmul": _product(_matmul, lambda xs: np.matmul(*xs)),
     "contract": _product(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
     "unpack": Primitive(_unpack, lambda xs, packing: unpacked(xs[0], packing)),
+    "packed_matmul": _product(_packed_matmul, lambda xs, packing: packed_product(xs[0], xs[1], packing)),
     "conv": _product(_conv, _convolved),
     "recurrence": _stored(_recurrence, _recurred, addressed=slice(1, None)),
 }

@@ -242,6 +242,20 @@ def _product(
     yield Loop((*value.shape, depth.length), body.finish(), stores, frozenset({len(value.shape)}))
 
 
+def _lower_packed_matmul(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    (x, words), (packing,) = value.operands, value.attrs
+    layouts = [_addressed(buffers, operand) for operand in value.operands]
+    left, right = (Access(buffers[layout.root], layout.offset, layout.strides) for layout in layouts)
+    if left.strides[-1] != 1 and packing.depth != 1:
+        left = yield from _densely(x, left)
+    if flat_stride(words.shape, right.strides) != 1:
+        right = yield from _densely(words, right)
+    still = (0,) * (len(x.shape) - 1)
+    operands = left._replace(strides=(*left.strides[:-1], 0)), right._replace(strides=(*still, words.shape[1]))
+    dot = Instr("dot", value.dtype, (), operands, Depth(packing.depth, 1, 0, packing=packing))
+    yield Loop(value.shape, (dot,), (Store(_target(buffers, value), 0, overwrites=True),))
+
+
 def _lower_conv(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     (image, filters), (slides, groups) = value.operands, value.attrs
     layouts = [_addressed(buffers, operand) for operand in value.operands]
@@ -304,6 +318,7 @@ _RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop | Repeat[Loop]]]] = 
     "scatter": _lower_scatter,
     "matmul": _lower_matmul,
     "contract": _lower_contract,
+    "packed_matmul": _lower_packed_matmul,
     "conv": _lower_conv,
     "recurrence": _lower_recurrence,
 }

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+from sot_kernels.ir.precisions import Packing
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
 from sot_kernels.ir.sizes import Dim, Shape, Size, dense_strides, inner_product, volume
 from sot_kernels.ir.values import Value
@@ -104,6 +105,7 @@ class Depth(NamedTuple):
     patches: Patches | None = None
     folds: tuple[Folded, Folded] | None = None  # the left operand's rows and depth, whose own strides are then 0
     is_packed: bool = False  # the right operand lies in panels, one after another, and each of their rows is dense
+    packing: Packing | None = None  # the right operand is a packed matrix, whose strides only locate its strips
 
 
 class Store(NamedTuple):

@@ -111,7 +111,7 @@ def _split(loop: Loop, prefix: Shape, ends: Sequence[Size], leading: Shape) -> L
 def _is_product_of_rows(loop: Loop, rank: int) -> bool:
     assert loop.dot is not None
     (left, right), depth = loop.dot.accesses, loop.dot.attr
-    is_plain = not (depth.patches or depth.folds) and len(loop.shape) == rank + 1
+    is_plain = not (depth.patches or depth.folds or depth.packing) and len(loop.shape) == rank + 1
     return is_plain and right.strides[-2] == 0 and left.strides[-1] == 0
 
 

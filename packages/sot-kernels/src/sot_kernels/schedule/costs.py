@@ -56,6 +56,11 @@ STREAMED_K_BLOCK = 16
 STREAMS = 4  # that one core reads side by side, to have the most lines on their way
 STREAMED_SUMS = 16384  # elements
 
+# Products with a packed matrix.
+PACKED_ROWS = 240  # that go through all the panels before the next rows do
+DECODED_ROWS = 4  # up to here, tiles decode the weights in registers
+MATRIX_ROWS = 8  # the least for which a matrix unit beats vectors
+
 # Attention.
 WIDEST_HEAD = 256  # a deeper product takes long enough to hide the traffic of its result
 
@@ -131,6 +136,17 @@ def has_idle_adders(target: Target) -> bool:
 def paired_k_block(target: Target, rows: int) -> int:
     """The depth at which some scaled rows, a scaled panel and the next panel share L2."""
     return int(PAIRED_L2 * target.l2_bytes) // (4 * (rows + 2 * panel_width(target, "float32")))
+
+
+def packed_tile(target: Target, temporaries: int) -> tuple[int, int]:
+    """Its rows and vectors. One more row of registers holds the weights, and one register an activation."""
+    vectors = target.registers // 8
+    return min(TILE_ROWS, (target.registers - 1 - temporaries) // vectors - 1), vectors
+
+
+def deepest_packed_block(target: Target) -> int:
+    """The lines of each of four strips, which take a quarter of L2."""
+    return target.l2_bytes // (16 * LINE_BYTES)
 
 
 def attention_rows(target: Target, keys: Size) -> int:

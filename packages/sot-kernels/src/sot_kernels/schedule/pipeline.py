@@ -12,6 +12,7 @@ from sot_kernels.schedule.branches import tile_branches
 from sot_kernels.schedule.convolutions import schedule_convolution
 from sot_kernels.schedule.flattening import flatten
 from sot_kernels.schedule.lookahead import plan_lookahead
+from sot_kernels.schedule.packed import schedule_packed, share_roundings
 from sot_kernels.schedule.plan import Step
 from sot_kernels.schedule.products import schedule_matmul
 from sot_kernels.schedule.tiling import count_users, tile_rows
@@ -21,7 +22,7 @@ from sot_kernels.target import Target
 def schedule(loops: Sequence[Lowered], target: Target) -> list[Step]:
     layers = _products_after(loops)
     steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target, layers)]
-    steps = list(tile_branches(steps, target))
+    steps = list(tile_branches(share_roundings(steps), target))
     return plan_lookahead(tile_rows(steps, count_users(steps)))
 
 
@@ -33,6 +34,8 @@ def _scheduled(step: Step, target: Target, layers: Counter[Buffer]) -> Iterable[
         return [step]
     if step.patches:
         return schedule_convolution(step, target, max(layers[buffer] for buffer in step.writes))
+    if step.dot and step.dot.attr.packing:
+        return schedule_packed(step, target)
     if step.dot:
         return schedule_matmul(step, target)
     return (part for loop in with_transpositions_first(ordered(step)) for part in flatten(loop))

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 from sot_kernels.ir.sizes import Dim, Shape, Size, dim
 from sot_kernels.loops.steps import Buffer, Check, Instr, Loop, Repeat
+from sot_kernels.schedule.instructions import Instruction
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,21 @@ class Stencil:
     capacity: int  # the sums that wait for the epilogue, unless one tile's rows are more
 
 
+@dataclass(frozen=True)
+class Packed:
+    """For a packed right operand. With several K blocks, the sums of some rows wait in the scratch "sums"."""
+
+    instruction: Instruction
+    k_block: int
+    widens: bool = False  # for many rows, each K block of a panel is decoded into the scratch "widened"
+    rounds_for: Instruction | None = None  # the result is stored as the activations of this instruction
+
+
 @dataclass(frozen=True, kw_only=True)
 class Product(Loop):
     """A loop with a "dot", whose last two axes are the rows and the columns. The rest of its body is the epilogue."""
 
-    schedule: Gemm | Paired | Streamed | Dots | Stencil
+    schedule: Gemm | Paired | Streamed | Dots | Stencil | Packed
     scratch: tuple[tuple[str, Buffer], ...] = ()
 
     @property

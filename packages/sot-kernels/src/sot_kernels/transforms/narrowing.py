@@ -16,7 +16,7 @@ Needs: TypeAlias = Sequence[Cut | None]
 
 def narrow_values(program: Program) -> Program:
     cuts = find_cuts(program)
-    if not any(value.op in ("matmul", "reduce") for value in cuts):
+    if not any(value.op in ("matmul", "packed_matmul", "reduce") for value in cuts):
         return program  # all else is computed where it is read in any case
 
     def narrow(value: Value, operands: Sequence[Value]) -> Value:
@@ -74,6 +74,7 @@ _NEEDS: dict[str, Callable[[Value, Cut], Needs | None]] = {
     "transpose": lambda value, cut: [cut.on(value.attrs[0][cut.axis])],
     "reduce": lambda value, cut: [cut],  # a reduced axis has one element, so it is not the one that is cut
     "matmul": _of_matmul,
+    "packed_matmul": lambda value, cut: None if cut.axis == len(value.shape) - 1 else [cut, None],
 }
 
 

@@ -1,0 +1,195 @@
+"""Packed matrices, and the products and lookups that read them."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sot_kernels import PRECISIONS, PackedMatrix, Program, Target, compile_program, dim, evaluate, ops, param
+from sot_kernels.compiler import plan
+from sot_kernels.ir.precisions import GROUP
+from sot_kernels.schedule.bounds import verify_steps
+from sot_kernels.schedule.instructions import available, best_instruction
+from sot_kernels.schedule.packed import Rounding
+from sot_kernels.schedule.plan import walk
+
+HOST = Target.host()
+ROWS = dim("rows")
+ERRORS = {"float32": 0, "bfloat16": 2**-8, "int8": 1 / 253, "int4": 1 / 13}  # as a fraction of a column's largest
+
+
+def only(instruction):
+    """A target on which this is the best instruction. Its small cache cuts the depth into several K blocks."""
+    features = ",".join(f"+{feature}" for feature in instruction.features.split())
+    return Target(
+        HOST.triple, "x86-64" if HOST.is_x86 else "generic", features + ",+avx2" * ("avxvnni" in features), 1 << 15
+    )
+
+
+PATHS = [
+    pytest.param(precision, only(instruction), id=f"{precision}-{instruction}")
+    for precision, traits in PRECISIONS.items()
+    for instruction in available(HOST)
+    if instruction.operand in (traits.operand, "float32") and not instruction.needs_trial
+    if (traits.operand, instruction.operand) != ("int8", "float32")
+]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, "float32")
+
+
+def packed(depth, columns, precision, seed=1):
+    matrix = PackedMatrix.pack(normal(depth, columns, seed=seed), precision)
+    words = param("int32", matrix.packing.words)
+    return matrix, words, ops.unpack(words, matrix.packing)
+
+
+def roundable(rows, depth):
+    """Activations that every instruction takes without rounding, with a different scale in each group."""
+    random = np.random.default_rng(rows)
+    x = random.integers(-63, 64, (rows, depth)).astype("float32")
+    x[:, ::GROUP], x[:, 1::GROUP] = 127, 0
+    return x * (2.0 ** random.integers(-9, -5, (rows, depth // GROUP + 1))).repeat(GROUP, 1)[:, :depth].astype(
+        "float32"
+    )
+
+
+def assert_near(actual, expected, fraction=1e-5):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=fraction * np.abs(expected).max())
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.sampled_from(list(PRECISIONS)), st.integers(1, 200), st.integers(1, 70), st.booleans(), st.integers(-30, 30))
+def test_each_weight_stays_near_its_value(precision, depth, columns, is_transposed, exponent):
+    weights = (normal(columns, depth).T if is_transposed else normal(depth, columns)) * np.float32(10.0**exponent)
+    matrix = PackedMatrix.pack(weights, precision)
+    assert (np.abs(matrix.unpack() - weights) <= ERRORS[precision] * np.abs(weights).max(0)).all()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_extreme_weights_stay_finite_and_zeros_stay_zero(precision):
+    weights = np.zeros((70, 3), "float32")
+    weights[:2, 1], weights[0, 2] = (np.finfo("float32").max, np.finfo("float32").min), 1e-44
+    rounded = PackedMatrix.pack(weights, precision).unpack()
+    assert np.isfinite(rounded).all()
+    assert not rounded[:, 0].any()
+    assert_near(rounded[:2, 1] / 4, weights[:2, 1] / 4, ERRORS[precision])
+
+
+@pytest.mark.parametrize(
+    ("weights", "precision", "complaint"),
+    [
+        (np.ones((2, 2), "float32"), "int3", "one of float32, bfloat16, int8, int4"),
+        (np.ones((2, 2)), "int8", "float32 matrix"),
+        (np.ones((0, 2), "float32"), "int8", "with elements"),
+        *((np.array([[1, x]], "float32"), name, "not all finite") for name in PRECISIONS for x in (np.nan, -np.inf)),
+    ],
+)
+def test_bad_weights_are_refused(weights, precision, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        PackedMatrix.pack(weights, precision)
+
+
+@pytest.mark.parametrize(("precision", "fraction"), [("bfloat16", 0.51), ("int8", 0.26), ("int4", 0.15)])
+def test_a_pickle_is_small_and_exact(precision, fraction):
+    matrix, _, _ = packed(384, 64, precision)
+    stored = pickle.dumps(matrix)
+    assert len(stored) < fraction * 4 * 384 * 64
+    np.testing.assert_array_equal(pickle.loads(stored).unpack(), matrix.unpack())
+    assert copy.deepcopy(matrix) is matrix
+
+
+def test_a_damaged_or_later_state_is_refused():
+    restore, (number, precision, depth, columns, data, checksum) = packed(64, 16, "int8")[0].__reduce__()
+    for state in [(precision, depth, columns, data[:-1] + b"?"), (precision, depth - 1, columns, data), (depth, data)]:
+        with pytest.raises(ValueError, match="damaged"):
+            restore(number, *state, checksum)
+    with pytest.raises(ValueError, match="format 2"):
+        restore(2, precision, depth, columns, data, checksum)
+
+
+@pytest.mark.parametrize(("precision", "target"), PATHS)
+def test_every_instruction_gives_the_product_for_any_number_of_rows(precision, target, fenced):
+    matrix, words, weights = packed(201, 83, precision)
+    x, bias = param("float32", (ROWS, 201)), param("float32", (83,))
+    program = Program([x, words, bias], [x @ weights + bias])
+    run = compile_program(program, target)
+    for rows in (*range(1, 14), 250):
+        arrays = roundable(rows, 201), matrix.words, normal(83)
+        verify_steps(plan(program, target), {"rows": rows})
+        for at_end in (False, True):
+            assert_near(run(*(fenced(array, at_end) for array in arrays))[0], arrays[0] @ matrix.unpack() + arrays[2])
+
+    # The largest codes cannot saturate a sum, and what is not finite spoils its own row alone.
+    ones = PackedMatrix.pack(np.ones(matrix.shape, "float32"), precision)
+    given = np.ones((6, 201), "float32") * np.float32([[1], [-1], [0], [1], [1], [1]])
+    given[3, 70], given[4, 200], given[5, 0] = np.nan, np.inf, -np.inf
+    (result,) = run(given, ones.words, np.zeros(83, "float32"))
+    assert_near(result[:3], given[:3] @ ones.unpack(), 0.01)
+    assert not np.isfinite(result[3:]).any()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_activations_are_rounded_as_the_evaluator_does(precision):
+    matrix, words, _ = packed(150, 20, precision)
+    x = param("float32", (2, 3, 150))
+    program = Program([x, words], [ops.packed_matmul(x, words, matrix.packing)])
+    instruction = best_instruction(HOST, matrix.packing)
+    is_alike = instruction.operand == matrix.packing.traits.operand and instruction.form != "pairs"
+    arrays = normal(2, 3, 150), matrix.words
+    assert_near(compile_program(program)(*arrays)[0], evaluate(program, *arrays)[0], 1e-5 if is_alike else 0.02)
+
+
+SPELLINGS = {
+    "transposed activations": lambda x, w: ops.transpose(ops.reshape(x, (70, 6)), (1, 0)) @ w,
+    "a batch": lambda x, w: ops.reshape(x, (2, 3, 70)) @ w + ops.cast(ops.reshape(ops.iota(3), (3, 1)), "float32"),
+    "one row": lambda x, w: ops.narrow(x @ w, 0, 5, 1),
+    "whole strips": lambda x, w: x @ ops.narrow(w, 1, 16, 20),
+    "one column": lambda x, w: x @ ops.narrow(w, 1, 32, 1),
+    "parts of strips": lambda x, w: x @ ops.narrow(w, 1, 3, 20),
+    "the other way round": lambda x, w: ops.narrow(x, 1, 0, 40) @ ops.transpose(w, (1, 0)),
+    "a lookup": lambda x, w: ops.take(ops.transpose(w, (1, 0)), ops.cast(ops.narrow(x, 1, 0, 4) * 64, "int64")),
+    "a row": lambda x, w: ops.take(w, ops.cast(ops.narrow(x, 1, 2, 2) * 64, "int64")),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("precision", ["bfloat16", "int4"])
+def test_any_reader_sees_the_rounded_weights(precision, spelling, fenced):
+    matrix, words, weights = packed(70, 40, precision)
+    x = param("float32", (6, 70))
+    program = Program([x, words], [SPELLINGS[spelling](x, weights)])
+    arrays = roundable(6, 70), fenced(matrix.words, True)
+    assert_near(compile_program(program)(*arrays)[0], evaluate(program, *arrays)[0], 0.02)
+
+
+def gated_block(precision, rows):
+    matrices, words, (gate, up, down) = zip(
+        *(packed(*shape, precision, seed) for seed, shape in enumerate([(96, 200), (96, 200), (200, 96)])), strict=True
+    )
+    x = param("float32", (rows, 96))
+    normed = ops.normalize(x, [1], 1e-5)
+    return Program([x, *words], [x + (ops.sigmoid(normed @ gate) * (normed @ up)) @ down]), [m.words for m in matrices]
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_activations_are_rounded_once_and_threads_change_no_bit(precision, team, target):
+    program, words = gated_block(precision, ROWS)
+    assert sum(isinstance(step, Rounding) for step in walk(plan(program, target))) <= 2 - (precision == "int8")
+    alone, together = compile_program(program, target), compile_program(program, target, team)
+    for rows in (1, 300):
+        (result,) = alone(normal(rows, 96), *words)
+        assert_near(result, evaluate(program, normal(rows, 96), *words)[0], 0.05)
+        np.testing.assert_array_equal(together(normal(rows, 96), *words)[0], result)
+
+
+def test_packed_products_around_a_softmax_are_not_taken_for_attention():
+    (first, a, keys), (second, b, values) = packed(64, 700, "float32"), packed(700, 64, "float32")
+    x = param("float32", (300, 64))
+    program = Program([x, a, b], [ops.softmax(x @ keys, 1) @ values])
+    arrays = normal(300, 64), first.words, second.words
+    assert_near(compile_program(program)(*arrays)[0], evaluate(program, *arrays)[0], 1e-4)
