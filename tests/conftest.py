@@ -31,3 +31,12 @@ def pytest_runtest_setup(item):
 
         if PADDLE_3_2:
             pytest.skip(f"Paddle 3.2 {marker.args[0]}")
+
+
+@pytest.fixture
+def own_cache(tmp_path):
+    """For a test that patches the compiler, or looks into the cache."""
+    import sot_env
+
+    with sot_env.override(cache_dir=tmp_path / "cache"):
+        yield tmp_path / "cache"

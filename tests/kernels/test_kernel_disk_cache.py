@@ -43,9 +43,11 @@ def cache(tmp_path):
 
 
 def is_hit(cache, key, payload=b"code"):
-    produced = []
-    assert cache.fetch(key, lambda: produced.append(key) or payload) == payload
-    return not produced
+    found = cache.read(key)
+    assert found in (None, payload)
+    if found is None:
+        cache.write(key, payload)
+    return found is not None
 
 
 def entry_of(cache, key, payload=b"code"):

@@ -226,8 +226,8 @@ def test_guards_get_paddles_own_answers():
     assert len(pairs) == len({codes for codes, _ in pairs}) == len({kind for _, kind in pairs})
 
 
-def test_a_driver_that_is_too_long_to_optimise(compiled, monkeypatch):
-    monkeypatch.setattr("sot_kernels.codegen.driver._MOST_STEPS_TIMES_SIZES", 0)
+def test_a_driver_that_is_too_long_to_optimise(compiled, monkeypatch, own_cache):
+    monkeypatch.setattr("sot_kernels.codegen.table._MOST_OPTIMISED_LINES", 0)
     sot.reset()
     subject = compiled(attention, dynamic=True)
     for length in (9, 700):  # the second is worth a team of threads

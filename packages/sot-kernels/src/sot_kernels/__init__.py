@@ -1,36 +1,14 @@
-"""A small tensor IR, and its compiler to vectorised machine code."""
+"""A small tensor IR, and its compiler to vectorised machine code.
 
-from sot_kernels import ops
-from sot_kernels.compiler import Executable, compile_program
-from sot_kernels.ir.precisions import PRECISIONS, Packing
-from sot_kernels.ir.primitives import IRError
-from sot_kernels.ir.program import CheckError, Program, evaluate, verify
-from sot_kernels.ir.sizes import Dim, Size, dim, volume
-from sot_kernels.ir.values import Value, param
-from sot_kernels.packing import PackedMatrix
-from sot_kernels.runtime.disk_cache import DiskCache
-from sot_kernels.runtime.thread_pool import Team
-from sot_kernels.target import Target
+The names of `api.py` are imported on first use, since loading code that is already compiled needs few of them.
+"""
 
-__all__ = [
-    "PRECISIONS",
-    "CheckError",
-    "Dim",
-    "DiskCache",
-    "Executable",
-    "IRError",
-    "PackedMatrix",
-    "Packing",
-    "Program",
-    "Size",
-    "Target",
-    "Team",
-    "Value",
-    "compile_program",
-    "dim",
-    "evaluate",
-    "ops",
-    "param",
-    "verify",
-    "volume",
-]
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sot_kernels.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        return getattr(importlib.import_module("sot_kernels.api"), name)

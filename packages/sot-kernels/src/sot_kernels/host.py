@@ -1,5 +1,6 @@
 """For hosts that call compiled programs from machine code of their own, with no C compiler."""
 
+from sot_kernels.building import build
 from sot_kernels.codegen.driver import Status
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
 from sot_kernels.codegen.lanes import lane_mask
@@ -7,7 +8,8 @@ from sot_kernels.ir.values import ORIGIN
 from sot_kernels.profiler import Profiler
 from sot_kernels.runtime.jit import Code, link
 from sot_kernels.runtime.memory_pool import pool_functions
-from sot_kernels.schedule.arena import ALIGNMENT
+from sot_kernels.runtime.workers import spare_cores
+from sot_kernels.target import ALIGNMENT
 
 __all__ = [
     "ALIGNMENT",
@@ -19,7 +21,9 @@ __all__ = [
     "Reg",
     "Status",
     "Variable",
+    "build",
     "lane_mask",
     "link",
     "pool_functions",
+    "spare_cores",
 ]

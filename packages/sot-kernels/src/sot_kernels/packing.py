@@ -12,7 +12,7 @@ import numpy as np
 
 from sot_kernels.ir.precisions import CODE_ZERO, GROUP, LEAST_PEAK, PRECISIONS, STRIP, Packing, bfloat16_bits, unpacked
 from sot_kernels.ir.primitives import Array
-from sot_kernels.schedule.arena import ALIGNMENT
+from sot_kernels.target import ALIGNMENT
 
 FORMAT = 1  # of the stored state
 _CHUNK = 1 << 16  # weights that are packed together, so that NumPy's temporaries stay in the cache

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+ALIGNMENT = 64  # of arenas and of the buffers in them, in bytes
+
 _USUAL_L2_BYTES = 512 << 10
 _L2_RANGE = 128 << 10, 2 << 20  # a larger cache is shared between cores
 

@@ -1,33 +1,37 @@
-"""The function that runs a whole program: it lays out the arena and calls the kernels in turn."""
+"""The function that runs a whole program: it lays out the arena and calls the kernels in turn.
+
+Its steps are the rows of a table, so its code grows with the kinds of step, and not with a model's layers.
+"""
 
 from __future__ import annotations
 
 import copy
 import enum
 import functools
-import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
+from sot_kernels.codegen.table import TableFunction
 from sot_kernels.codegen.threads import Share, ceil_div
-from sot_kernels.ir.sizes import Dim, Size, dim
-from sot_kernels.loops.steps import Access, Buffer, Check, Loop, Repeat
+from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.ir.program import Program
+from sot_kernels.ir.sizes import Dim, Size, dim, volume
+from sot_kernels.loops.steps import Buffer, Check, Loop, Repeat
 from sot_kernels.schedule import costs
-from sot_kernels.schedule.arena import ALIGNMENT, Arena, plan_arena
+from sot_kernels.schedule.arena import Arena, plan_arena
 from sot_kernels.schedule.axes import collapsed
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.parallel import granule
 from sot_kernels.schedule.plan import For, If, Let, Product, Step, walk
+from sot_kernels.target import ALIGNMENT
 
 _LARGEST_STACK_ARENA = 4096
-# A larger driver is not optimised: LLVM would take seconds to save microseconds between its calls.
-_MOST_STEPS_TIMES_SIZES = 3000
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
 _SIZE_FUNCTIONS: dict[str, Callable[[Function, Int, Int], Int]] = {
     "min": Function.minimum,
@@ -43,66 +47,94 @@ class Status(enum.IntEnum):
 
 
 class SizeReader:
-    """Computes sizes from an array of int64 that holds the named ones."""
+    """Gives sizes to the rows of a table. What depends only on the program's named sizes is computed once a run."""
 
-    def __init__(self, array: Reg, names: Sequence[str]) -> None:
-        self._fn = array.fn
-        self._named = {name: array.at(position, "i64").load("i64") for position, name in enumerate(names)}
+    def __init__(self, fn: TableFunction, array: Reg, names: Sequence[str]) -> None:
+        named = {name: array.at(position, "i64").load("i64") for position, name in enumerate(names)}
+        self._fn = fn
+        self._local: dict[str, Reg] = {}
+        self.outside_rows: Callable[[Size], Int] = functools.cache(lambda size: computed(size, named))
 
-    def __call__(self, size: Size) -> Int:
-        return computed(size, self._named)
+    def __call__(self, size: Size) -> Reg:
+        if isinstance(size, int):
+            return self._fn.number(size)
+        if not any(name in self._local for names, _ in size.terms for name in names):
+            return self._fn.computed(size, lambda: self.outside_rows(size))
+        terms = (
+            functools.reduce(operator.mul, map(self._local.__getitem__, names), self(factor))
+            for names, factor in _by_monomial(size, frozenset(self._local))
+        )
+        return functools.reduce(operator.add, terms)
 
     def knowing(self, more: Mapping[Dim, Int]) -> SizeReader:
         reader = copy.copy(self)
-        reader._named = {**self._named, **{str(name): self._fn.reg(size) for name, size in more.items()}}
+        reader._local = {**self._local, **{str(name): self._fn.reg(size) for name, size in more.items()}}
         return reader
+
+
+@functools.lru_cache(1024)
+def _by_monomial(size: Dim, local: frozenset[str]) -> list[tuple[tuple[str, ...], Size]]:
+    """Each product of the local names, with its factor in the other ones."""
+    factors: dict[tuple[str, ...], Size] = {}
+    for names, scale in size.terms:
+        key = tuple(name for name in names if name in local)
+        factors[key] = factors.get(key, 0) + volume([scale, *(dim(name) for name in names if name not in local)])
+    return list(factors.items())
 
 
 def emit_measure(names: Sequence[str], nonnegative: Sequence[Dim], wanted: Sequence[Size]) -> Function:
     """`i32 measure(i64* sizes, i64* results)`: test the conditions on sizes, and compute the wanted ones."""
-    fn = Function("i32", ["ptr", "ptr"])
-    size = SizeReader(fn.parameters[0], names)
-    for condition in nonnegative:
-        with fn.when(fn.reg(size(condition)) < 0):
-            fn.ret(Status.CHECK_FAILED)
+    fn = TableFunction("i32", ["ptr", "ptr"])
+    sizes, results = fn.parameters
+    size = SizeReader(fn, sizes, names).outside_rows
+    with fn.when(functools.reduce(operator.or_, map(size, nonnegative), fn.reg(0)) < 0):
+        fn.ret(Status.CHECK_FAILED)
+    fn.copy(results, fn.constants("known", "i64", [x if isinstance(x, int) else 0 for x in wanted]), len(wanted))
     for position, entry in enumerate(wanted):
-        fn.parameters[1].at(position, "i64").store(size(entry))
+        if isinstance(entry, Dim):
+            results.at(position, "i64").store(size(entry))
     fn.ret(Status.DONE)
     return fn
 
 
 class _Offsets:
-    """Where the buffers of an arena start, in bytes."""
+    """Where the slots of an arena start and end, in bytes."""
 
     def __init__(self, fn: Function, arena: Arena, size: SizeReader) -> None:
+        self.arena = arena
         self.end: Int = arena.constant_bytes
-        self.starts: dict[Buffer, Int] = dict(arena.offsets)
+        self.slots: dict[Buffer, Int] = {}
         for slot in arena.slots:
-            self.starts |= dict.fromkeys(slot, self.end)
-            largest = functools.reduce(fn.maximum, map(size, dict.fromkeys(buffer.nbytes for buffer in slot)))
-            self.end += (largest + (ALIGNMENT - 1)) & -ALIGNMENT
+            self.slots |= dict.fromkeys(slot, self.end)
+            needs = map(size.outside_rows, dict.fromkeys(buffer.nbytes for buffer in slot))
+            self.end += (functools.reduce(fn.maximum, needs) + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
 class Driver:
-    """`i32 run(ptr* buffers, i64* sizes)`, in `fn`. It calls the pool's functions, and those named in `kernels`.
+    """`i32 run(ptr* buffers, i64* sizes)`, in `fn`. It calls the pool's functions, and kernels by their `symbol`.
 
     If some steps are parallel, it is `task` that calls the kernels, and each thread runs that. If it `is_timed`, it
     calls `lap(i64)` as each outermost step begins, with that step's position in `walk(steps)`, and with -1 at the end.
     """
 
-    def __init__(self, steps: Sequence[Step], names: Sequence[str], work: Size, is_timed: bool = False) -> None:
-        self.fn = fn = Function("i32", ["ptr", "ptr"])
-        self.kernels: dict[Loop, str] = {}
-        self.task: Function | None = None
-        size = SizeReader(fn.parameters[1], names)
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        program: Program,
+        work: Size,
+        symbol: Callable[[Loop], str],
+        is_timed: bool = False,
+    ) -> None:
+        names, count = program.size_names, len(program.params) + len(program.outputs)
+        self.fn = fn = TableFunction("i32", ["ptr", "ptr"], count)
+        self.task: TableFunction | None = None
+        size = SizeReader(fn, fn.parameters[1], names)
         arenas = plan_arena(steps, "temporary"), plan_arena(steps, "scratch")
         threads: Int = 1
         if any(isinstance(step, Loop | For) and step.is_parallel for step in walk(steps)):
-            self.task = Function("i32", ["ptr", "ptr", "ptr", "i64", "i64"])
-            is_long = fn.reg(size(work)) > costs.WORK_WORTH_WAKING
+            self.task = TableFunction("i32", ["ptr", "ptr", "ptr", "i64", "i64"], count)
+            is_long = fn.reg(size.outside_rows(work)) > costs.WORK_WORTH_WAKING
             threads = is_long.select(fn.call("thread_count", "i32").convert("zext", "i64"), 1)
-        for function in filter(None, (fn, self.task)):
-            function.is_optimised = len(steps) * len(names) <= _MOST_STEPS_TIMES_SIZES
         common, private = (_Offsets(fn, arena, size).end for arena in arenas)
         nbytes = common + threads * private
         is_pooled = isinstance(nbytes, Reg) or nbytes > _LARGEST_STACK_ARENA
@@ -119,13 +151,13 @@ class Driver:
             fn.ret(status)
 
         laps = {id(step): position for position, step in enumerate(walk(steps))} if is_timed else {}
-        if self.task is None:
-            _Calls(self.kernels, size, arenas, fn.parameters[0], memory, Share(), leave).emit(steps, size, laps)
+        if (task := self.task) is None:
+            _Calls(fn, symbol, size, arenas, memory, Share(), leave).emit(steps, size, laps)
             return
         leave(fn.call("fork_join", "i32", fn.symbol("task"), threads, *fn.parameters, memory))
-        buffers, sizes, memory, *share = self.task.parameters
-        size = SizeReader(sizes, names)
-        _Calls(self.kernels, size, arenas, buffers, memory, Share(*share), self.task.ret).emit(steps, size, laps)
+        _, sizes, memory, *share = task.parameters
+        size = SizeReader(task, sizes, names)
+        _Calls(task, symbol, size, arenas, memory, Share(*share), task.ret).emit(steps, size, laps)
 
 
 class _Calls:
@@ -133,42 +165,44 @@ class _Calls:
 
     def __init__(
         self,
-        kernels: dict[Loop, str],
+        fn: TableFunction,
+        symbol: Callable[[Loop], str],
         size: SizeReader,
         arenas: Sequence[Arena],
-        buffers: Reg,
         memory: Reg,
         share: Share,
         leave: Callable[[Int], None],
     ) -> None:
-        self.fn, self._kernels, self._buffers, self._share, self._leave = buffers.fn, kernels, buffers, share, leave
+        self.fn, self._symbol, self._share, self._leave = fn, symbol, share, leave
         common, private = (_Offsets(self.fn, arena, size) for arena in arenas)
         own = memory.at(common.end + share.thread * private.end)
-        self._places = {"temporary": (memory, common.starts), "scratch": (own, private.starts)}
+        self._places = {"temporary": (memory, common), "scratch": (own, private)}
         self._lookahead: Lookahead | None = None
 
     def emit(self, steps: Sequence[Step], size: SizeReader, laps: Mapping[int, int]) -> None:
         self._laps = laps
         if any(map(looks_ahead, walk(steps))):
-            self._lookahead = Lookahead(self.fn, steps, size, self._start)
-        self._stages(steps, size)
+            self._lookahead = Lookahead(self.fn, steps, size, lambda buffer: self._address(buffer, size))
+        self._stages(steps, size, self.fn.row)
+        self.fn.run_rows(self.fn.parameters[0])
         self._leave(Status.DONE)
 
-    def _stages(self, steps: Sequence[Step], size: SizeReader) -> None:
-        """Steps that all threads come to, with barriers between them."""
-        thread, threads = self._share.thread, self._share.threads
-        stages = itertools.groupby(steps, lambda step: id(step) if step.is_parallel else 0)
-        for position, (is_for_all, stage) in enumerate(stages):
-            if position:
-                self._barrier()
-            with self.fn.when(thread.eq(0)) if isinstance(thread, Reg) and not is_for_all else nullcontext():
-                for step in stage:
-                    if self._laps:
-                        with self.fn.when(self.fn.reg(thread).eq(0)):
-                            self.fn.call("lap", "void", self.fn.reg(self._laps[id(step)]))
-                    if self._lookahead and looks_ahead(step):
-                        self._lookahead.prepare(step, self.fn.reg(threads).eq(1))
-                    self._step(step, size)
+    def _stages(
+        self, steps: Sequence[Step], size: SizeReader, row: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """Steps that all threads come to, with barriers between them. Each outermost one is a `row` of the table."""
+        fn, thread, threads = self.fn, self._share.thread, self._share.threads
+        for position, step in enumerate(steps):
+            if position and (step.is_parallel or steps[position - 1].is_parallel) and isinstance(threads, Reg):
+                with row():
+                    self._barrier()
+            with row(), fn.when(thread.eq(0)) if isinstance(thread, Reg) and not step.is_parallel else nullcontext():
+                if self._laps:
+                    with fn.when(fn.reg(thread).eq(0)):
+                        fn.call("lap", "void", size(self._laps[id(step)]))
+                if self._lookahead and looks_ahead(step):
+                    self._lookahead.prepare(step, fn.reg(threads).eq(1))
+                self._step(step, size)
 
     def _barrier(self) -> None:
         if isinstance(self._share.threads, Reg):
@@ -217,26 +251,26 @@ class _Calls:
                     self._step(step, size)
 
     def _call(self, loop: Loop, size: SizeReader) -> None:
-        def address(place: Access) -> Reg:
-            assert place.buffer is not None
-            return self._start(place.buffer).at(size(place.offset), IN_MEMORY[place.buffer.dtype])
-
         call = as_call(loop)
-        name = self._kernels.setdefault(call.kernel, f"kernel{len(self._kernels)}")
+        places = [self._address(place.buffer, size, place.offset) for place in call.places if place.buffer]
         cursor = [self._lookahead.cursor] if self._lookahead and looks_ahead(loop) else []
         share = (self._share.thread, self._share.threads) if loop.is_parallel else ()
-        self.fn.call(name, "void", *map(address, call.places), *cursor, *map(size, call.sizes), *share)
+        kernel = self.fn.function(self._symbol(call.kernel))
+        self.fn.call(kernel, "void", *places, *cursor, *map(size, call.sizes), *share)
 
     def _holds(self, condition: Dim | Buffer, size: SizeReader) -> Reg:
         if isinstance(condition, Buffer):
-            return self._start(condition).load("i8").ne(0)
-        return self.fn.reg(size(condition)) >= 0
+            return self._address(condition, size).load("i8").ne(0)
+        return size(condition) >= 0
 
-    def _start(self, buffer: Buffer) -> Reg:
-        if buffer.role in self._places:
-            memory, starts = self._places[buffer.role]
-            return memory.at(starts[buffer])
-        return self._buffers.at(buffer.position, "ptr").load("ptr")
+    def _address(self, buffer: Buffer, size: SizeReader, element: Size = 0) -> Reg:
+        offset = element * DTYPES[buffer.dtype].itemsize
+        if buffer.role not in self._places:
+            return self.fn.pointer(buffer.position).at(size(offset))
+        memory, offsets = self._places[buffer.role]
+        slot = offsets.slots.get(buffer, 0)
+        start = self.fn.computed((buffer.role, slot), lambda: memory.at(slot), "ptr")
+        return start.at(size(offset + offsets.arena.offsets.get(buffer, 0)))
 
 
 def _turns(loop: For, size: SizeReader) -> Int:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+import errno
 import hashlib
 import os
 import re
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-
-import llvmlite
-import llvmlite.binding as llvm
 
 _SUFFIX = ".sot-kernel"
 # An entry, or the draft of one. The folder may hold anything else, and that is left alone.
@@ -26,10 +24,15 @@ _in_use: ContextVar[DiskCache | None] = ContextVar("disk cache", default=None)
 
 
 class DiskCache:
-    """At most about `limit` bytes of compiled code in `folder`. The least recently used goes first."""
+    """At most about `limit` bytes of compiled code in `folder`. The least recently used goes first.
 
-    def __init__(self, folder: Path, limit: int = 64 << 20) -> None:
-        self.folder, self.limit = folder, limit
+    `on_failure` is told whenever an entry cannot be written.
+    """
+
+    def __init__(
+        self, folder: Path, limit: int = 256 << 20, on_failure: Callable[[OSError], None] = lambda _: None
+    ) -> None:
+        self.folder, self.limit, self._on_failure = folder, limit, on_failure
         self._allowance = 0  # bytes that may be written before the next trim
 
     @contextmanager
@@ -51,16 +54,23 @@ class DiskCache:
         for _, _, name in self._files():
             (self.folder / name).unlink(missing_ok=True)
 
-    def fetch(self, key: str, produce: Callable[[], bytes]) -> bytes:
-        """What `produce` returns, or returned for this key in any process with the same compiler."""
-        name = hashlib.sha256(compiler_version() + key.encode()).hexdigest()
+    def prune(self, seconds: float) -> None:
+        """Like `clear`, for the files that have not been used for this long."""
+        for used, _, name in self._files():
+            if used < time.time_ns() - seconds * 1e9:
+                (self.folder / name).unlink(missing_ok=True)
+
+    def read(self, key: str) -> bytes | None:
+        """What any process last wrote for this key, which must say all that the payload depends on."""
         with suppress(OSError):
-            if (found := self._read(name)) is not None:
-                return found
-        payload = produce()
-        with suppress(OSError):
-            self._write(name, payload)
-        return payload
+            return self._read(_name_of(key))
+        return None
+
+    def write(self, key: str, payload: bytes) -> None:
+        try:
+            self._write(_name_of(key), payload)
+        except OSError as error:
+            self._on_failure(error)
 
     def _read(self, name: str) -> bytes | None:
         if not _is_private(self.folder.stat()):
@@ -78,7 +88,7 @@ class DiskCache:
     def _write(self, name: str, payload: bytes) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(self.folder.stat()):
-            return
+            raise PermissionError(errno.EPERM, "it belongs to another user, or others can write to it")
         descriptor, draft = tempfile.mkstemp(_SUFFIX, f"{name}.", self.folder)
         try:
             # No fsync: the checksum exposes a file that a crash has left incomplete.
@@ -111,19 +121,22 @@ class DiskCache:
         return files
 
 
-def remembered(key: str, produce: Callable[[], bytes]) -> bytes:
-    """`produce()`, through the cache that is in use, if there is one."""
-    cache = _in_use.get()
-    return cache.fetch(key, produce) if cache else produce()
+def in_use() -> DiskCache | None:
+    return _in_use.get()
 
 
-@functools.cache
-def compiler_version() -> bytes:
-    """A digest of LLVM's version and of this package's source, so that an edit retires the old code too."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest()
+def read(key: str) -> bytes | None:
+    """From the cache that is in use, if there is one."""
+    return cache.read(key) if (cache := _in_use.get()) else None
+
+
+def write(key: str, payload: bytes) -> None:
+    if cache := _in_use.get():
+        cache.write(key, payload)
+
+
+def _name_of(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

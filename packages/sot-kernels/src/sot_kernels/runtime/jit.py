@@ -10,17 +10,21 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
-from sot_kernels.codegen.emitter import Function
-from sot_kernels.runtime.disk_cache import remembered
+from sot_kernels.runtime import disk_cache
+from sot_kernels.runtime.sources import COMPILER
 from sot_kernels.target import Target
 
-_ENTRY, _CONSTANTS = "entry", "constants"
+if TYPE_CHECKING:  # a worker has no use for NumPy
+    from sot_kernels.codegen.emitter import Function
+
+_CONSTANTS = ".constants"  # after a function's symbol: where its constants begin
 # LLVM keeps a record of each library that a linker has ever had, and searches them all. So linkers are replaced.
 _LIBRARIES_PER_LINKER = 128
 _serials = itertools.count()
@@ -46,20 +50,29 @@ class Code:
 
 
 def link(function: Function, target: Target, imports: Mapping[str, Code] | None = None) -> Code:
-    """Compile a function, or find it on disk, and load it. Names that `imports` lacks are looked up in the process."""
-    imports = imports or {}
-    image = remembered(f"{target}\n{function.text(_ENTRY)}", lambda: object_code(function, target))
+    """Compile one function, or find it on disk, and load it."""
+    text = module_of(function, "entry")
+    if (code := disk_cache.read(key_of(text, target))) is None:
+        disk_cache.write(key_of(text, target), code := object_code(text, target))
+    return load({"entry": code}, ["entry"], imports or {})["entry"]
+
+
+def load(objects: Mapping[str, bytes], wanted: Iterable[str], imports: Mapping[str, Code]) -> dict[str, Code]:
+    """Link objects, given by their symbols, as one library. What `imports` lacks is looked up in the process."""
+    builder = llvm.JITLibraryBuilder()
+    for symbol, code in objects.items():
+        builder.add_object_img(code).export_symbol(symbol).export_symbol(symbol + _CONSTANTS)
+    for name, imported in imports.items():
+        builder.import_symbol(name, imported.address)
     with _lock:
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        for name, code in imports.items():
-            builder.import_symbol(name, code.address)
         serial = next(_serials)
         linker = _linker(serial // _LIBRARIES_PER_LINKER)
-        library = builder.export_symbol(_ENTRY).export_symbol(_CONSTANTS).link(linker, f"sot{serial}")
-    loaded = Code(library[_ENTRY], tuple(imports.values()))
-    weakref.finalize(loaded, _unload, [library, linker]).atexit = False
-    _merge_mappings(library[_CONSTANTS], library[_ENTRY])
-    return loaded
+        library = builder.add_current_process().link(linker, f"sot{serial}")
+    owner = Code(0, tuple(imports.values()))
+    weakref.finalize(owner, _unload, [library, linker]).atexit = False
+    for symbol in objects:
+        _merge_mappings(library[symbol + _CONSTANTS], library[symbol])
+    return {symbol: Code(library[symbol], (owner,)) for symbol in wanted}
 
 
 def _unload(owned: list[Any]) -> None:
@@ -68,29 +81,38 @@ def _unload(owned: list[Any]) -> None:
 
 
 def _merge_mappings(constants: int, entry: int) -> None:
-    """Give a library's constants, which lie just before its code, the same protection. It has no variables.
+    """Give an object's constants, which lie just before its code, the same protection. It has no variables.
 
-    Linux then joins neighbouring libraries into one mapping. It allows a process 65,530, and LLVM aborts without one.
+    Linux then joins neighbouring objects into one mapping. It allows a process 65,530, and LLVM aborts without one.
     """
     if sys.platform == "linux" and constants < entry:
         start = constants - constants % mmap.PAGESIZE
         _LIBC.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(entry - start), mmap.PROT_READ | mmap.PROT_EXEC)
 
 
-def object_code(function: Function, target: Target) -> bytes:
+def module_of(function: Function, symbol: str) -> str:
+    return f"@{symbol}{_CONSTANTS} = constant i8 0\n{function.text(symbol)}"
+
+
+def key_of(content: str, target: Target) -> str:
+    """For the disk cache: `content`, and all else that the code for it depends on."""
+    return f"{COMPILER.digest} {llvmlite.__version__} {llvm.llvm_version_info} {target}\n{content}"
+
+
+def object_code(text: str, target: Target) -> bytes:
     """Relocatable code that holds no address of this process, for any target that LLVM knows."""
     with _lock:
-        return bytes(_machine(target).emit_object(_optimised(function, target)))
+        return bytes(_machine(target).emit_object(_optimised(text, target)))
 
 
 def assembly(function: Function, target: Target) -> str:
     with _lock:
-        return str(_machine(target).emit_assembly(_optimised(function, target)))
+        return str(_machine(target).emit_assembly(_optimised(function.text("entry"), target)))
 
 
-def _optimised(function: Function, target: Target) -> Any:
+def _optimised(text: str, target: Target) -> Any:
     machine = _machine(target)
-    module = llvm.parse_assembly(f"@{_CONSTANTS} = constant i8 0\n{function.text(_ENTRY)}", llvm.create_context())
+    module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised, unrolled and hoisted, so the standard pipeline would only cost time.

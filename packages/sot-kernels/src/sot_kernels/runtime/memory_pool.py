@@ -17,8 +17,7 @@ from contextlib import contextmanager
 
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
 from sot_kernels.runtime.jit import Code, link
-from sot_kernels.schedule.arena import ALIGNMENT
-from sot_kernels.target import Target
+from sot_kernels.target import ALIGNMENT, Target
 
 CAPACITY = 128 << 20  # bytes that may lie idle
 

@@ -15,8 +15,7 @@ import numpy as np
 from sot_kernels.ir.sizes import Dim, estimate
 from sot_kernels.loops.steps import Buffer, Loop
 from sot_kernels.schedule.plan import Step
-
-ALIGNMENT = 64
+from sot_kernels.target import ALIGNMENT
 
 _Lifetimes: TypeAlias = Mapping[Buffer, range]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import paddle
 
-from sot_kernels import Team
+from sot_kernels.runtime.thread_pool import Team
 
 
 @functools.cache

@@ -1,0 +1,88 @@
+"""From a `Program` to a `Binary`. That depends on nothing but the arguments, so any process can do it, or have done."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from contextlib import closing
+
+from sot_kernels.codegen.driver import Driver, emit_measure
+from sot_kernels.codegen.emitter import Function
+from sot_kernels.codegen.kernels import emit_kernel
+from sot_kernels.codegen.tiles import AnyTile
+from sot_kernels.ir.program import Program, verify
+from sot_kernels.ir.records import to_record
+from sot_kernels.ir.sizes import Size
+from sot_kernels.loops.lowering import fused_loops
+from sot_kernels.loops.steps import Loop
+from sot_kernels.runtime import disk_cache, jit
+from sot_kernels.runtime.batch import Batch, Unit
+from sot_kernels.runtime.binary import Binary
+from sot_kernels.schedule.parallel import parallelize
+from sot_kernels.schedule.pipeline import schedule
+from sot_kernels.schedule.plan import Step
+from sot_kernels.target import Target
+
+_KEPT_IN_MEMORY = 1024  # kernels: a function that is translated again mostly needs the same ones
+_UNNAMED = "unnamed.function"
+
+
+def build(program: Program, target: Target, *, is_threaded: bool, is_timed: bool = False, workers: int = 0) -> Binary:
+    """Through the disk cache that is in use. At most `workers` other processes share LLVM's part."""
+    record = to_record(program) if disk_cache.in_use() and not is_timed else None
+    key = key_of(record, target, is_threaded) if record else ""
+    if binary := Binary.read(key):
+        return binary
+    nonnegative = verify(program)
+    steps, work = scheduled(program, target, is_threaded)
+    measured = [*(size for value in (*program.params, *program.outputs) for size in value.shape), work]
+    with closing(Batch(target, workers)) as batch:
+
+        @functools.cache
+        def symbol(kernel: Loop) -> str:
+            units = _kernel_units(kernel, target)
+            for unit in units:
+                batch.add(unit)
+            return units[-1].symbol
+
+        driver = Driver(steps, program, work, symbol, is_timed)
+        measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
+        for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
+            if function:
+                batch.add(Unit(name, jit.module_of(function, name)))
+        binary = Binary(key, batch.finish(), tuple(size if isinstance(size, int) else 0 for size in measured))
+    binary.write()
+    return binary
+
+
+def key_of(record: bytes, target: Target, is_threaded: bool) -> str:
+    return jit.key_of(f"program {hashlib.sha256(record).hexdigest()} {is_threaded}", target)
+
+
+def scheduled(program: Program, target: Target, is_threaded: bool) -> tuple[list[Step], Size]:
+    """Every pass up to code generation, and a rough count of the instructions in a run."""
+    loops = fused_loops(program)
+    steps, work = schedule(loops, target), sum(loop.work for loop in loops)
+    return parallelize(steps, work) if is_threaded else steps, work
+
+
+@functools.lru_cache(_KEPT_IN_MEMORY)
+def _kernel_units(kernel: Loop, target: Target) -> list[Unit]:
+    """The register tiles that it calls, and then the kernel."""
+    fn, tiles = emit_kernel(kernel, target)
+    callees = {tile.name: _tile_unit(tile, target) for tile in sorted(tiles, key=lambda tile: tile.name)}
+    return [*callees.values(), _unit(fn, {name: unit.symbol for name, unit in callees.items()})]
+
+
+@functools.lru_cache(_KEPT_IN_MEMORY)
+def _tile_unit(tile: AnyTile, target: Target) -> Unit:
+    return _unit(tile.emit(target), {})
+
+
+def _unit(function: Function, callees: dict[str, str]) -> Unit:
+    """A function is named after its text, so that equal ones are one, within a program and on disk."""
+    text = jit.module_of(function, _UNNAMED)
+    for name, symbol in callees.items():
+        text = text.replace(f"@{name}(", f"@{symbol}(")
+    symbol = "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:32]
+    return Unit(symbol, text.replace(_UNNAMED, symbol))
