@@ -63,6 +63,7 @@ populate(PyObject *module)
     PyTypeObject *types[] = {
         &Cache_Type, &Dispatcher_Type, &Entry_Type, &Program_Type,
         &Sentinel_Type, &Table_Type, &TailCall_Type, &TensorProbe_Type,
+        &Term_Type,
     };
     for (size_t i = 0; i < Py_ARRAY_LENGTH(types); i++) {
         if (PyModule_AddType(module, types[i]) < 0) {

@@ -153,6 +153,7 @@ typedef struct {
 
 typedef struct Program Program;
 extern PyTypeObject Program_Type;
+extern PyTypeObject Term_Type;
 
 /* Return 1 if the guards accept call, 0 if not, or -1.
    After 1, the caller must release *outputs. */

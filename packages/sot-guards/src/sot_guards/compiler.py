@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from sot_guards._native import Program
 from sot_guards.guards import Guard, IdentityGuard, TensorIs
@@ -10,35 +11,34 @@ from sot_guards.held import Held
 from sot_guards.sources import Call, Dimension, Source, Weak
 from sot_guards.terms import Term
 
+_HOLDERS = (IdentityGuard, Weak)
+
 
 class Assembly:
     """A program that tests `guards` in order and then reads `outputs`. A source is read at its first use."""
 
     def __init__(self, guards: Iterable[Guard], outputs: Sequence[Source]) -> None:
         self._listing: list[tuple[str, object, int, tuple[int, ...]]] = []
-        self._registers: dict[Source, int] = {}
+        self._registers: dict[Term, int] = {}
         self.weakly_held: list[Held] = []
-        for guard in guards:
-            self._load_operands(guard)
-            self._emit(guard)
-        for source in outputs:
-            if source not in self._registers:
-                self._load_operands(source)
-                self._load(source)
-        self.program = Program(tuple(self._listing), tuple(self._registers[source] for source in outputs))
+        self._emit([*guards, *outputs])
+        self.program = Program(tuple(self._listing), tuple(map(self._registers.__getitem__, outputs)))
 
-    def _load_operands(self, term: Term) -> None:
-        for source in term.walk(self._registers):
-            self._load(source)
-
-    def _load(self, source: Source) -> None:
-        self._emit(source)
-        self._registers[source] = len(self._registers)
-
-    def _emit(self, term: Term) -> None:
-        self._listing.append((*term.instruction(), tuple([self._registers[source] for source in term.operands])))
-        if isinstance(term, Weak | IdentityGuard) and term.held.weak:
-            self.weakly_held.append(term.held)
+    def _emit(self, terms: list[Term]) -> None:
+        registers, pending = self._registers, terms[::-1]
+        while pending:
+            term = pending.pop()
+            if term in registers:
+                continue
+            operands: tuple[Any, ...] = tuple(map(registers.get, term.operands))
+            if None in operands:
+                pending += (term, *term.operands[::-1])
+                continue
+            self._listing.append((*term.instruction(), operands))
+            if isinstance(term, Source):
+                registers[term] = len(registers)
+            if isinstance(term, _HOLDERS) and term.held.weak:
+                self.weakly_held.append(term.held)
 
 
 def safety_guards(guards: Sequence[Guard], inputs: Sequence[Source]) -> list[Guard]:

@@ -36,6 +36,8 @@ def label_of(value: object) -> Hashable:
 
     Making, hashing and comparing it runs no user code. It is valid for as long as `value` lives.
     """
+    if type(value) is str:
+        return value
     kind = id(type(value))
     if kind in _ATOMS:
         return kind, _ATOMS[kind](value)

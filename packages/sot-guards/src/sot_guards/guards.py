@@ -44,8 +44,8 @@ class IdentityGuard(Guard):
 
     def __init__(self, source: Source, obj: object) -> None:
         object.__setattr__(self, "source", source)
-        object.__setattr__(self, "held", Held(obj))
-        self._seal((source,), self.held.label)
+        object.__setattr__(self, "held", held := Held(obj))
+        self._seal((source,), held.label)
 
     def expected(self) -> str:
         return str(self.held)
@@ -90,7 +90,7 @@ class TypeIs(IdentityGuard):
     __slots__ = ()
 
     def __init__(self, source: Source, cls: type) -> None:
-        super().__init__(source, cls)
+        IdentityGuard.__init__(self, source, cls)
 
     def spell(self, *operands: str) -> str:
         return f"type({operands[0]}) is {self.held}"
@@ -119,7 +119,7 @@ class Equals(Guard):
         return f"{operands[0]} == {self.expected()}"
 
     def instruction(self) -> Instruction:
-        return Instruction("equals", self.constant)
+        return "equals", self.constant, 0
 
     def holds(self, *values: Any) -> bool:
         return same_value(values[0], self.constant)
@@ -146,7 +146,7 @@ class Same(Guard):
         return " is ".join(operands)
 
     def instruction(self) -> Instruction:
-        return Instruction("same")
+        return "same", None, 0
 
     def holds(self, *values: Any) -> bool:
         return values[0] is values[1]
@@ -173,7 +173,7 @@ class Distinct(Guard):
         return f"distinct({', '.join(group)}" + (f", others=[{', '.join(others)}])" if others else ")")
 
     def instruction(self) -> Instruction:
-        return Instruction("distinct", number=len(self.group))
+        return "distinct", None, len(self.group)
 
     def holds(self, *values: Any) -> bool:
         return self._alias(values) is None
@@ -208,7 +208,7 @@ class LengthIs(Guard):
         return f"len({operands[0]}) == {self.n}"
 
     def instruction(self) -> Instruction:
-        return Instruction("length_is", number=self.n)
+        return "length_is", None, self.n
 
     def holds(self, *values: Any) -> bool:
         return raw_length(values[0]) == self.n
@@ -234,7 +234,7 @@ class KeysAre(Guard):
         return f"tuple({operands[0]}) == {self.expected()}"
 
     def instruction(self) -> Instruction:
-        return Instruction("keys_are", tuple(self.keys))
+        return "keys_are", tuple(self.keys), 0
 
     def holds(self, *values: Any) -> bool:
         return same_value(_raw_keys(values[0]), tuple(self.keys))
@@ -279,8 +279,8 @@ class TensorIs(Guard):
 
     def instruction(self) -> Instruction:
         if self.codes:
-            return Instruction("tensor_is", (self.probe, *self.codes, *self.shape))
-        return Instruction("satisfies", self.holds)
+            return "tensor_is", (self.probe, *self.codes, *self.shape), 0
+        return "satisfies", self.holds, 0
 
     def holds(self, *values: Any) -> bool:
         (tensor,) = values

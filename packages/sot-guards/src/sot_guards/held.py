@@ -12,17 +12,14 @@ from sot_guards.terms import Instruction
 class Held:
     """A weak reference to an object, or the object itself if it allows none."""
 
-    __slots__ = ("_handle", "weak")
+    __slots__ = ("_handle", "label", "weak")
 
     def __init__(self, obj: object) -> None:
         self.weak = type(obj).__weakrefoffset__ != 0
         self._handle: Any = weakref.ref(obj) if self.weak else obj
-
-    @property
-    def label(self) -> tuple[bool, int]:
         # CPython shares one plain weak reference among all who ask while the object lives. Unlike the object's
         # address, that reference's cannot be reused while we hold it.
-        return self.weak, id(self._handle)
+        self.label = -id(self._handle) if self.weak else id(self._handle)
 
     @property
     def alive(self) -> bool:
@@ -41,7 +38,7 @@ class Held:
         return self._handle is obj
 
     def instruction(self, name: str) -> Instruction:
-        return Instruction(name, self._handle, self.weak)
+        return name, self._handle, self.weak
 
     def __str__(self) -> str:
         try:

@@ -94,7 +94,7 @@ class Callee(Source):
         return "callee"
 
     def instruction(self) -> Instruction:
-        return Instruction("callee")
+        return "callee", None, 0
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return call.target
@@ -116,7 +116,7 @@ class Argument(Source):
         return self.name or f"args[{self.index}]"
 
     def instruction(self) -> Instruction:
-        return Instruction("argument", number=self.index)
+        return "argument", None, self.index
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return call.args[self.index]
@@ -135,7 +135,7 @@ class Constant(Source):
         return show(self.value)
 
     def instruction(self) -> Instruction:
-        return Instruction("held", self.value)
+        return "held", self.value, 0
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return self.value
@@ -175,7 +175,7 @@ class Item(Source):
         return f"{operands[0]}[{show(self.key)}]"
 
     def instruction(self) -> Instruction:
-        return Instruction("item", self.key)
+        return "item", self.key, 0
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         (container,) = values
@@ -202,7 +202,7 @@ class Lookup(Source):
         return "{}[{}]".format(*operands)
 
     def instruction(self) -> Instruction:
-        return Instruction("lookup")
+        return "lookup", None, 0
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         container, key = values
@@ -224,7 +224,7 @@ class Named(Source):
         return f"{operands[0]}.{self.name}"
 
     def instruction(self) -> Instruction:
-        return Instruction(self.operation, sys.intern(self.name))  # the type attribute cache compares by identity
+        return self.operation, sys.intern(self.name), 0  # the type attribute cache compares by identity
 
 
 class Attr(Named):
@@ -270,7 +270,7 @@ class Projection(Source):
         return self.template.format(*operands)
 
     def instruction(self) -> Instruction:
-        return Instruction(self.operation)
+        return self.operation, None, 0
 
 
 class TypeOf(Projection):
@@ -332,7 +332,7 @@ class Dimension(Source):
         return f"{operands[0]}.shape[{self.axis}]"
 
     def instruction(self) -> Instruction:
-        return Instruction("dimension", self.probe, self.axis)
+        return "dimension", self.probe, self.axis
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         _, shape, _ = self.probe.describe(values[0])
@@ -355,7 +355,7 @@ class Call(Source):
         return f"{show(self.function)}({', '.join(operands)})"
 
     def instruction(self) -> Instruction:
-        return Instruction("call", self.function)
+        return "call", self.function, 0
 
     def read(self, call: Invocation, /, *values: Any) -> object:
         return self.function(*values)

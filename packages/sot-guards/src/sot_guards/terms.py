@@ -5,22 +5,19 @@ Trees may be deeper than the recursion limit allows, so nothing here recurses.
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, dataclass_transform
+
+from sot_guards._native import TermBase
 
 if TYPE_CHECKING:
     from sot_guards.sources import Source
 
 T = TypeVar("T")
 
-
-class Instruction(NamedTuple):
-    """A step of the register machine, less its operands. The C operation of that name gives the rest meaning."""
-
-    name: str
-    payload: object = None
-    number: int = 0
+Instruction: TypeAlias = tuple[str, object, int]
+"""A step of the register machine, less its operands: the name of an operation in C, a payload and a number."""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
@@ -29,20 +26,10 @@ def term(cls: type[T]) -> type[T]:
     return dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
 
 
-class Term:
-    """A node whose identity is its class, its operands and a label."""
+class Term(TermBase):
+    """A node whose identity is its class, its operands and a label. A constructor ends by giving those to `_seal`."""
 
-    __slots__ = ("_hash", "_label", "operands")
-
-    operands: tuple[Source, ...]
-    _label: Hashable
-    _hash: int
-
-    def _seal(self, operands: tuple[Source, ...], label: Hashable = None) -> None:
-        """Finish construction. The label must hash and compare without running user code."""
-        object.__setattr__(self, "operands", operands)
-        object.__setattr__(self, "_label", label)
-        object.__setattr__(self, "_hash", hash((type(self), label, operands)))
+    __slots__ = ()
 
     def instruction(self) -> Instruction:
         raise NotImplementedError
@@ -65,19 +52,15 @@ class Term:
                 pending.append((source, True))
                 pending.extend([(operand, False) for operand in reversed(source.operands)])
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Term):
-            return NotImplemented
+    def _equals_throughout(self, other: Term) -> bool:
+        """Called from C, for terms whose operands are not the very same objects."""
         pending: list[tuple[Term, Term]] = [(self, other)]
         compared: set[tuple[int, int]] = set()  # shared operands would otherwise cost exponential time
         while pending:
             a, b = pending.pop()
             if a is b or (id(a), id(b)) in compared:
                 continue
-            if a._hash != b._hash or type(a) is not type(b):
+            if hash(a) != hash(b) or type(a) is not type(b):
                 return False
             if a._label != b._label or len(a.operands) != len(b.operands):
                 return False

@@ -22,6 +22,7 @@ flags_of: Callable[[type], int] = vars(type)["__flags__"].__get__
 name_of: Callable[[type], str] = vars(type)["__name__"].__get__
 weak_offset_of: Callable[[type], int] = vars(type)["__weakrefoffset__"].__get__
 dict_offset_of: Callable[[type], int] = vars(type)["__dictoffset__"].__get__
+_subclass_check: Callable[[type, type], bool] = vars(type)["__subclasscheck__"]
 
 # Likewise, whatever an exception's class overrides.
 traceback_of: Callable[[BaseException], TracebackType | None] = vars(BaseException)["__traceback__"].__get__
@@ -42,6 +43,7 @@ class Types:
 
     def __init__(self, *classes: Any) -> None:
         self._by_identity = {id(cls): cls for cls in classes}
+        self.ids = frozenset(self._by_identity)  # for loops that cannot spare the call of `__contains__`
 
     def __contains__(self, cls: object) -> bool:
         return id(cls) in self._by_identity
@@ -137,7 +139,7 @@ def class_attribute(cls: type, name: str) -> Any:
 
 
 def is_subtype(cls: type, base: type) -> bool:
-    return type.__subclasscheck__(base, cls)
+    return _subclass_check(base, cls)
 
 
 def is_immutable(cls: type) -> bool:

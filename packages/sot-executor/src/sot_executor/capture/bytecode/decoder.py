@@ -60,7 +60,7 @@ def _decode(code: CodeType) -> Program:
             instrs.append(Instr(op, arg, entry_offset, index == 0, restartable, position, handler, target, jumps_back))
         entry_offset = keywords = None
     names = (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
-    program = Program(code, instrs, index_at, names, cell_slots, entries, polyfills.owns(code))
+    program = Program(code, instrs, index_at, names, cell_slots, len(code.co_freevars), entries, polyfills.owns(code))
     if entries:
         program.try_blocks = find_try_blocks(program)
     return program

@@ -114,6 +114,7 @@ class Program:
     index_at: dict[int, int]
     slot_names: tuple[str, ...]  # locals, cells and free variables, numbered as CPython does
     cell_slots: tuple[int, ...]  # the slots that get a new cell on entry
+    free_count: int  # the last slots, which come from the closure
     exception_entries: list[Any]  # as `dis` gives them
     hidden: bool  # one of our polyfills: users never see its frame
     try_blocks: TryBlocks = field(default_factory=TryBlocks)

@@ -17,6 +17,7 @@ from sot_executor.capture.models import (  # noqa: F401
     objects,
     operators,
     optimizers,
+    paddle_python,
     proxies,
     py_layers,
     recomputation,

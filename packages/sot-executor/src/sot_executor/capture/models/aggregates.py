@@ -36,14 +36,14 @@ def _aggregate(function: Callable[..., Any]) -> Model:
 
 
 def _extreme(t: Trace, function: Callable[..., Any], args: Sequence[Value]) -> Value | None:
-    """The least or greatest of numbers that vary, with no guard on which it is."""
+    """The least or greatest of numbers. If they vary, there is no guard on which it is."""
     if function is sum:
         return None
     numbers = items(t, args[0]) if len(args) == 1 and t.type_of(args[0]) in _SEQUENCES else args
     if len(numbers) < 2 or not all(type(number.obj) in _NUMBERS for number in numbers):
         return None
     if not [number for number in numbers if t.symbols.varies(number)]:
-        return None
+        return function(numbers, key=t.pin)  # type: ignore[no-any-return]
     if any(type(number.obj) is float for number in numbers):
         return fold(t, function, numbers)
     choose = t.symbols.minimum if function is min else t.symbols.maximum

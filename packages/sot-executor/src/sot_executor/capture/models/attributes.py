@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import threading
 from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
@@ -20,7 +21,7 @@ from sot_executor.capture.trace.literals import LIMITS
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
 from sot_executor.capture.vm.calls import apply, call, call_method
-from sot_executor.capture.vm.registry import Result, methods, models
+from sot_executor.capture.vm.registry import Result, finders, methods, models
 from sot_guards import MISSING
 
 Getter: TypeAlias = Callable[[Trace, Value, str], Result | None]
@@ -30,6 +31,8 @@ _PLAIN_OWNERS = (object, dict, list, tuple, int, str, set, collections.deque, Si
 
 
 def _name(t: Trace, name: Value) -> str:
+    if name.known and type(name.obj) is str:
+        return name.obj
     if t.type_of(name) is not str:
         raise reasons.OPAQUE_OBJECT(what="an attribute name that is not a plain string")
     return t.pin(name)  # type: ignore[no-any-return]
@@ -45,6 +48,8 @@ def _from_instance(t: Trace, obj: Value, name: str) -> Result | None:
 
 
 def _overrides_instance(t: Trace, inherited: Value) -> bool:
+    if t.type_of(inherited) is FunctionType:
+        return False
     return descriptors.is_data(t, inherited) and classes.lookup(t, type(inherited.obj), "__get__") is not None
 
 
@@ -109,7 +114,12 @@ _GETTERS: dict[type, Getter] = {
 
 
 def _getter_behind(method: object) -> Getter | None:
-    if type(method) is not WrapperDescriptorType or method.__name__ != "__getattribute__":
+    return _getter_in_slot(method) if type(method) is WrapperDescriptorType else None
+
+
+@functools.cache
+def _getter_in_slot(method: WrapperDescriptorType) -> Getter | None:
+    if method.__name__ != "__getattribute__":
         return None
     owner = method.__objclass__
     return _GETTERS.get(owner) or (_from_instance if cpython.shares_slot(owner, object, "__getattribute__") else None)
@@ -118,7 +128,7 @@ def _getter_behind(method: object) -> Getter | None:
 @models(getattr)
 def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = None, /) -> Result:
     text, cls = _name(t, name), t.type_of(obj)
-    if cls in LIMITS and default is None:
+    if id(cls) in LIMITS.ids and default is None:
         return fold(t, getattr, (obj, name))
     method = classes.lookup(t, cls, "__getattribute__")
     assert method is not None
@@ -134,6 +144,9 @@ def get_attribute(t: Trace, obj: Value, name: Value, default: Value | None = Non
             return found
     # What is left either runs Python code, which may raise AttributeError, or is missing.
     hook = classes.lookup(t, cls, "__getattr__")
+    finder = hook and found is None and getter is _from_instance and finders.get(hook.obj)
+    if finder and (member := finder(t, hook, obj, text)):
+        return member  # type: ignore[no-any-return]
     if default is not None:
         return default if found is None and hook is None else apply(t, protocols.getattr_or, obj, name, default)
     if hook is not None and found is None and t.type_of(hook) is FunctionType:

@@ -61,7 +61,7 @@ def bind(t: Trace, descriptor: Value, instance: Value | None, owner: Value) -> R
 
 def is_data(t: Trace, descriptor: Value) -> bool:
     cls = t.type_of(descriptor)
-    return any(classes.lookup(t, cls, name) for name in ("__set__", "__delete__"))
+    return bool(classes.lookup(t, cls, "__set__") or classes.lookup(t, cls, "__delete__"))
 
 
 def assign(t: Trace, descriptor: Value, instance: Value, value: Value | None) -> Result:

@@ -180,12 +180,35 @@ def by_rehashing(polyfill: Any) -> Model:
 
 
 models.add([dict.setdefault], by_key(containers.dict_setdefault))
-models.add([dict.pop], by_key(containers.dict_pop))
 models.add([OrderedDict.setdefault], by_key(containers.ordered_setdefault))
 models.add([OrderedDict.pop], by_key(containers.ordered_pop))
 
+_pop, _update = by_key(containers.dict_pop), by_rehashing(containers.dict_update)
+
+
+@models(dict.pop)
+def pop(t: Trace, mapping: Value, key: Value, /, *default: Value) -> Result:
+    """Wrappers take keywords out of their `kwargs` on every call, so that case is spared the polyfill."""
+    if t.type_of(key) is not str or len(default) != 1:
+        return _pop(t, mapping, key, *default)
+    if found := mappings.get(t, mapping, key):
+        mappings.remove(t, mapping, dict.__delitem__, key)
+    return found or default[0]
+
+
+@models(*methods("__init__ update", dict))
+def update(t: Trace, mapping: Value, /, *sources: Value, **more: Value) -> Result:
+    is_plain = mapping.is_new and not more and len(sources) == 1 and t.type_of(sources[0]) is dict
+    if not (is_plain and all(type(key) is str for key in (*sources[0].obj, *dict.keys(mapping.obj)))):
+        return _update(t, mapping, *sources, **more)
+    for key, value in mappings.pairs(t, sources[0]):
+        mappings.put(t, mapping, dict.__setitem__, key, value)
+    return const(None)
+
+
+consumers.add(methods("__init__ update", dict), True)
+
 for _names, _owners, _polyfill in [
-    ("__init__ update", (dict,), containers.dict_update),
     ("__init__ update", (OrderedDict,), containers.ordered_update),
     ("__init__", (defaultdict,), containers.default_init),
     ("__missing__", (defaultdict,), containers.default_missing),

@@ -21,7 +21,7 @@ from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.folding import SLICE_PARTS, fold, freeze
 from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Value, const
+from sot_executor.capture.trace.value import Value, const, of_bool
 from sot_executor.capture.vm import lifetimes
 from sot_executor.capture.vm.calls import apply, call, opaque
 from sot_executor.capture.vm.registry import Model, Result, methods, models, substitutes
@@ -254,7 +254,7 @@ def is_callable(t: Trace, value: Value, /) -> Value:
 
 @models(primitives.has_type)
 def has_type(t: Trace, value: Value, cls: Value) -> Value:
-    return const(classes.is_subclass(t, t.type_of(value), t.pin(cls)))
+    return of_bool(classes.is_subclass(t, t.type_of(value), t.pin(cls)))
 
 
 @models(primitives.type_name)
@@ -290,6 +290,8 @@ def _check(t: Trace, function: Any, subject: Value, wanted: Value) -> Result:
         t.pin(wanted)
         return const(True)
     name = _INSTANCE_CHECKS[function]
+    if kind is type and function is isinstance:
+        return instance_check(t, wanted, subject)
     method = classes.lookup(t, kind, name)
     if method is None:
         raise opaque(function)  # anything that has `__bases__` passes for a class

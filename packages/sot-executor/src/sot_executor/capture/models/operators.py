@@ -17,7 +17,7 @@ from sot_executor.capture.trace.folding import fold
 from sot_executor.capture.trace.literals import SINGLETONS, is_literal_type
 from sot_executor.capture.trace.sequences import new_tuple
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Value, const
+from sot_executor.capture.trace.value import Value, const, of_bool
 from sot_executor.capture.vm.calls import apply, call, call_method
 from sot_executor.capture.vm.registry import Model, Result, methods, models, substitutes
 from sot_guards import MISSING, Distinct
@@ -192,12 +192,12 @@ def identical(t: Trace, left: Value, right: Value) -> bool:
 
 @models(operator.is_)
 def is_(t: Trace, left: Value, right: Value, /) -> Value:
-    return const(identical(t, left, right))
+    return of_bool(identical(t, left, right))
 
 
 @models(operator.is_not)
 def is_not(t: Trace, left: Value, right: Value, /) -> Value:
-    return const(not identical(t, left, right))
+    return of_bool(not identical(t, left, right))
 
 
 @models(vars(object)["__eq__"])
@@ -217,7 +217,7 @@ substitutes.add([vars(object)["__ne__"]], protocols.not_equal)
 def truth(t: Trace, value: Value, /) -> Result:
     cls = t.type_of(value)
     if cls is bool:
-        return const(t.pin(value))
+        return of_bool(t.pin(value))
     if fields.is_known_to_be_true(value):
         return const(True)
     if cls is int:
@@ -242,7 +242,7 @@ def truth(t: Trace, value: Value, /) -> Result:
 
 @models(operator.not_)
 def negation(t: Trace, value: Value, /) -> Result:
-    return const(not t.pin(value)) if t.type_of(value) is bool else apply(t, protocols.negation, value)
+    return of_bool(not t.pin(value)) if t.type_of(value) is bool else apply(t, protocols.negation, value)
 
 
 @models(len)

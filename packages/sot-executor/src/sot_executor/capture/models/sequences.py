@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.models.objects import allocate
+from sot_executor.capture.models.scalars import compute
 from sot_executor.capture.polyfills import containers, functions, opcodes, primitives, protocols
 from sot_executor.capture.trace import classes, fields, increments
 from sot_executor.capture.trace.folding import freeze
-from sot_executor.capture.trace.literals import is_literal_type
+from sot_executor.capture.trace.literals import BUILTIN_LITERALS, PADDLE_LITERALS, is_literal_type
 from sot_executor.capture.trace.paddle_size import SHAPES_ARE_LISTS, Size
 from sot_executor.capture.trace.sequences import (
     MAX_ITEMS,
@@ -31,9 +32,10 @@ from sot_executor.capture.trace.sequences import (
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import C_METHODS, apply, enter, opaque, refuse_opaque_iterator
-from sot_executor.capture.vm.registry import Model, Result, methods, models, substitutes
+from sot_executor.capture.vm.registry import Model, Result, consumers, methods, models, substitutes
 
 _SEQUENCES = (list, tuple, deque, Size)
+_COMPARED_IN_C = BUILTIN_LITERALS | PADDLE_LITERALS
 
 
 def new_size(t: Trace, members: list[Value]) -> Value:
@@ -46,6 +48,8 @@ _BUILDERS: dict[type, Callable[[Trace, list[Value]], Value]] = {list: new_list, 
 def known_items(t: Trace, iterable: Value) -> list[Value] | None:
     """All the items at once, if iterating would give just what is stored."""
     cls = t.type_of(iterable)
+    if cls is tuple or cls is list:
+        return list(items(t, iterable))
     storage = storage_of(cls)
     refuse_opaque_iterator(iterable)
     plain = storage and classes.inherits(t, cls, "__iter__", storage) and not _measures_itself(t, cls)
@@ -212,6 +216,32 @@ models.add([list.copy], lambda t, sequence, /: new_list(t, items(t, sequence)))
 substitutes.add([Size.numel], functions.prod)
 
 
+def _literals_match(t: Trace, item: Value, wanted: Value) -> bool | None:
+    """`primitives.matches`, or None unless both are literals that compare without running Python code."""
+    if t.type_of(item) in _COMPARED_IN_C and t.type_of(wanted) in _COMPARED_IN_C and item.obj == item.obj:
+        return bool(item.obj == wanted.obj if item.known and wanted.known else compute(t, operator.eq, item, wanted).obj)
+    return None
+
+
+def _equal_literals(t: Trace, lefts: Sequence[Value], rights: Sequence[Value]) -> bool | None:
+    if len(lefts) != len(rights):  # tuples compare their items even then, which only literals cannot notice
+        return False if all(t.type_of(item) in _COMPARED_IN_C for item in (*lefts, *rights)) else None
+    for pair in zip(lefts, rights, strict=True):
+        if not (matches := _literals_match(t, *pair)):
+            return matches
+    return True
+
+
+@models(*methods("__contains__", list, tuple, deque))
+def contains(t: Trace, sequence: Value, wanted: Value, /) -> Result:
+    for item in items(t, sequence):
+        if (matches := _literals_match(t, item, wanted)) is None:
+            return apply(t, containers.sequence_contains, sequence, wanted)
+        if matches:
+            return const(True)
+    return const(False)
+
+
 def _comparison(method: Any) -> Model:
     compare, owner = vars(operator)[method.__name__], method.__objclass__
     equality = compare in (operator.eq, operator.ne)
@@ -220,6 +250,8 @@ def _comparison(method: Any) -> Model:
     def model(t: Trace, left: Value, right: Value, /) -> Result:
         if storage_of(t.type_of(right)) not in comparable:
             return const(NotImplemented)
+        if equality and (are_equal := _equal_literals(t, items(t, left), items(t, right))) is not None:
+            return const(are_equal == (compare is operator.eq))
         lengths_first = const(equality and owner is not tuple)
         return apply(t, containers.compare_sequences, t.fixed(compare), left, right, lengths_first)
 
@@ -251,6 +283,17 @@ def extend(t: Trace, sequence: Value, iterable: Value, /) -> Result:
     t.edit(sequence, list.extend, sequence, new_tuple(t, members))
     tracked.extend(members)
     return const(None)
+
+
+@models(opcodes.extend_display)
+def extend_display(t: Trace, display: Value, iterable: Value) -> Result:
+    """Every `f(x, *args)` comes here, so the usual case is spared the polyfill."""
+    if t.type_of(display) is list and known_items(t, iterable) is not None:
+        return extend(t, display, iterable)
+    return enter(t, t.fixed(opcodes.extend_display), (display, iterable), {})
+
+
+consumers.add([opcodes.extend_display], True)
 
 
 def _mirrored(method: Any, roles: str) -> Model:
@@ -312,7 +355,6 @@ def set_item(t: Trace, sequence: Value, key: Value, value: Value, /) -> Result:
 
 
 for _names, _owners, _polyfill in [
-    ("__contains__", (list, tuple, deque), containers.sequence_contains),
     ("count", (list, tuple, deque), containers.sequence_count),
     ("index", (list, tuple, deque), containers.sequence_index),
     ("__init__", (list,), containers.list_init),

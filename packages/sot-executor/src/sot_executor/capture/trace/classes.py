@@ -45,10 +45,20 @@ def store(t: Trace, cls: Value, name: str, value: Value) -> None:
 def inherits(t: Trace, cls: type, name: str, *owners: type) -> bool:
     """Whether `cls` has under `name` just what one of the built-in `owners` has."""
     found = lookup(t, cls, name)
-    return found is not None and any(t.is_(found, cpython.class_attribute(owner, name)) for owner in owners)
+    for owner in owners:
+        if found and t.is_(found, cpython.class_attribute(owner, name)):
+            return True
+    return False
 
 
 def is_subclass(t: Trace, cls: type, base: type) -> bool:
+    key = (id(cls), id(base))
+    if key not in t.subclasses:
+        t.subclasses[key] = (_test_subclass(t, cls, base), cls, base)
+    return t.subclasses[key][0]
+
+
+def _test_subclass(t: Trace, cls: type, base: type) -> bool:
     settled = (not cpython.is_heap_type(each) or id(each) in t.new_classes for each in (cls, base))
     if cls is base or any(settled):
         return cpython.is_subtype(cls, base)

@@ -28,7 +28,10 @@ def fields_of(value: Value) -> dict[str, Value | None]:
 
 def with_fields(value: Value, /, **known: Value | None) -> Value:
     """Note which values a new object holds in its fields, so that they stay symbolic when read back."""
-    fields_of(value).update(known)
+    if value.fields is None:
+        value.fields = known
+    else:
+        value.fields.update(known)
     return value
 
 
@@ -51,13 +54,13 @@ def read(t: Trace, value: Value, name: str) -> Value | None:
 
 def get(t: Trace, value: Value, name: str) -> Value:
     """As `read`, for an attribute that is always there."""
-    found = read(t, value, name)
+    found = (value.fields and value.fields.get(name)) or read(t, value, name)
     assert found is not None
     return found
 
 
 def instance_dict(t: Trace, value: Value) -> Value | None:
-    known = fields_of(value)
+    known = value.fields or fields_of(value)
     if "__dict__" not in known:
         known["__dict__"] = _find_dict(t, value)
     return known["__dict__"]
@@ -114,9 +117,9 @@ def write_cell(t: Trace, cell: Value, value: Value | None) -> None:
 def plain(t: Trace, value: Value) -> Value:
     """For an instance of a subclass of int, float or str, the plain value; otherwise `value`."""
     cls = t.type_of(value)
-    base = next((base for base in _TO_PLAIN if cpython.is_subtype(cls, base)), None)
-    if base is None or is_literal_type(cls):
+    if is_literal_type(cls) or not issubclass(cls, (int, float, str)):
         return value
+    base = next(base for base in _TO_PLAIN if issubclass(cls, base))
     return get(t, value, _PLAIN) if value.is_new else t.query(_TO_PLAIN[base], value)
 
 

@@ -51,9 +51,9 @@ def freeze(t: Trace, value: Value, path: tuple[Value, ...] = ()) -> Any:
 def fold(
     t: Trace, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
 ) -> Value:
-    varying = [] if kwargs else [leaf for arg in args for leaf in _leaves(t, arg) if t.symbols.varies(leaf)]
-    depth = 1 + max(map(t.symbols.depth_of, varying), default=MAX_DEPTH)
-    if depth <= MAX_DEPTH:
+    unknown = [] if kwargs else [arg for arg in args if not arg.known]
+    varying = unknown and [leaf for arg in unknown for leaf in _leaves(t, arg) if t.symbols.varies(leaf)]
+    if varying and (depth := 1 + max(map(t.symbols.depth_of, varying))) <= MAX_DEPTH:
         source = Call(function, tuple(source_for(t, arg) for arg in args))
         try:
             result = function(*(arg.obj for arg in args))
@@ -68,8 +68,10 @@ def fold(
     for arg in (*args, *kwargs.values()):
         freeze(t, arg)
     result = t.run(function, args, kwargs)
+    if is_literal_type(type(result)):
+        return const(result)
     same = next((arg for arg in args if arg.obj is result), None)
-    if is_literal_type(type(result)) or (is_literal(result) and same is None):
+    if same is None and is_literal(result):
         return const(result)
     return same or adopt(t, Value(result, t.statement(function, args, kwargs)))
 

@@ -14,11 +14,12 @@ from sot_executor.base import cpython
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 
-_OPERATORS = cpython.Types(operator.add, operator.iadd, operator.sub, operator.isub)
+OPERATORS = cpython.Types(operator.add, operator.iadd, operator.sub, operator.isub)
 
 
 def note_sum(t: Trace, function: object, args: Sequence[Value], result: Value) -> None:
-    if function in _OPERATORS and all(type(value.obj) in (int, float) for value in (*args, result)):
+    """`function` is one of `OPERATORS`."""
+    if all(type(value.obj) in (int, float) for value in (*args, result)):
         t.last_sum = (result, *args, function in (operator.add, operator.iadd))
 
 

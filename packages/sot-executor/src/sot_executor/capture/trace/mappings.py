@@ -59,7 +59,10 @@ class Entries:
 
 
 def storage_of(cls: type) -> Any:
-    return next((base for base in _STORAGES if cpython.is_subtype(cls, base)), None)
+    for base in _STORAGES:
+        if issubclass(cls, base):
+            return base
+    return None
 
 
 def entries(container: Value) -> Entries:
@@ -109,6 +112,8 @@ def token(t: Trace, key: Value) -> Hashable:
 
 def _token_among(t: Trace, tracked: Entries, key: Value) -> Hashable:
     """As `token`, but a key that varies, as a hook's id does, is only compared with the other keys in use."""
+    if key.known and type(key.obj) is str and not tracked.symbolic:
+        return key.obj
     if not _stays_symbolic(t, tracked, key):
         name = token(t, key)
         for other in tracked.symbolic.values():
@@ -176,14 +181,15 @@ def _token_of_real(key: Any) -> Hashable:
 
 def get(t: Trace, container: Value, key: Value) -> Value | None:
     """The value under `key`, or for a member of a set, PRESENT."""
-    tracked, name = entries(container), _token_among(t, entries(container), key)
+    tracked = container.parts or entries(container)
+    name = _token_among(t, tracked, key)
     if name not in tracked.values and not tracked.complete:
         tracked.values[name] = _read(t, container, key, name)
     return tracked.values.get(name)
 
 
 def get_named(t: Trace, container: Value, name: str) -> Value | None:
-    tracked = entries(container)
+    tracked = container.parts or entries(container)
     return tracked.values[name] if name in tracked.values and not tracked.symbolic else get(t, container, const(name))
 
 
@@ -321,6 +327,8 @@ def pair_at(tracked: Entries, key: Any) -> tuple[Value, Value]:
 
 def pairs(t: Trace, container: Value) -> Iterator[tuple[Value, Value]]:
     tracked = read_all(t, container)
+    if not tracked.values:
+        return iter(())
     return iter([pair_at(tracked, key) for key in _keys_of(container.obj)])
 
 

@@ -27,7 +27,10 @@ class Unread:
 
 def storage_of(cls: type) -> Any:
     """The built-in sequence type that holds the items of a `cls`, or None."""
-    return next((base for base in (tuple, list, deque) if cpython.is_subtype(cls, base)), None)
+    for base in (tuple, list, deque):
+        if issubclass(cls, base):
+            return base
+    return None
 
 
 def new_tuple(t: Trace, members: Iterable[Value]) -> Value:
@@ -60,7 +63,7 @@ def appendable(t: Trace, sequence: Value) -> Any:
 
 def items(t: Trace, sequence: Value) -> Any:
     """All the items: a list of values, or for a deque, a deque. Change it as the real one changes."""
-    if not is_unread(sequence):
+    if type(sequence.parts) is list or not is_unread(sequence):
         return sequence.parts
     storage, parts = storage_of(t.type_of(sequence)), unread(t, sequence)
     if parts.count > MAX_ITEMS:

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
+from types import CodeType
 from typing import Any, NoReturn
 
 from sot_env import Settings
 from sot_executor.base import cpython, reasons
 from sot_executor.base.options import Options
 from sot_executor.capture.bytecode.frame import NULL, Frame
+from sot_executor.capture.bytecode.program import Program
 from sot_executor.capture.resume.interrupts import Site
 from sot_executor.capture.trace.literals import SINGLETONS, is_literal_type
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.tape import Tape
+from sot_executor.capture.trace.value import NO_KEYWORDS as NO_KEYWORDS
 from sot_executor.capture.trace.value import Statement, TensorRef, Thrown, Value, const
 from sot_executor.graph import Poly
 from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
 
-NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 # Of the guards on one source, a later one of a higher rank implies the earlier and takes its place.
 _RANKS: dict[type, int] = {IsNot: 0, TypeIs: 1, Equals: 2, Is: 2}
+_object_of = operator.attrgetter("obj")
 
 
 class Trace:
@@ -45,6 +48,8 @@ class Trace:
         self.tape = Tape()
         self.outcome: Any = NULL  # the result of this instruction's call, once made: it must not be repeated
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
+        self.followed: dict[tuple[Value, int], tuple[CodeType, Program]] = {}  # see `calls.enter`
+        self.subclasses: dict[tuple[int, int], tuple[bool, type, type]] = {}  # it keeps the classes, for their ids
         self.class_writes: dict[str, dict[int, Value]] = {}
         self.new_classes: dict[int, dict[str, Value]] = {}
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # the states of those that this call made
@@ -119,10 +124,10 @@ class Trace:
 
     def fixed(self, obj: Any) -> Value:
         """An object, such as a class, that guards or our own code have already determined."""
-        if is_literal_type(type(obj)) or type(obj) is tuple:
-            return const(obj)
         value = self._by_identity.get(id(obj))
         if value is None:
+            if is_literal_type(type(obj)) or type(obj) is tuple:
+                return Value(obj, None)
             value = self._by_identity[id(obj)] = Value(obj, _reference(obj))
             value.typed = value.known = True
         elif not value.known:
@@ -185,9 +190,10 @@ class Trace:
 
     def query(self, function: Callable[..., Any], *args: Value) -> Value:
         """Call a pure function of objects that this call has not changed. Guards call it again on every hit."""
-        if fresh := next((arg for arg in args if arg.is_new), None):
-            raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(fresh.obj))}")
-        obj = function(*(arg.obj for arg in args))
+        for arg in args:
+            if arg.is_new:
+                raise reasons.OPAQUE_OBJECT(what=f"this use of a new {cpython.name_of(type(arg.obj))}")
+        obj = function(*map(_object_of, args))
         return self.track(Call(function, tuple(map(self.symbols.source_of, args))), obj)
 
     def rely_on_identity(self, value: Value) -> None:
@@ -202,7 +208,9 @@ class Trace:
     ) -> Any:
         """Call C code that runs no user code. If it raises, so does the translated program."""
         try:
-            return function(*[arg.obj for arg in args], **{name: arg.obj for name, arg in kwargs.items()})
+            if not kwargs:
+                return function(*map(_object_of, args))
+            return function(*map(_object_of, args), **{name: arg.obj for name, arg in kwargs.items()})
         except (MemoryError, RecursionError) as error:  # guards cannot tell whether a later call will have room
             raise reasons.OPAQUE_OBJECT(what=f"a call that raises {type(error).__name__}") from None
         except Exception as error:
@@ -221,11 +229,12 @@ class Trace:
     def statement(
         self, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS
     ) -> Statement:
-        origins = tuple([arg.origin for arg in args])
-        for arg, origin in zip(args, origins, strict=True):
-            if isinstance(origin, TensorRef):
+        origins = []
+        for arg in args:
+            origins.append(origin := arg.origin)
+            if type(origin) is TensorRef:
                 self.tensors_in_statements[origin] = weakref.ref(arg.obj)
-        return Statement(function, origins, {name: arg.origin for name, arg in kwargs.items()})
+        return Statement(function, tuple(origins), kwargs and {name: arg.origin for name, arg in kwargs.items()})
 
     def make(self, function: Callable[..., Any], *args: Value, parts: Any = None) -> Value:
         """A new object, which a hit makes again only if it escapes."""

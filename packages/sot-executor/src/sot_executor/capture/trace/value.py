@@ -5,23 +5,29 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from sot_executor.graph import Poly, Var
 from sot_guards import Constant, Source
 
 _serials = itertools.count()
+NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
 
 
-@dataclass(eq=False, slots=True)
 class Statement:
     """A Python call that a hit repeats after its graph, if the result or the change is needed."""
 
-    function: Callable[..., Any]
-    args: tuple[Origin, ...]
-    kwargs: Mapping[str, Origin] = field(default_factory=dict)
-    edits: list[Statement] = field(default_factory=list)  # later changes to the result
-    serial: int = field(default_factory=_serials.__next__)
+    __slots__ = ("args", "edits", "function", "kwargs", "serial")
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Origin, ...], kwargs: Mapping[str, Origin] = NO_KEYWORDS
+    ) -> None:
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+        self.edits: list[Statement] = []  # later changes to the result
+        self.serial = next(_serials)
 
 
 @dataclass(eq=False, slots=True)
@@ -42,13 +48,15 @@ class Value:
     The tracer may branch on `obj` only as far as `typed` and `known` allow. `Trace` sets them as it adds guards.
     """
 
-    __slots__ = ("__weakref__", "_origin", "fields", "known", "obj", "parts", "typed")
+    __slots__ = ("__weakref__", "_origin", "fields", "is_new", "known", "obj", "parts", "typed")
 
     def __init__(self, obj: Any, origin: Origin | None, parts: Any = None) -> None:
         self.obj = obj
         self._origin = origin
         self.known = origin is None  # every call has an equal constant, or this very object
-        self.typed = not isinstance(origin, Source)  # every call has an object of this type
+        kind = type(origin)
+        self.is_new = kind is Statement or kind is TensorRef  # the call made it, so nothing outside is the same object
+        self.typed = origin is None or self.is_new or kind is Poly  # every call has an object of this type
         self.parts = parts  # what it contains, as values; the form depends on the type
         self.fields: dict[str, Value | None] | None = None  # C-level attributes; None if absent
 
@@ -60,16 +68,11 @@ class Value:
 
     @origin.setter
     def origin(self, origin: Origin) -> None:
-        self._origin = origin
-
-    @property
-    def is_new(self) -> bool:
-        """Whether the translated code made it, so that nothing outside can be the same object."""
-        return isinstance(self._origin, (Statement, TensorRef))
+        self._origin, self.is_new = origin, isinstance(origin, (Statement, TensorRef))
 
     @property
     def source(self) -> Source:
-        origin = self.origin
+        origin = self._origin or self.origin
         assert isinstance(origin, Source), "only what existed before the call has a source"
         return origin
 
@@ -80,6 +83,14 @@ class Value:
 def const(obj: Any) -> Value:
     """An immutable object that is the same on every call that passes the guards."""
     return Value(obj, None)
+
+
+def of_bool(flag: bool) -> Value:
+    """As `const`, but it allocates nothing."""
+    return _TRUE if flag else _FALSE
+
+
+_TRUE, _FALSE = const(True), const(False)
 
 
 class Thrown(Exception):

@@ -25,6 +25,8 @@ from sot_executor.base import cpython, reasons
 from sot_executor.capture import polyfills
 from sot_executor.capture.bytecode.decoder import decode
 from sot_executor.capture.bytecode.frame import NULL, Frame
+from sot_executor.capture.bytecode.program import Program
+from sot_executor.capture.polyfills.iterators import EmulatedIterator
 from sot_executor.capture.polyfills.primitives import row_of
 from sot_executor.capture.polyfills.protocols import call_descriptor
 from sot_executor.capture.trace import classes, fields, mappings
@@ -40,6 +42,8 @@ C_METHODS = cpython.Types(MethodDescriptorType, WrapperDescriptorType)
 _NAMED = C_METHODS | (FunctionType, BuiltinFunctionType, MethodWrapperType)
 PYBIND_METHOD = type(vars(core.Place)["is_cpu_place"])
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_NEVER_FOLLOWED: Any = (None, None)
 
 
 class Bound(NamedTuple):
@@ -51,13 +55,16 @@ class Bound(NamedTuple):
 
 def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Result:
     obj = callee.obj
-    sharing.refuse_to_take_shared(t, obj, args)
+    if id(obj) in sharing.TAKING.ids:
+        sharing.refuse_to_take_shared(t, args)
     if (model := models.get(obj)) is not None:
-        if _may_keep_arguments(t, obj):
-            emulated_iterators.expose(t, *args, *kwargs.values())
-        _check_receiver(t, callee, args)
+        for arg in (*args, *kwargs.values()) if kwargs else args:
+            if issubclass(type(arg.obj), EmulatedIterator) and _may_keep_arguments(t, obj):
+                emulated_iterators.expose(t, arg)
+        if not callee.known or id(type(obj)) in C_METHODS.ids:
+            _check_receiver(t, callee, args)
         try:
-            return model(t, *args, **kwargs)  # type: ignore[no-any-return]
+            return model(t, *args, **kwargs) if kwargs else model(t, *args)  # type: ignore[no-any-return]
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
@@ -116,6 +123,8 @@ def opaque(obj: Any) -> reasons.Stop:
 def refuse_opaque_iterator(value: Value) -> None:
     """Before a polyfill loops over `value`: one break for the whole loop is far cheaper than one for each item."""
     cls = type(value.obj)
+    if cls is tuple or cls is list:
+        return
     advance = cpython.class_attribute(cls, "__next__")
     followed = value.parts is not None if cls is GeneratorType else models.get(advance)
     if type(advance) is WrapperDescriptorType and not followed:
@@ -168,23 +177,21 @@ def _unbound(bound: Any) -> Any:
 @callers(FunctionType)
 def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) -> Result:
     """Make the frame of a Python function, or if it is a generator function, the generator."""
-    code = function.obj.__code__
-    if polyfills.owns(code) and not function.is_new:
-        t.pin(function)
-    else:
-        pin_code(t, function)
-        if code.co_flags & _ASYNC or (libraries.is_opaque(function.obj) and not polyfills.owns(code)):
-            raise opaque(function.obj)
-        if markers.is_marked(function.obj, args[0].obj if args else None):
-            raise reasons.LEFT_TO_INTERPRETER(name=code.co_qualname)
-    program = decode(code)
-    slots = _bind(t, function, args, kwargs)
+    code, receiver = function.obj.__code__, args[0].obj if args else None
+    key = (function, id(type(receiver)))
+    followed, program = t.followed.get(key, _NEVER_FOLLOWED)
+    if followed is not code:
+        program = _follow(t, function, receiver)
+        if not function.is_new:
+            t.followed[key] = (code, program)
+    is_plain = len(args) == code.co_argcount and not (kwargs or code.co_flags & _STARRED or code.co_kwonlyargcount)
+    slots = list(args) if is_plain else _bind(t, function, program, args, kwargs)
     if slots is None:
         if program.hidden:
             raise opaque(function.obj)  # the error must come from the function that the polyfill stands for
         t.fail(operator.call, function, *args, **kwargs)
-    slots += [NULL] * (len(program.slot_names) - len(slots) - len(code.co_freevars))
-    if code.co_freevars:
+    slots += [NULL] * (len(program.slot_names) - len(slots) - program.free_count)
+    if program.free_count:
         slots += items(t, fields.get(t, function, "__closure__"))
     for slot in program.cell_slots:
         slots[slot] = variables.new_cell(t, program, slots[slot])
@@ -192,20 +199,34 @@ def enter(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
     return generators.create(t, frame) if code.co_flags & inspect.CO_GENERATOR else frame
 
 
+def _follow(t: Trace, function: Value, receiver: object) -> Program:
+    """Guard which code the function has, and break the graph if that is not to be interpreted."""
+    code = function.obj.__code__
+    if polyfills.owns(code) and not function.is_new:
+        t.pin(function)
+    else:
+        pin_code(t, function)
+        if code.co_flags & _ASYNC or (libraries.is_opaque(function.obj) and not polyfills.owns(code)):
+            raise opaque(function.obj)
+        if markers.is_marked(function.obj, receiver):
+            raise reasons.LEFT_TO_INTERPRETER(name=code.co_qualname)
+    return decode(code)
+
+
 def pin_code(t: Trace, function: Value) -> None:
     """Functions are told apart by their code, so a closure made anew for each call still hits."""
     t.pin_identity(fields.get(t, function, "__code__"))
 
 
-def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) -> list[Value] | None:
+def _bind(t: Trace, function: Value, program: Program, args: Sequence[Value], kwargs: Keywords) -> list[Value] | None:
     """The parameters' values, in the order of their slots; None if the arguments do not fit."""
-    code = function.obj.__code__
+    code = program.code
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     takes_args, takes_kwargs = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
     if len(args) > positional and not takes_args:
         return None
     slots = [*args[:positional], *[NULL] * (named - min(len(args), positional))]
-    names, extra = code.co_varnames[:named], []
+    names, extra = program.slot_names[:named], []
     for name, value in kwargs.items():
         if name in names[code.co_posonlyargcount :]:
             if slots[names.index(name)] is not NULL:
@@ -217,11 +238,11 @@ def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
             return None
     for slot in range(min(positional, len(args)), named):
         if slots[slot] is NULL:
-            default = _default(t, function, names[slot], slot - positional)
+            default = _default(t, function, program, names[slot], slot - positional)
             if default is None:
                 return None
             slots[slot] = default
-    if not polyfills.owns(code):
+    if not program.hidden and (takes_args or takes_kwargs):
         emulated_iterators.expose(t, *args[positional:], *(value for _, value in extra))
     if takes_args:
         slots.append(new_tuple(t, args[positional:]))
@@ -230,10 +251,10 @@ def _bind(t: Trace, function: Value, args: Sequence[Value], kwargs: Keywords) ->
     return slots
 
 
-def _default(t: Trace, function: Value, name: str, position: int) -> Value | None:
+def _default(t: Trace, function: Value, program: Program, name: str, position: int) -> Value | None:
     """`position` is negative for a positional parameter, counting from the last."""
     obj = function.obj
-    if polyfills.owns(obj.__code__) and not function.is_new:
+    if program.hidden and not function.is_new:
         if position >= 0:
             return t.fixed(obj.__kwdefaults__[name]) if name in (obj.__kwdefaults__ or ()) else None
         return t.fixed(obj.__defaults__[position]) if -position <= len(obj.__defaults__ or ()) else None

@@ -13,7 +13,7 @@ from sot_executor.capture.trace.value import Statement, Value
 def expose(t: Trace, *values: Value) -> None:
     """The program is about to do more with these than iterate over them."""
     for value in values:
-        if _can_materialise(t, value):
+        if issubclass(type(value.obj), EmulatedIterator) and _can_materialise(t, value):
             if not value.is_new:
                 raise reasons.OPAQUE_OBJECT(what="this use of an iterator that was made before a graph break")
             real = _real(t, value)

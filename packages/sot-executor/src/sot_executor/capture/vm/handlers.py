@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass
+from operator import truth
+from typing import Any, TypeAlias, TypeVar
 
 from sot_executor.base import reasons
 from sot_executor.capture.bytecode.expansions import NULL_ABOVE_CALLABLE
 from sot_executor.capture.bytecode.frame import NULL, Frame
-from sot_executor.capture.bytecode.program import Apply, Branch, Literal, Op
+from sot_executor.capture.bytecode.program import Apply, Branch, Op
 from sot_executor.capture.polyfills import opcodes
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.sequences import items
@@ -19,19 +21,24 @@ from sot_executor.capture.vm import emulated_iterators, generators, raising, var
 VirtualFrame: TypeAlias = Frame[Value]
 
 
-class Invoke(NamedTuple):
-    callee: Value
-    args: Sequence[Value]
-    kwargs: Mapping[str, Value] = NO_KEYWORDS
+class Invoke:
+    __slots__ = ("args", "callee", "kwargs")
+
+    def __init__(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] = NO_KEYWORDS) -> None:
+        self.callee = callee
+        self.args = args
+        self.kwargs = kwargs
 
 
-class Leave(NamedTuple):
+@dataclass(slots=True)
+class Leave:
     """The frame has been popped, and its caller gets `value`."""
 
     value: Value
 
 
-class Propagate(NamedTuple):
+@dataclass(slots=True)
+class Propagate:
     """An exception that is already under way goes on to the next handler."""
 
     error: Value
@@ -54,7 +61,7 @@ def handles(op: Op) -> Callable[[H], H]:
 
 @handles(Op.CONST)
 def push_constant(t: Trace, frame: VirtualFrame, constant: object) -> None:
-    frame.stack.append(const(constant))
+    frame.stack.append(Value(constant, None))
 
 
 @handles(Op.NULL)
@@ -74,7 +81,8 @@ def copy(t: Trace, frame: VirtualFrame, depth: int) -> None:
 
 @handles(Op.SWAP)
 def swap(t: Trace, frame: VirtualFrame, depth: int) -> None:
-    frame.swap(depth)
+    stack = frame.stack
+    stack[-1], stack[-depth] = stack[-depth], stack[-1]
 
 
 @handles(Op.SPREAD)
@@ -84,7 +92,8 @@ def spread(t: Trace, frame: VirtualFrame, _: None) -> None:
 
 @handles(Op.LOAD_SLOT)
 def load_slot(t: Trace, frame: VirtualFrame, slot: int) -> None:
-    frame.stack.append(variables.read_slot(t, frame, slot))
+    value = frame.slots[slot]
+    frame.stack.append(variables.read_slot(t, frame, slot) if value is NULL else value)
 
 
 @handles(Op.TAKE_SLOT)
@@ -166,11 +175,16 @@ def make_function(t: Trace, frame: VirtualFrame, flags: int) -> None:
 
 
 @handles(Op.APPLY)
-def apply(t: Trace, frame: VirtualFrame, arg: Apply) -> Invoke:
-    stack = frame.stack
-    args = [t.fixed(operand.value) if type(operand) is Literal else stack[-operand] for operand in arg.operands]  # type: ignore[operator]
-    frame.pop_many(arg.pops)
-    return Invoke(t.fixed(arg.function), args)
+def apply(t: Trace, frame: VirtualFrame, arg: Apply) -> Invoke | None:
+    stack, (function, operands, pops) = frame.stack, arg
+    if function is truth and pops and stack[-1].known and type(stack[-1].obj) is bool:  # as after most comparisons
+        return None
+    args = []
+    for operand in operands:
+        args.append(stack[-operand] if isinstance(operand, int) else t.fixed(operand.value))
+    if pops:
+        del stack[-pops:]
+    return Invoke(t.fixed(function), args)
 
 
 @handles(Op.CALL)
@@ -178,7 +192,12 @@ def call(t: Trace, frame: VirtualFrame, arg: tuple[int, tuple[str, ...] | None])
     count, names = arg
     if names is None:
         names = frame.stack.pop().obj
-    callee, *args = (item for item in frame.pop_many(count + 2) if item is not NULL)
+    args = frame.pop_many(count + 2)
+    if NULL in args:
+        args.remove(NULL)
+    callee = args.pop(0)
+    if not names:
+        return Invoke(callee, args)
     split = len(args) - len(names)
     return Invoke(callee, args[:split], dict(zip(names, args[split:], strict=True)))
 
@@ -188,10 +207,10 @@ def call_spread(t: Trace, frame: VirtualFrame, has_keywords: int) -> Invoke:
     keywords = frame.stack.pop() if has_keywords & 1 else None
     *pair, args = frame.pop_many(3)
     callee = pair[0] if NULL_ABOVE_CALLABLE else pair[1]
-    if not any(t.type_of(args) is cls for cls in (tuple, list)):
+    if (cls := t.type_of(args)) is not tuple and cls is not list:
         return Invoke(t.fixed(opcodes.call_spread), [callee, args, keywords or mappings.new_dict(t, ())])
     pairs = list(mappings.pairs(t, keywords)) if keywords else []
-    if any(type(key.obj) is not str for key, _ in pairs):
+    if pairs and any(type(key.obj) is not str for key, _ in pairs):
         raise reasons.UNSUPPORTED_CODE(what="keywords that are not plain strings")
     return Invoke(callee, list(items(t, args)), {t.pin(key): value for key, value in pairs})
 
@@ -203,7 +222,8 @@ def jump(t: Trace, frame: VirtualFrame, target: int) -> None:
 
 @handles(Op.BRANCH)
 def branch(t: Trace, frame: VirtualFrame, arg: Branch) -> None:
-    frame.branch(arg, t.is_(frame.stack[-1], arg.marker))
+    top = frame.stack[-1]
+    frame.branch(arg, top.obj is arg.marker if top.known else t.is_(top, arg.marker))
 
 
 @handles(Op.RETURN)

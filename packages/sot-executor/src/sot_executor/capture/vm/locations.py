@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sysconfig
 from collections.abc import Sequence
@@ -20,7 +21,11 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 def is_users(code: CodeType) -> bool:
     """Whether it is neither Paddle's, nor Python's, nor ours."""
-    filename = code.co_filename
+    return _is_users_file(code.co_filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users_file(filename: str) -> bool:
     in_standard_library = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not (in_standard_library or filename.startswith((*_PACKAGES, "<frozen ", "<sot ")))
 

@@ -17,6 +17,7 @@ from sot_executor.capture.vm import generators, lifetimes, raising, sharing
 from sot_executor.capture.vm.calls import call
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
 from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
+from sot_guards import interrupts
 
 MAX_INSTRUCTIONS = 3_000_000
 MAX_OPS = 50_000
@@ -92,54 +93,60 @@ class Machine:
 
     def _interpret(self, request: Request) -> Completion:
         t, frames = self.t, self.t.frames
+        suspended, finalisers = t.suspended_in_handlers, self._finalisers.chains
         while True:
             if request is not None and (completion := self._serve(request)):
                 return completion
-            frame = frames[-1]
-            instr = frame.program.instrs[frame.pc]
             request = self._call = None
-            if instr.restartable:
-                self._checkpoint, t.outcome = (frame, frame.pc, frame.stack.copy()), NULL
-                self._count += 1
-                if not self._count % _CHECK_EVERY:
-                    self._check_limits()
-                if t.suspended_in_handlers and generators.any_abandoned(t):
-                    raise reasons.ABANDONED_GENERATOR()
-                if self._finalisers.chains and instr.first and self._finalisers.any_dropped():
-                    raise reasons.FINALISER()
-                if frame.program.exception_entries:
-                    self._safe_points.before_instruction(frame)
-            frame.pc += 1
-            if instr.jumps_back and not frame.program.hidden:
-                self._safe_points.poll()
-                self._loops.before_jump_back(frame)
-            request = HANDLERS[instr.op](t, frame, instr.arg)
+            frame, t.outcome = frames[-1], NULL
+            instrs, has_handlers = frame.program.instrs, frame.program.exception_entries
+            while request is None:
+                instr = instrs[pc := frame.pc]
+                if instr.restartable:
+                    self._checkpoint = (frame, pc, frame.stack.copy())
+                    self._count += 1
+                    if not self._count % _CHECK_EVERY:
+                        self._check_limits()
+                    if suspended and generators.any_abandoned(t):
+                        raise reasons.ABANDONED_GENERATOR()
+                    if finalisers and instr.first and self._finalisers.any_dropped():
+                        raise reasons.FINALISER()
+                    if has_handlers:
+                        self._safe_points.before_instruction(frame)
+                frame.pc = pc + 1
+                if instr.jumps_back and not frame.program.hidden:
+                    self._safe_points.poll()
+                    self._loops.before_jump_back(frame)
+                request = HANDLERS[instr.op](t, frame, instr.arg)
 
     def _serve(self, request: Invoke | Leave | Propagate) -> Completion | None:
-        t = self.t
-        if isinstance(request, Propagate):
+        t, frames = self.t, self.t.frames
+        if type(request) is Invoke:
+            self._call, t.outcome, tape = request, NULL, t.tape
+            if len(frames) >= MAX_DEPTH:
+                raise reasons.LIMIT(limit=f"{MAX_DEPTH} nested calls")
+            if self._safe_points.requested_site is not None:
+                self._safe_points.before_call()
+            nodes, had_written = len(tape.nodes), tape.wrote_input
+            result = call(t, request.callee, request.args, request.kwargs)
+            if len(tape.nodes) > nodes and not tape.nodes[-1].stateful:
+                self._safe_points.after_op(had_written)
+            if not isinstance(result, Value):
+                if interrupts.is_pending() and not (result.program.hidden or result.running):
+                    self._safe_points.poll()
+                frames.append(result)
+                return None
+            if id(request.callee.obj) in increments.OPERATORS.ids:
+                increments.note_sum(t, request.callee.obj, request.args, result)
+        elif type(request) is Leave:
+            result = request.value
+        else:
+            assert isinstance(request, Propagate)
             uncaught = raising.unwind(t, request.error)
             return Raised(uncaught) if uncaught else None
-        if isinstance(request, Invoke):
-            self._call = request
-            if len(t.frames) >= MAX_DEPTH:
-                raise reasons.LIMIT(limit=f"{MAX_DEPTH} nested calls")
-            self._safe_points.before_call()
-            nodes, had_written = len(t.tape.nodes), t.tape.wrote_input
-            result = call(t, *request)
-            if len(t.tape.nodes) > nodes and not t.tape.nodes[-1].stateful:
-                self._safe_points.after_op(had_written)
-            if isinstance(result, Frame):
-                if not (result.program.hidden or result.running):
-                    self._safe_points.poll()
-                t.frames.append(result)
-                return None
-            increments.note_sum(t, request.callee.obj, request.args, result)
-        else:
-            result = request.value
-        if not t.frames:
+        if not frames:
             return Returned(result)
-        t.frames[-1].stack.append(result)
+        frames[-1].stack.append(result)
         return None
 
     def _check_limits(self) -> None:

@@ -56,6 +56,9 @@ callers = Registry()
 consumers = Registry()
 """The modelled callables that neither keep an iterator that they are given, nor look at its class."""
 
+finders = Registry()
+"""A `__getattr__` -> what it finds, or None if it must be interpreted: `(trace, hook, instance, name)`."""
+
 readers = Registry()
 """C descriptor -> how to read it: `(trace, instance)`."""
 

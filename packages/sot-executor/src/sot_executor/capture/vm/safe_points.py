@@ -27,17 +27,16 @@ class Interrupt(Exception):
 class SafePoints:
     def __init__(self, t: Trace) -> None:
         self._t = t
-        self._requested_site = take_requested_site()
+        self.requested_site = take_requested_site()
         self._best = (-1, 0)  # how well the op at `t.failure_site` is protected
 
     def poll(self, depth: int | None = None) -> None:
         """Clean-up in the first `depth` frames makes an interrupt wait."""
-        if self._requested_site is None and (error := take_due(self._t.frames[:depth])) is not None:
+        if self.requested_site is None and (error := take_due(self._t.frames[:depth])) is not None:
             raise Interrupt(error)
 
     def before_call(self) -> None:
-        is_there = self._requested_site is not None and self._requested_site == site_of(self._t.frames)
-        if is_there and (error := interrupts.take(0)) is not None:
+        if self.requested_site == site_of(self._t.frames) and (error := interrupts.take(0)) is not None:
             raise Interrupt(error)
 
     def after_op(self, had_written: bool) -> None:

@@ -18,7 +18,7 @@ from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm.locations import is_users
 from sot_guards import MISSING
 
-_TAKING = cpython.Types(list.pop, deque.pop, deque.popleft, set.pop, dict.popitem, next)
+TAKING = cpython.Types(list.pop, deque.pop, deque.popleft, set.pop, dict.popitem, next)
 _SOURCES: tuple[type, ...] = (list, deque, set, dict, itertools.count, type(iter([])), type(iter(range(0))))
 _FIRST_CHECK = {False: 4, True: 1024}  # the turn of a `while` and of a `for` loop; later checks are twice as far apart
 
@@ -27,9 +27,9 @@ def has_other_threads(t: Trace) -> bool:
     return bool(t.pin(t.query(bool, t.query(_thread._count))))
 
 
-def refuse_to_take_shared(t: Trace, function: object, args: Sequence[Value]) -> None:
-    """A hit would read the item before its graph and remove it afterwards, so two threads could get the same one."""
-    if function in _TAKING and args and t.frames and cpython.is_instance(args[0].obj, _SOURCES):
+def refuse_to_take_shared(t: Trace, args: Sequence[Value]) -> None:
+    """Before a function in `TAKING`. A hit reads the item first and removes it later, so two threads could get it."""
+    if args and t.frames and cpython.is_instance(args[0].obj, _SOURCES):
         frame, is_shared = t.frames[-1], not (args[0].is_new or t.is_edited(args[0]))
         is_explicit = frame.current.op is Op.CALL and is_users(frame.program.code)
         if is_shared and is_explicit and has_other_threads(t):

@@ -36,8 +36,9 @@ def read_cell(t: Trace, frame: Frame[Value], slot: int) -> Value:
 
 
 def namespace(t: Trace, frame: Frame[Value], name: str = "__globals__") -> Value:
-    found = fields.get(t, frame.function, name)
-    if t.type_of(found) is not dict:
+    known = frame.function.fields
+    found = (known and known.get(name)) or fields.get(t, frame.function, name)
+    if (type(found.obj) if found.typed else t.type_of(found)) is not dict:
         raise reasons.UNSUPPORTED_CODE(what=f"code whose {name} is not a plain dict")
     return found
 
