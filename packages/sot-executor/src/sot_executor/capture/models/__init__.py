@@ -11,6 +11,7 @@ from sot_executor.capture.models import (  # noqa: F401
     composites,
     conversions,
     dicts,
+    frozen,
     gradients,
     iteration,
     modes,
