@@ -42,31 +42,35 @@ term_hash(Term *self)
     return self->hash;
 }
 
-/* 1 if they are equal, 0 if not, -1 with an exception set. */
+#define TOO_LARGE 2
+#define MOST_COMPARED 200       /* pairs of nodes, which bounds the C stack */
+
+/* 1 if they are equal, 0 if not, TOO_LARGE once *budget is spent, or -1 with
+   an exception set. Both are borrowed. */
 static int
-terms_equal(Term *a, Term *b)
+terms_equal(PyObject *left, PyObject *right, int *budget)
 {
-    if (a == b) {
+    if (left == right) {
         return 1;
     }
-    if (a->hash != b->hash || Py_TYPE(a) != Py_TYPE(b)
-        || a->operands == NULL || b->operands == NULL
+    if (Py_TYPE(left) != Py_TYPE(right) || !PyObject_TypeCheck(left, &Term_Type)) {
+        return 0;
+    }
+    Term *a = (Term *)left, *b = (Term *)right;
+    if (a->hash != b->hash || a->operands == NULL || b->operands == NULL
         || PyTuple_GET_SIZE(a->operands) != PyTuple_GET_SIZE(b->operands))
     {
         return 0;
     }
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a->operands); i++) {
-        if (PyTuple_GET_ITEM(a->operands, i)
-            != PyTuple_GET_ITEM(b->operands, i))
-        {
-            PyObject *answer = PyObject_CallMethod((PyObject *)a,
-                                                   "_equals_throughout", "O", b);
-            int verdict = answer == NULL ? -1 : answer == Py_True;
-            Py_XDECREF(answer);
-            return verdict;
-        }
+    if (--*budget < 0) {
+        return TOO_LARGE;
     }
-    return PyObject_RichCompareBool(a->label, b->label, Py_EQ);
+    int verdict = PyObject_RichCompareBool(a->label, b->label, Py_EQ);
+    for (Py_ssize_t i = 0; verdict == 1 && i < PyTuple_GET_SIZE(a->operands); i++) {
+        verdict = terms_equal(PyTuple_GET_ITEM(a->operands, i),
+                              PyTuple_GET_ITEM(b->operands, i), budget);
+    }
+    return verdict;
 }
 
 static PyObject *
@@ -75,7 +79,13 @@ term_compare(PyObject *self, PyObject *other, int op)
     if ((op != Py_EQ && op != Py_NE) || !PyObject_TypeCheck(other, &Term_Type)) {
         Py_RETURN_NOTIMPLEMENTED;
     }
-    int verdict = terms_equal((Term *)self, (Term *)other);
+    int budget = MOST_COMPARED;
+    int verdict = terms_equal(self, other, &budget);
+    if (verdict == TOO_LARGE) {
+        PyObject *answer = PyObject_CallMethod(self, "_equals_throughout", "O", other);
+        verdict = answer == NULL ? -1 : answer == Py_True;
+        Py_XDECREF(answer);
+    }
     return verdict < 0 ? NULL : PyBool_FromLong(verdict == (op == Py_EQ));
 }
 

@@ -53,7 +53,7 @@ class Term(TermBase):
                 pending.extend([(operand, False) for operand in reversed(source.operands)])
 
     def _equals_throughout(self, other: Term) -> bool:
-        """Called from C, for terms whose operands are not the very same objects."""
+        """Called from C, for terms that are too large for it to compare by recursion."""
         pending: list[tuple[Term, Term]] = [(self, other)]
         compared: set[tuple[int, int]] = set()  # shared operands would otherwise cost exponential time
         while pending:

@@ -219,7 +219,8 @@ substitutes.add([Size.numel], functions.prod)
 def _literals_match(t: Trace, item: Value, wanted: Value) -> bool | None:
     """`primitives.matches`, or None unless both are literals that compare without running Python code."""
     if t.type_of(item) in _COMPARED_IN_C and t.type_of(wanted) in _COMPARED_IN_C and item.obj == item.obj:
-        return bool(item.obj == wanted.obj if item.known and wanted.known else compute(t, operator.eq, item, wanted).obj)
+        are_known = item.known and wanted.known
+        return bool(item.obj == wanted.obj if are_known else compute(t, operator.eq, item, wanted).obj)
     return None
 
 

@@ -45,10 +45,7 @@ def store(t: Trace, cls: Value, name: str, value: Value) -> None:
 def inherits(t: Trace, cls: type, name: str, *owners: type) -> bool:
     """Whether `cls` has under `name` just what one of the built-in `owners` has."""
     found = lookup(t, cls, name)
-    for owner in owners:
-        if found and t.is_(found, cpython.class_attribute(owner, name)):
-            return True
-    return False
+    return found is not None and any(t.is_(found, cpython.class_attribute(owner, name)) for owner in owners)
 
 
 def is_subclass(t: Trace, cls: type, base: type) -> bool:

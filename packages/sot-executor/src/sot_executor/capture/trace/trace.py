@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any, NoReturn
 
 from sot_env import Settings
@@ -21,11 +21,11 @@ from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.tape import Tape
-from sot_executor.capture.trace.value import NO_KEYWORDS as NO_KEYWORDS
 from sot_executor.capture.trace.value import Statement, TensorRef, Thrown, Value, const
 from sot_executor.graph import Poly
 from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
 
+NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 # Of the guards on one source, a later one of a higher rank implies the earlier and takes its place.
 _RANKS: dict[type, int] = {IsNot: 0, TypeIs: 1, Equals: 2, Is: 2}
 _object_of = operator.attrgetter("obj")
@@ -234,7 +234,7 @@ class Trace:
             origins.append(origin := arg.origin)
             if type(origin) is TensorRef:
                 self.tensors_in_statements[origin] = weakref.ref(arg.obj)
-        return Statement(function, tuple(origins), kwargs and {name: arg.origin for name, arg in kwargs.items()})
+        return Statement(function, tuple(origins), {name: arg.origin for name, arg in kwargs.items()} if kwargs else {})
 
     def make(self, function: Callable[..., Any], *args: Value, parts: Any = None) -> Value:
         """A new object, which a hit makes again only if it escapes."""

@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from sot_executor.graph import Poly, Var
 from sot_guards import Constant, Source
 
 _serials = itertools.count()
-NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
 
 
 class Statement:
@@ -21,7 +19,7 @@ class Statement:
     __slots__ = ("args", "edits", "function", "kwargs", "serial")
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Origin, ...], kwargs: Mapping[str, Origin] = NO_KEYWORDS
+        self, function: Callable[..., Any], args: tuple[Origin, ...], kwargs: Mapping[str, Origin]
     ) -> None:
         self.function = function
         self.args = args

@@ -180,8 +180,8 @@ def apply(t: Trace, frame: VirtualFrame, arg: Apply) -> Invoke | None:
     if function is truth and pops and stack[-1].known and type(stack[-1].obj) is bool:  # as after most comparisons
         return None
     args = []
-    for operand in operands:
-        args.append(stack[-operand] if isinstance(operand, int) else t.fixed(operand.value))
+    for operand in operands:  # before Python 3.12 a comprehension is a call
+        args.append(stack[-operand] if isinstance(operand, int) else t.fixed(operand.value))  # noqa: PERF401
     if pops:
         del stack[-pops:]
     return Invoke(t.fixed(function), args)
