@@ -46,7 +46,7 @@ def test_a_call_owns_the_memory_of_its_arguments_until_it_returns(replace):
         return 0
 
     functions = [ctypes.cast(run, ctypes.c_void_p).value, 0, *(code.address for code in pool_functions().values())]
-    call = tensors.bind(functions, run, (0, 0), [tensors.Operand("float32", 1, False)], [], [4, 1 << 30], False)
+    call = tensors.bind(functions, run, (0, 0), [tensors.Operand("float32", 1, False)], [], [4, 1 << 30], False, "")
     assert call(x) == ()
     assert seen == [True] and memory() is None
 

@@ -235,8 +235,9 @@ class Comparison:
     def __init__(self, text, **options):
         constructor, _, expression = re.sub(" <- (.*)", r" => layer(\1)", text).rpartition(" => ")
         self.names = [name for name in compile(expression, "<case>", "eval").co_names if name in MAKERS]
-        source = f"lambda layer, {', '.join(self.names)}: with_shapes(({expression}))"
-        self.eager = eval(source, {**NAMESPACE, "with_shapes": with_shapes})
+        header = f"lambda layer, {', '.join(self.names)}:"
+        self.bare = eval(f"{header} ({expression})", {**NAMESPACE})
+        self.eager = eval(f"{header} with_shapes(({expression}))", {**NAMESPACE, "with_shapes": with_shapes})
         self.layers = [self.build(constructor) for _ in range(2)]
         self.audit, self.calls = Audit(), 0
         self.compiled = os.environ.get("SOT_BACKEND", "replay") != "replay"

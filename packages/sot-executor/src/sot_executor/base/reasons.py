@@ -100,6 +100,12 @@ RECOMPUTE = _reason(
     "`recompute` calls its function again in the backward pass, so that function is translated on its own",
     "With use_reentrant=True both calls are compiled. Otherwise ops that need gradients are replayed.",
 )
+EXPORTED = _reason(
+    "exported-model",
+    Scope.STEP,
+    "this exported model {obstacle}, so Paddle's executor runs it",
+    "Call it in evaluation mode, with the dtypes and shapes that it was saved for. Or translate its source.",
+)
 OPAQUE_OBJECT = _reason("opaque-object", Scope.STEP, "the translator cannot model {what}")
 AUTOGRAD = _reason(
     "autograd",

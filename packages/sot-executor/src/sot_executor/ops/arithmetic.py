@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from sot_executor.graph import Size, Sizes
+from sot_executor.graph import Size, Sizes, Var
 from sot_executor.graph.ir import tensors_in
 from sot_executor.ops.registry import composite, define
 from sot_executor.ops.shape_rules import (
@@ -52,6 +52,11 @@ def _elementwise(function: Callable[[Sizes, Size, Size], Size]) -> Callable[...,
     return elements
 
 
+def _scaled(s: Sizes, known: Known, x: Var, factor: Any, bias: Any, bias_after_scale: bool) -> list[Size]:
+    require(all(type(n) in (int, float) and abs(n) < 1 << 24 and n == int(n) for n in (factor, bias)))
+    return [n * int(factor) + int(bias) * (1 if bias_after_scale else int(factor)) for n in known(x)]
+
+
 def _naturals(s: Sizes, dividend: Size, divisor: Size) -> Shape:
     """Paddle's versions round negative quotients in different ways."""
     return at_least(s, 0, [dividend]) + at_least(s, 1, [divisor])
@@ -89,7 +94,7 @@ define("isclose", "x y rtol=1e-5 atol=1e-8 equal_nan=False", all_alike)
 define(EXPECT, "flag expected", nothing, fallible=True)
 
 define("pow", "x y", like_x, symbolic=True)
-define("scale", "x factor bias bias_after_scale", like_x, symbolic=True)
+define("scale", "x factor bias bias_after_scale", like_x, symbolic=True, elements=_scaled)
 define("increment", "x value", like_x)
 define("clip", "x low high", like_x, symbolic=True, checks="low high", accepts=_are_ordered)
 define("lerp", "x y weight", broadcast)

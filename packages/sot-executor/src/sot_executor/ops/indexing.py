@@ -151,7 +151,19 @@ def set_item(s: Sizes, x: Var, index: tuple[Any, ...], value: Any) -> list[Shape
     return []
 
 
-@shape_of("slice", "x; axes starts ends flags dropped", symbolic=True, clamped=_clamped_bounds, view=True)
+def _sliced_elements(s: Sizes, known: Known, x: Var, starts: Any, ends: Any) -> list[Size]:
+    require(len(x.shape) == 1 and [*map(type, leaves([starts, ends]))] == [int, int])
+    return known(x)[slice(*leaves([starts, ends]))]
+
+
+@shape_of(
+    "slice",
+    "x; axes starts ends flags dropped",
+    symbolic=True,
+    clamped=_clamped_bounds,
+    view=True,
+    elements=_sliced_elements,
+)
 @shape_of("strided_slice", "x; axes starts ends steps", symbolic=True, clamped=_clamped_bounds, view=True)
 def sliced(s: Sizes, x: Var, axes: Any, starts: Any, ends: Any, steps: Any = None, dropped: Any = ()) -> Shape:
     steps, shape = at_least(s, 1, steps or [1] * len(starts)), x.shape

@@ -11,6 +11,7 @@ from sot_executor.capture.models import (  # noqa: F401
     composites,
     conversions,
     dicts,
+    exported,
     frozen,
     gradients,
     iteration,

@@ -188,6 +188,14 @@ def name_of(t: Trace, tensor: Value) -> Value:
     return fields.known_to_be_true(name)
 
 
+@writers(_MEMBERS["name"])
+def set_name(t: Trace, tensor: Value, name: Value) -> Value:
+    if t.type_of(name) is not str or t.pin(name) == "":
+        raise opaque(_MEMBERS["name"].__set__)
+    fields.write(t, tensor, "name", name)
+    return const(None)
+
+
 for _name in ("persistable", "is_leaf"):
     readers.add([_MEMBERS[_name]], _attribute(_name))
 

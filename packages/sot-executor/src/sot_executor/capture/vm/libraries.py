@@ -23,6 +23,7 @@ _OPAQUE_MODULES = (
     "paddle.optimizer.lr",
 )
 _OPAQUE_IN_OPTIMIZERS = {"__init__", "minimize", "state_dict", "set_state_dict", "_add_accumulator"}
+_EXPORTED_METHOD = "__i_m_p_l__"  # each method of a layer from `paddle.jit.load`
 _OPAQUE_FUNCTIONS = {
     "paddle.base.dygraph.base": {"grad"},
     "paddle.base.dygraph.tensor_patch_methods": {"register_hook", "set_value", "__deepcopy__"},
@@ -45,7 +46,7 @@ def is_opaque(function: FunctionType) -> bool:
     # A break inside Paddle's decorators would have to rebuild their frames on every call.
     if module.startswith("paddle.") and type(wrapped) is FunctionType and is_opaque(wrapped):
         return True
-    return (
+    return function.__code__.co_name != _EXPORTED_METHOD and (
         module.partition(".")[0] in _OPAQUE_PACKAGES
         or module.startswith(_OPAQUE_MODULES)
         or (module.startswith("paddle.optimizer.") and function.__code__.co_name in _OPAQUE_IN_OPTIMIZERS)
