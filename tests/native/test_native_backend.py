@@ -192,11 +192,13 @@ def test_tensors_are_described_as_paddle_describes_them(dtype):
     whole = (paddle.arange(20) % 3).reshape([4, 5]).astype(dtype)
     for view in (
         *strided(whole),
+        whole[::-2, ::2],
+        whole[:3, :2].T,
+        whole.as_strided([2, 3], [0, 1]),
         Subclass(whole[:2, :3].contiguous()),
         EagerParamBase.from_tensor(whole[:2, :3].contiguous()),
     ):
-        results = call(view)
-        assert results[0].tolist() == view.tolist() if view.is_contiguous() else results is None
+        assert call(view)[0].tolist() == view.tolist()
     assert call(whole[:2, :3].astype("float16")) is None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -25,6 +26,9 @@ _native.watch_profiler(
 )
 
 
+_MOST_AXES = 9  # of any tensor
+
+
 def _dtype_number(name: str) -> int:
     return int(getattr(core.DataType, name.upper()))
 
@@ -42,6 +46,9 @@ class Operand(NamedTuple):
     dtype: str
     rank: int
     is_updated: bool
+    # If it need not be dense: its axes, the innermost first, each with whether its stride is free. The program then
+    # also takes its memory as a flat parameter, straight after it, and the free strides as its last sizes.
+    layout: tuple[tuple[int, bool], ...] = ()
 
 
 def bind(
@@ -59,10 +66,18 @@ def bind(
     Each call is an event of that `name` in `paddle.profiler`.
     """
     words = [*functions, must_run, *scalars, len(tensors), len(outputs), len(measured)]
-    for dtype, rank, is_updated in (*tensors, *outputs):
-        words += [_dtype_number(dtype), np.dtype(dtype).itemsize, rank, is_updated]
+    words += [sum(is_free for x in tensors for _, is_free in x.layout), sum(bool(x.layout) for x in tensors)]
+    words += [word for operand in (*tensors, *outputs) for word in _packed(operand)]
     words += [size if isinstance(size, int) else 0 for size in measured]
     return _native.bind(array.array("q", words).tobytes(), owner, name)
+
+
+@functools.lru_cache(256)
+def _packed(operand: Operand) -> tuple[int, ...]:
+    dtype, rank, is_updated, layout = operand
+    places = list(enumerate(layout or [(axis, False) for axis in reversed(range(min(rank, _MOST_AXES)))]))
+    order, free = sum(axis << 4 * at for at, (axis, _) in places), sum(is_free << at for at, (_, is_free) in places)
+    return _dtype_number(dtype), np.dtype(dtype).itemsize, rank, is_updated, bool(layout), order, free
 
 
 def dense(x: Any) -> Any:

@@ -34,8 +34,11 @@ struct Counter {
 #define VIRTUAL_TABLE(symbol) ((symbol) + 2)    /* where objects point */
 #define SHARED(type) struct { type *object; Counter *counter; }
 
+#define MOST_AXES 9
+#define LARGEST_SIZE (1LL << 31)    /* keeps products within an int64 */
+
 typedef struct {
-    int64_t at[9];
+    int64_t at[MOST_AXES];
     int rank;
 } Dims;
 
@@ -106,6 +109,42 @@ DenseTensor *as_dense_tensor(PyObject *object);
 int is_on_cpu(const Allocation *allocation);
 PyObject *new_tensor(const Pool *pool, int dtype, int itemsize, int rank,
                      const int64_t *shape, char **data);
+/* Return the one use of new memory, which starts at *data. */
+Counter *new_block(const Pool *pool, int itemsize, int rank,
+                   const int64_t *shape, char **data);
+
+/* arguments.c. What a program expects of a tensor: tensors.py packs this.
+   Its axes have places, the innermost first. Each stride follows from the
+   place before, as in a dense tensor, unless it is free. */
+typedef struct {
+    int64_t dtype, itemsize, rank, is_updated;
+    int64_t is_strided;     /* a flat parameter follows, with the same data */
+    int64_t order;          /* four bits for each place: its axis */
+    int64_t free;           /* a bit for each place */
+} Operand;
+
+typedef struct {
+    char *start, *end;
+} Span;
+
+static inline int
+axis_at(const Operand *operand, int place)
+{
+    return operand->order >> 4 * place & 15;
+}
+
+/* Append a tensor's free strides to sizes, and return their end; or NULL, and
+   no exception, unless it is as described. */
+int64_t *read_free_strides(PyObject *object, const Operand *operand,
+                           int64_t *sizes);
+
+/* Return a new use of the memory at *data: the tensor's own, which lies in
+   *span, or a copy if that has another layout and is only read. Holding the
+   tensor would not do: another thread can give it new memory at any time.
+   An unfit tensor gives NULL and no exception. */
+Counter *hold_argument(PyObject *object, const Operand *operand,
+                       const int64_t *shape, const Pool *pool, char **data,
+                       Span *span);
 
 extern PyMethodDef tensor_functions[], region_functions[], node_functions[],
                    generator_functions[];

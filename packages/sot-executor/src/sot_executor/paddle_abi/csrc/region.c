@@ -2,21 +2,17 @@
 
 #include "native.h"
 
-#define LARGEST_SIZE (1LL << 31)        /* keeps products within an int64 */
 #define WORK_WORTH_THE_GIL (1 << 20)    /* some tens of microseconds */
 #define OUT_OF_MEMORY 2                 /* a status that run() may give */
 
-/* tensors.py packs these, a word for each field. */
-typedef struct {
-    int64_t dtype, itemsize, rank, is_updated;
-} Operand;
-
+/* tensors.py packs this, a word for each field. */
 typedef struct {
     int (*run)(char **buffers, const int64_t *sizes);
     int (*measure)(const int64_t *sizes, int64_t *measured);    /* or NULL */
     Pool pool;
     int64_t must_run;       /* nothing can be replayed in its place */
     int64_t sizes, floats, tensors, outputs, measured;  /* how many of each */
+    int64_t strides, strided;   /* the sizes and buffers that tensors add */
     Operand operands[];     /* for the tensors and the outputs; and then, if
                                there is no measure(), what it would give */
 } Program;
@@ -50,49 +46,29 @@ read_scalars(const Program *program, PyObject *const *args, int64_t *sizes,
     return 1;
 }
 
-/* Return a new use of the memory of a tensor, which lies from *start to *end;
-   or NULL, and no exception, unless it is dense and as described. Holding the
-   tensor would not do: another thread can give it new memory at any time. */
-static Counter *
-hold_memory(PyObject *object, const Operand *operand, const int64_t *shape,
-            char **start, char **end)
+/* Return 1, or 0 if a tensor is unfit. */
+static int
+read_strides(const Program *program, PyObject *const *tensors, int64_t *sizes)
 {
-    DenseTensor *x = as_dense_tensor(object);
-    if (x == NULL || x->dtype != operand->dtype
-        || x->shape.rank != operand->rank)
+    for (int64_t i = 0; program->strides && sizes && i < program->tensors; i++)
     {
-        return NULL;
-    }
-    int64_t stride = 1;
-    for (int axis = x->shape.rank; axis--; stride *= shape[axis]) {
-        if (x->shape.at[axis] != shape[axis]
-            || (shape[axis] != 1 && x->strides.at[axis] != stride))
-        {
-            return NULL;
+        if (program->operands[i].free) {
+            sizes = read_free_strides(tensors[i], &program->operands[i], sizes);
         }
     }
-    Allocation *memory = x->holder.object;
-    Counter *counter = x->holder.counter;
-    size_t offset = x->offset, bytes = stride * operand->itemsize;
-    if (memory == NULL || counter == NULL || memory->data == NULL
-        || !is_on_cpu(memory) || offset + bytes > memory->size)
-    {
-        return NULL;
-    }
-    atomic_fetch_add(&counter->uses, 1);
-    *start = memory->data + offset;
-    *end = *start + bytes;
-    return counter;
+    return sizes != NULL;
 }
 
 /* An optimizer updates hundreds of tensors, and each is compared with all. */
 VECTORISED static int
-overlaps_another(char **starts, char **ends, int64_t count, int64_t which)
+overlaps_another(const Span *spans, int64_t count, int64_t which)
 {
-    intptr_t start = (intptr_t)starts[which], end = (intptr_t)ends[which];
+    intptr_t start = (intptr_t)spans[which].start;
+    intptr_t end = (intptr_t)spans[which].end;
     int64_t overlaps = 0;
     for (int64_t i = 0; i < count; i++) {
-        overlaps += ((intptr_t)starts[i] < end) & (start < (intptr_t)ends[i]);
+        overlaps += ((intptr_t)spans[i].start < end)
+                    & (start < (intptr_t)spans[i].end);
     }
     return overlaps > 1;
 }
@@ -122,11 +98,16 @@ static PyObject *
 run(const Program *program, PyObject *const *args, Counter **uses)
 {
     int64_t count = program->tensors;
-    int64_t sizes[program->sizes + 1], measured[program->measured];
+    int64_t sizes[program->sizes + program->strides + 1];
+    int64_t measured[program->measured];
     double floats[program->floats + 1];
-    char *buffers[program->floats + count + program->outputs + 1];
-    char **starts = buffers + program->floats, *ends[count + 1];
+    char *buffers[program->floats + count + program->strided
+                  + program->outputs + 1];
+    char **data = buffers + program->floats;
+    Span spans[count + 1];
+    PyObject *const *tensors = args + program->sizes + program->floats;
     if (!read_scalars(program, args, sizes, floats, buffers)
+        || !read_strides(program, tensors, sizes + program->sizes)
         || (program->measure && program->measure(sizes, measured) != 0))
     {
         return NULL;
@@ -136,21 +117,23 @@ run(const Program *program, PyObject *const *args, Counter **uses)
         ? measured : (const int64_t *)(operands + count + program->outputs);
     int is_long = shape[program->measured - 1] > WORK_WORTH_THE_GIL;
 
-    args += program->sizes + program->floats;
     for (int64_t i = 0; i < count; shape += operands[i++].rank) {
-        uses[i] = hold_memory(args[i], &operands[i], shape, &starts[i],
-                              &ends[i]);
+        uses[i] = hold_argument(tensors[i], &operands[i], shape,
+                                &program->pool, data++, &spans[i]);
         if (uses[i] == NULL) {
             return NULL;
         }
+        if (operands[i].is_strided) {
+            *data = data[-1];
+            data++, shape++;
+        }
     }
     for (int64_t i = 0; i < count; i++) {
-        if (operands[i].is_updated && overlaps_another(starts, ends, count, i))
-        {
+        if (operands[i].is_updated && overlaps_another(spans, count, i)) {
             return NULL;
         }
     }
-    PyObject *outputs = new_outputs(program, shape, starts + count);
+    PyObject *outputs = new_outputs(program, shape, data);
     if (outputs == NULL) {
         return NULL;
     }

@@ -91,35 +91,20 @@ destroy_block(Counter *counter)
 static const CounterClass tensor_class = {{0}, dispose_tensor, destroy_tensor};
 static const CounterClass block_class = {{0}, dispose_block, destroy_block};
 
-/* Return a new reference to a dense tensor on the CPU, which owns *data. */
-PyObject *
-new_tensor(const Pool *pool, int dtype, int itemsize, int rank,
-           const int64_t *shape, char **data)
+Counter *
+new_block(const Pool *pool, int itemsize, int rank, const int64_t *shape,
+          char **data)
 {
-    Dims dims = {.rank = rank}, strides = {.rank = rank};
-    int64_t elements = 1;
-    int is_huge = rank > (int)Py_ARRAY_LENGTH(dims.at);
-    for (int axis = rank - 1; axis >= 0 && !is_huge; axis--) {
-        dims.at[axis] = shape[axis];
-        strides.at[axis] = elements;
-        is_huge = __builtin_mul_overflow(elements, shape[axis], &elements);
+    int64_t bytes = itemsize;
+    int is_huge = rank > MOST_AXES;
+    for (int axis = 0; axis < rank && !is_huge; axis++) {
+        is_huge = __builtin_mul_overflow(bytes, shape[axis], &bytes);
     }
-    if (is_huge || elements > INT64_MAX / 64) {
-        return PyErr_NoMemory();
-    }
-    int64_t bytes = elements * itemsize;
-    PyObject *result = (*tensor_type)->tp_alloc(*tensor_type, 0);
-    if (result == NULL) {
-        return NULL;
-    }
-    Tensor *tensor = as_tensor(result);
-    construct_tensor(tensor);
-    CountedTensor *counted = malloc(sizeof(CountedTensor));
-    Block *block = counted ? pool->acquire(sizeof(Block) + bytes) : NULL;
+    Block *block = is_huge || bytes > INT64_MAX / 2 ? NULL
+        : pool->acquire(sizeof(Block) + bytes);
     if (block == NULL) {
-        free(counted);
-        Py_DECREF(result);
-        return PyErr_NoMemory();
+        PyErr_NoMemory();
+        return NULL;
     }
     *data = block->data;
     block->counter = (Counter){&block_class, 1, 1};
@@ -128,6 +113,33 @@ new_tensor(const Pool *pool, int dtype, int itemsize, int rank,
     memcpy(block->allocation.tail + place_word, &(Place){.type = CPU},
            sizeof(Place));
     block->release = pool->release;
+    return &block->counter;
+}
+
+/* Return a new reference to a dense tensor on the CPU, which owns *data. */
+PyObject *
+new_tensor(const Pool *pool, int dtype, int itemsize, int rank,
+           const int64_t *shape, char **data)
+{
+    Block *block = (Block *)new_block(pool, itemsize, rank, shape, data);
+    if (block == NULL) {
+        return NULL;
+    }
+    CountedTensor *counted = malloc(sizeof(CountedTensor));
+    PyObject *result = counted ? (*tensor_type)->tp_alloc(*tensor_type, 0)
+                               : PyErr_NoMemory();
+    if (result == NULL) {
+        free(counted);
+        drop_use(&block->counter);
+        return NULL;
+    }
+    Tensor *tensor = as_tensor(result);
+    construct_tensor(tensor);
+    Dims dims = {.rank = rank}, strides = {.rank = rank};
+    for (int64_t axis = rank, stride = 1; axis--; stride *= shape[axis]) {
+        dims.at[axis] = shape[axis];
+        strides.at[axis] = stride;
+    }
 
     DenseTensor *dense = &counted->tensor;
     counted->counter = (Counter){&tensor_class, 1, 1};
