@@ -42,7 +42,7 @@ def view_strides(view: Value, strides: Shape) -> tuple[Size, Shape] | None:
         slid = list(zip(attr, strides[-len(attr) :], strict=True))
         steps = [slide.stride * step for slide, step in slid] + [slide.dilation * step for slide, step in slid]
         return sum((0 - slide.before) * step for slide, step in slid), (*strides[: -len(attr)], *steps)
-    reshaped = _reshaped_strides(source, strides, view.shape)
+    reshaped = reshaped_strides(source, strides, view.shape)
     return None if reshaped is None else (0, reshaped)
 
 
@@ -56,7 +56,7 @@ def axis_maps(view: Value) -> list[tuple[Size, Shape]] | None:
 
 def flat_stride(shape: Shape, strides: Shape) -> Size | None:
     """The one stride with which these axes can be walked as a single axis, if there is one."""
-    flat = _reshaped_strides(shape, strides, (volume(shape),))
+    flat = reshaped_strides(shape, strides, (volume(shape),))
     return None if flat is None else flat[0]
 
 
@@ -70,7 +70,7 @@ def even_runs(shape: Shape, strides: Shape) -> list[tuple[Size, Size]]:
     return runs
 
 
-def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     runs = even_runs(old, strides)  # each can be cut up anew, but no new axis can span two
     result: list[Size] = []
     for count, (size, stride) in enumerate(runs, 1):
