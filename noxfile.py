@@ -37,7 +37,7 @@ C_TESTS = [
 # These do not depend on the Python, so each runs on only one unless arguments ask for it.
 TESTS_ONLY_ON = {
     "3.11": ["tests/kernels", "tests/native"],
-    "3.12": ["tests/training", "tests/benchmarks", "tests/env", "tests/packaging"],
+    "3.12": ["tests/freezing", "tests/training", "tests/benchmarks", "tests/env", "tests/packaging"],
     "3.13": ["tests/sweep", *(f"tests/end_to_end/test_{name}.py" for name in ("command_line", "docs", "export"))],
 }
 PYTEST = ["pytest", "-q", "--numprocesses=2", "--dist=worksteal"]

@@ -47,7 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     explain = add(commands.explain, runs_script=True)
     explain.add_argument("--json", action="store_true", help="print JSON; the script's output goes to standard error")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one self-contained page")
-    add(commands.check, runs_script=True)
+    add(commands.check, runs_script=True).add_argument(
+        "--freeze",
+        choices=["float32", "bfloat16", "int8", "int4"],
+        help="say instead how far the outputs of the script's layers move when they are frozen at this precision",
+    )
     add(commands.config)
     add(commands.cache).add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     return parser

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import sot_env
-from sot.cli.scripts import UsageError, run_script
+from sot.cli.scripts import Context, UsageError, run_script
 
 if TYPE_CHECKING:
     from sot_executor.tools.check import Checker
+    from sot_executor.tools.drift import Drift
     from sot_executor.tools.explain.report import Report
 
 _NO_PADDLE = "sot: the script did not import paddle, so nothing was translated\n"
@@ -64,6 +65,8 @@ def check(options: argparse.Namespace) -> int:
 
     The exit status is 1 if the script succeeds but a graph differs by more than rounding.
     """
+    if options.freeze:
+        return _check_frozen(options)
     checkers: list[Checker] = []
 
     def compare() -> None:
@@ -77,6 +80,20 @@ def check(options: argparse.Namespace) -> int:
         status = run_script(options.script, compare)
     sys.stderr.write(f"sot check: {checkers[0]}\n" if checkers else _NO_PADDLE)
     return status or int(any(checker.first_difference for checker in checkers))
+
+
+def _check_frozen(options: argparse.Namespace) -> int:
+    drifts: list[Drift] = []
+
+    def watch() -> Context:
+        from sot_executor.tools.drift import Drift
+
+        drifts.append(Drift(options.freeze))
+        return drifts[0].watching
+
+    status = run_script(options.script, watch)
+    sys.stderr.write(f"sot check: {drifts[0]}\n" if drifts else _NO_PADDLE)
+    return status or int(any(drift.has_failed for drift in drifts))
 
 
 def config(options: argparse.Namespace) -> int:

@@ -11,7 +11,9 @@ from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+
+Context: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 _INTERRUPTED = 130
 
@@ -20,8 +22,11 @@ class UsageError(Exception):
     """The user's mistake, which is reported in one line."""
 
 
-def run_script(argv: Sequence[str], prepare: Callable[[], None] = lambda: None) -> int:
-    """Return the script's exit status. `prepare` is called once Paddle has loaded, if it ever does."""
+def run_script(argv: Sequence[str], prepare: Callable[[], Context | None] = lambda: None) -> int:
+    """Return the script's exit status.
+
+    `prepare` is called once Paddle has loaded, if it ever does. It may give a context to use in place of `enabled`.
+    """
     try:
         source = Path(argv[0]).read_bytes()
     except OSError as error:
@@ -37,8 +42,7 @@ def run_script(argv: Sequence[str], prepare: Callable[[], None] = lambda: None) 
         def start() -> None:
             from sot_executor import enabled
 
-            prepare()
-            threads.enter_all(enabled)
+            threads.enter_all(prepare() or enabled)
 
         sys.meta_path.insert(0, _AfterPaddle(start))
         try:
@@ -64,7 +68,7 @@ class _Threads(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+        self._context: Context = contextlib.nullcontext
         self._local = threading.local()
         self._local.stack = self
         bootstrap = vars(threading.Thread)["_bootstrap_inner"]  # `run` may be overridden, and `start` runs elsewhere
@@ -75,7 +79,7 @@ class _Threads(contextlib.ExitStack):
 
         threading.Thread._bootstrap_inner = bootstrap_in_context  # type: ignore[attr-defined]
 
-    def enter_all(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+    def enter_all(self, context: Context) -> None:
         """The calling thread, and those that start from now on."""
         self._context = context
         if stack := getattr(self._local, "stack", None):

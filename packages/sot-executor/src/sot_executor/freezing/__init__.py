@@ -6,10 +6,10 @@ from typing import TypeVar, cast
 
 from paddle import nn
 
-import sot_executor.capture.models.frozen  # noqa: F401 - fills the registries
 from sot_executor.api import symbolic_translate, untranslated
 from sot_executor.freezing.copying import frozen_copy
 from sot_executor.freezing.policy import PRECISIONS
+from sot_executor.layers import Translated
 
 L = TypeVar("L", bound=nn.Layer)
 
@@ -25,4 +25,5 @@ def freeze(layer: L, *, precision: str = "float32") -> L:
         raise TypeError(f"freeze needs a Layer, not {type(layer).__name__}: freeze the layer, and call its methods")
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise ValueError(f"there is no precision {precision!r}: use one of {', '.join(map(repr, PRECISIONS))}")
-    return cast(L, symbolic_translate(frozen_copy(untranslated(layer), precision)))
+    translate = layer._sot_translate if isinstance(layer, Translated) else symbolic_translate  # keeps its options
+    return cast(L, translate(frozen_copy(untranslated(layer), precision)))

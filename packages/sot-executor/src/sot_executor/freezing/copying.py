@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import nn
 from paddle.base.framework import _dygraph_tracer
-from paddle.nn.layer.rnn import RNNBase
 
 from sot_executor.base.errors import FrozenError
 from sot_executor.freezing import policy
+from sot_executor.freezing.duplication import duplicate
 from sot_executor.freezing.frozen import Frozen, lock, make_frozen
+from sot_executor.freezing.roles import Role, roles_in
 from sot_executor.weights.loans import FrozenParameter, Ledger, Weight
 from sot_executor.weights.stored import Plain, values_of
 from sot_executor.weights.table import Entry, WeightTable
@@ -27,41 +28,25 @@ def frozen_copy(layer: nn.Layer, precision: str) -> nn.Layer:
     if isinstance(layer, Frozen):
         raise FrozenError("this layer is frozen already: freeze the original again, or use copy.deepcopy")
     if type(layer).eval is not nn.Layer.eval or type(layer).train is not nn.Layer.train:
-        layer = _evaluating(_deep_copy(layer, {}))  # its `eval` may change weights, as RepVGG's does
+        layer = _evaluating(duplicate(layer, {}))  # its `eval` may change weights, as RepVGG's does
     ledger = Ledger()
     weights = {**_parameters(layer, precision, ledger), **_shared_buffers(layer, ledger)}
-    blanks: dict[int, Any] = {key: FrozenParameter.blank() for key in weights}
-    by_blank = {id(blanks[key]): weight for key, weight in weights.items()}
-    watched = [weakref.ref(blank) for blank in blanks.values()]
-    copied = _deep_copy(layer, blanks)
+    blanks = {weight: weight.blank() for weight in weights.values()}
+    copied = duplicate(layer, {key: blanks[weight] for key, weight in weights.items()})
+    by_blank = {id(blank): weight for weight, blank in blanks.items()}
     for each in copied.sublayers(include_self=True):
         _take_weights(each, by_blank)
         lock(each)
-    blanks.clear()
-    for blank in (reference() for reference in watched):
-        if blank is not None:  # some other object holds it, and cannot be made to ask for it each time
-            by_blank[id(blank)].fill(blank)
+    still_held = weakref.WeakValueDictionary(blanks)
+    del blanks
+    for weight, blank in still_held.items():  # by some object that cannot be made to ask for it each time
+        weight.fill(blank)
     return make_frozen(copied)
-
-
-def _deep_copy(layer: nn.Layer, replacements: dict[int, Any]) -> nn.Layer:
-    """`replacements` has what to use in the place of some objects, by their ids."""
-    recurrent = [each for each in layer.sublayers(include_self=True) if isinstance(each, RNNBase)]
-    # Only cuDNN reads this second copy of a recurrent layer's weights.
-    memo = replacements | {id(each._flat_weight): [] for each in recurrent if "_flat_weight" in vars(each)}
-    try:
-        copied = copy.deepcopy(layer, memo)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise FrozenError(f"a {type(layer).__name__} cannot be frozen, since it cannot be copied: {error}") from error
-    shared = {*map(id, layer.sublayers(include_self=True))} & {*map(id, copied.sublayers(include_self=True))}
-    if shared:
-        raise FrozenError(f"a {type(layer).__name__} cannot be frozen, since a deep copy of it shares its layers")
-    return copied
 
 
 def _evaluating(layer: nn.Layer) -> nn.Layer:
     problem = f"a {type(layer).__name__} cannot be frozen, since it cannot be switched to evaluation mode"
-    tracer: Any = _dygraph_tracer()
+    tracer = _dygraph_tracer()  # type: ignore[no-untyped-call]
     mode = tracer._train_mode  # of the whole thread, which `Layer.eval` sets too
     try:
         layer.eval()
@@ -77,21 +62,28 @@ def _evaluating(layer: nn.Layer) -> nn.Layer:
 def _parameters(layer: nn.Layer, precision: str, ledger: Ledger) -> dict[int, Weight]:
     """By the ids of the originals. A weight that is tied to a table is stored as the table."""
     found: dict[int, tuple[str, Any]] = {}
-    roles: dict[int, policy.Role] = {}
+    roles: dict[int, Role] = {}
+    roles_by_owner = functools.cache(roles_in)
     for name, owner, key, tensor in _owned(layer, "_parameters"):
         found.setdefault(id(tensor), (name, tensor))
-        if (role := policy.role_of(owner, key, tensor.ndim)) and (role.is_table or id(tensor) not in roles):
+        if (role := roles_by_owner(owner).get(key)) and (role.is_table or id(tensor) not in roles):
             roles[id(tensor)] = role
     weights = {}
     for identity, (name, tensor) in found.items():
         if not _is_dense_on_cpu(tensor):
             raise FrozenError(f"{name} cannot be frozen: it is not a dense tensor with values on the CPU")
         try:
-            stored, note = policy.store(name, values_of(tensor), roles.get(identity), precision)
+            stored = policy.store(name, values_of(tensor), roles.get(identity), precision)
         except ValueError as error:
             raise FrozenError(f"{name} cannot be frozen: {error}") from None
-        weights[identity] = Weight(stored, ledger, note)
+        weights[identity] = Weight(stored, ledger, tensor.name, _attributes_of(tensor))
     return weights
+
+
+def _attributes_of(parameter: Any) -> dict[str, Any]:
+    """The marks that a model has put on a parameter, beyond those that concern training."""
+    marks = vars(parameter).items()
+    return {name: x for name, x in marks if type(x) in (bool, int, float, str) and not hasattr(FrozenParameter, name)}
 
 
 def _shared_buffers(layer: nn.Layer, ledger: Ledger) -> dict[int, Weight]:
@@ -107,11 +99,11 @@ def _shared_buffers(layer: nn.Layer, ledger: Ledger) -> dict[int, Weight]:
         elif _is_dense_on_cpu(tensor) and (values := values_of(tensor)).nbytes >= _LEAST_SHARED:
             sample = values.ravel()[:: values.size // 61].tobytes()
             groups.setdefault((values.dtype, values.shape, sample), {})[id(tensor)] = name, values
-    weights = {}
+    weights: dict[int, Weight] = {}
     for group in groups.values():
         (name, first), *others = group.values()
         if others and (first != first.flat[0]).any() and all(np.array_equal(first, values) for _, values in others):
-            weight = Weight(Plain.of(name, first), ledger, "it is a buffer")
+            weight = Weight(Plain(name, first, ""), ledger, name, {})
             weights |= dict.fromkeys(group.keys() - persistent, weight)
     return weights
 
@@ -138,10 +130,6 @@ def _take_weights(layer: nn.Layer, weights: dict[int, Weight]) -> None:
     if isinstance(attributes["_parameters"], WeightTable):
         return
     listed = {name: entry(tensor) for name, tensor in attributes["_parameters"].items()}
-    unlisted = {
-        name: entry(holder.pop(name))
-        for holder in (attributes, attributes["_buffers"])
-        for name in [name for name, held in holder.items() if is_weights(held)]
-    }
+    unlisted = {name: entry(attributes.pop(name)) for name, held in list(attributes.items()) if is_weights(held)}
     if listed or unlisted:
         attributes["_parameters"] = WeightTable(listed, unlisted)

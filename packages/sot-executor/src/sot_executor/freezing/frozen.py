@@ -9,7 +9,7 @@ from typing import Any, NoReturn, SupportsIndex
 
 from paddle import nn
 
-from sot_executor.capture.polyfills.frozen import without_gradients
+from sot_executor.capture.polyfills.frozen import itself, never, without_gradients
 from sot_executor.freezing import pickles
 from sot_executor.layers import derived_class, entry_points
 from sot_executor.weights.loans import refusal
@@ -25,18 +25,13 @@ class Frozen(nn.Layer):
     def __init_subclass__(cls) -> None:
         """The original's class is not told of this subclass: it might register it in its own place."""
 
-    @property
-    def training(self) -> bool:
-        return False
-
-    @training.setter
-    def training(self, mode: bool) -> None:
+    def _set_training(self, mode: bool) -> None:
         """`train()` of a layer that holds this one comes here."""
         if mode:
             _refuse("training")
 
-    def eval(self) -> Any:
-        return self
+    training: Any = property(never, _set_training)
+    eval = itself
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return load, pickles.dumps(self, _original_of(self))

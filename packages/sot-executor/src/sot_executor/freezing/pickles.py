@@ -91,12 +91,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, WeightTable):
             return "table", obj.listed, obj.unlisted
         if isinstance(obj, Weight):
-            return "weight", obj.stored, obj.ledger, obj.note
+            return "weight", obj.stored, obj.ledger, obj.name, obj.attributes
         if isinstance(obj, Plain):
-            return "plain", obj.name, self._array(obj.array)
+            return "plain", obj.name, self._array(obj.array), obj.note
         if isinstance(obj, Ledger):
             return ("ledger",)
-        return "packed", obj.name, obj.shape, obj.order, obj.precision, self._array(obj.matrix.words)
+        return "packed", obj.name, obj.shape, obj.order, obj.precision, self._array(obj.matrix.words), obj.note
 
     def _array(self, array: NDArray[Any]) -> tuple[Any, ...]:
         self.arrays.append(array.tobytes())
@@ -115,7 +115,7 @@ class _Unpickler(pickle.Unpickler):
             "table": WeightTable,
             "weight": Weight,
             "loan": Weight.lend,
-            "plain": lambda name, array: Plain.of(name, self._array(*array)),
+            "plain": lambda name, array, note: Plain(name, self._array(*array), note),
             "packed": self._packed,
             "tensor": self._tensor,
         }
@@ -135,12 +135,12 @@ class _Unpickler(pickle.Unpickler):
     def _array(self, position: int, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
         return np.frombuffer(self._parts[position], dtype).reshape(shape)
 
-    def _packed(self, name: str, shape: tuple[int, ...], order: tuple[int, ...], precision: str, words: Any) -> Stored:
+    def _packed(self, name: str, shape: Any, order: Any, precision: str, words: Any, note: str) -> Stored:
         if not native_backend():
             raise FrozenError("this frozen layer has packed weights, which need sot-kernels: install it")
         from sot_executor.weights.packed import Packed
 
-        return Packed.restore(name, shape, order, precision, self._array(*words))
+        return Packed.restore(name, shape, order, precision, self._array(*words), note)
 
     def _tensor(self, values: Any, is_parameter: bool) -> Any:
         tensor = paddle.Tensor() if values is None else paddle.to_tensor(self._array(*values), place=paddle.CPUPlace())

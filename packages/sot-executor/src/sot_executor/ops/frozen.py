@@ -8,11 +8,8 @@ from typing import Any
 
 from sot_executor.graph import Node, Var
 from sot_executor.graph.ir import map_leaves
-from sot_executor.ops.registry import define
 
-LEND = "lend_weight"
-
-define(LEND, "weight")
+LEND = "lend_weight"  # it has no traits
 
 
 def with_constant_weights(

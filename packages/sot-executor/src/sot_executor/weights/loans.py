@@ -50,18 +50,26 @@ class Ledger:
 
 
 class Weight:
-    """A parameter of a frozen layer. `note` says why it has more bits than were asked for."""
+    """A parameter of a frozen layer. `name` is Paddle's for the original, and `attributes` were set on that."""
 
-    def __init__(self, stored: Stored, ledger: Ledger, note: str = "") -> None:
-        self.stored, self.ledger, self.note = stored, ledger, note
+    def __init__(self, stored: Stored, ledger: Ledger, name: str, attributes: dict[str, Any]) -> None:
+        self.stored, self.ledger, self.name, self.attributes = stored, ledger, name, attributes
+        # The tracer takes a new tensor to have no attributes of its own, so they go in its class.
+        self._class = type(FrozenParameter.__name__, (FrozenParameter,), attributes) if attributes else FrozenParameter
+
+    def blank(self) -> FrozenParameter:
+        """A tensor that `fill` can make a loan of."""
+        tensor: FrozenParameter = paddle.Tensor.__new__(self._class)
+        paddle.Tensor.__init__(tensor)
+        return tensor
 
     def lend(self) -> Any:
         """The same tensor for as long as it lives, so that tied weights are one object."""
         loan = self.ledger.open.get(id(self))
-        if (tensor := loan and loan()) is not None:
+        if (tensor := loan() if loan else None) is not None:
             tensor._loan.audit(tensor)
         self.ledger.report()
-        return self.fill(FrozenParameter.blank()) if tensor is None else tensor
+        return self.fill(self.blank()) if tensor is None else tensor
 
     def fill(self, tensor: FrozenParameter) -> FrozenParameter:
         _Loan(self).attach(tensor)
@@ -84,8 +92,8 @@ class _Loan:
         self._sum = self._words.sum()
 
     def attach(self, tensor: Any) -> None:
-        name = self.weight.stored.name
-        paddle.Tensor.__init__(tensor, value=np.asarray(self), place=CPU, zero_copy=True, name=name, persistable=True)  # type: ignore[call-arg]
+        name = self.weight.name
+        paddle.Tensor.__init__(tensor, value=np.asarray(self), place=CPU, zero_copy=True, name=name, persistable=True)
         object.__setattr__(tensor, "_loan", self)
         self._signs = self._signs_of(tensor)
 
@@ -120,18 +128,12 @@ class FrozenParameter(EagerParamBase):
     optimize_attr = regularizer = do_model_average = _init_func = _init_op_creator = None
     is_distributed = need_clip = False
 
-    @classmethod
-    def blank(cls) -> FrozenParameter:
-        tensor = cls.__new__(cls)
-        paddle.Tensor.__init__(tensor)
-        return tensor
-
     @property
     def frozen_weight(self) -> Weight:
         return self._loan.weight
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(f"{self.name} cannot be written")
+        raise refusal(f"{self.frozen_weight.stored.name} cannot be written")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (name in ("stop_gradient", "trainable", "requires_grad") and getattr(self, name) == value):

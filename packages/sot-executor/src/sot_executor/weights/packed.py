@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,30 +12,27 @@ from sot_executor.weights.stored import Plain, Stored
 from sot_kernels import PackedMatrix, Packing, Value, ops
 from sot_kernels.arrays import lasting_copy
 
+Axes: TypeAlias = tuple[int, ...]
+
 
 class Packed(Stored):
     """With its axes in `order`, the weight is `matrix`: the last axis gives the columns, and the others the depth."""
 
     dtype = "float32"
 
-    def __init__(self, name: str, shape: tuple[int, ...], order: tuple[int, ...], matrix: PackedMatrix) -> None:
-        self.name, self.shape, self.order, self.matrix = name, shape, order, matrix
-        self.precision = matrix.precision
+    def __init__(self, name: str, shape: Axes, order: Axes, matrix: PackedMatrix, note: str) -> None:
+        self.name, self.shape, self.order, self.matrix, self.note = name, shape, order, matrix, note
+        self.precision, self.nbytes = matrix.precision, matrix.nbytes
 
     @staticmethod
-    def of(name: str, array: NDArray[Any], order: tuple[int, ...], precision: str) -> Packed:
-        ordered = array.transpose(order)
-        matrix = ordered.reshape(math.prod(ordered.shape[:-1]), ordered.shape[-1])
-        return Packed(name, array.shape, order, PackedMatrix.pack(matrix, precision))
+    def of(name: str, values: NDArray[Any], order: Axes, precision: str, note: str) -> Packed:
+        matrix = values.transpose(order).reshape(-1, values.shape[order[-1]])
+        return Packed(name, values.shape, order, PackedMatrix.pack(matrix, precision), note)
 
     @staticmethod
-    def restore(name: str, shape: tuple[int, ...], order: tuple[int, ...], precision: str, words: Any) -> Packed:
+    def restore(name: str, shape: Axes, order: Axes, precision: str, words: NDArray[Any], note: str) -> Packed:
         packing = Packing(precision, math.prod(shape) // shape[order[-1]], shape[order[-1]])
-        return Packed(name, shape, order, PackedMatrix(packing, lasting_copy(words.reshape(packing.words))))
-
-    @property
-    def arrays(self) -> tuple[NDArray[Any], ...]:
-        return (self.matrix.words,)
+        return Packed(name, shape, order, PackedMatrix(packing, lasting_copy(words.reshape(packing.words))), note)
 
     def unpacked(self) -> NDArray[Any]:
         ordered = self.matrix.unpack().reshape([self.shape[axis] for axis in self.order])

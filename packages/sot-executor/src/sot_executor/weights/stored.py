@@ -20,11 +20,8 @@ class Stored(abc.ABC):
     dtype: str
     shape: tuple[int, ...]
     precision: str
-
-    @property
-    @abc.abstractmethod
-    def arrays(self) -> tuple[NDArray[Any], ...]:
-        """All the memory that it takes."""
+    nbytes: int
+    note: str  # why it has more bits than were asked for, if it has
 
     @abc.abstractmethod
     def unpacked(self) -> NDArray[Any]:
@@ -44,18 +41,11 @@ class Stored(abc.ABC):
 class Plain(Stored):
     """Kept as it was given."""
 
-    def __init__(self, name: str, array: NDArray[Any]) -> None:
-        self.name, self.array, self.shape = name, array, array.shape
-        self.dtype = self.precision = "bfloat16" if array.dtype == "uint16" else array.dtype.name
-
-    @staticmethod
-    def of(name: str, values: NDArray[Any]) -> Plain:
-        """With a copy of them, in Paddle's memory, which begins at a cache line."""
-        return Plain(name, values_of(core.eager.Tensor(value=values, place=CPU, zero_copy=False, name=name)))
-
-    @property
-    def arrays(self) -> tuple[NDArray[Any], ...]:
-        return (self.array,)
+    def __init__(self, name: str, values: NDArray[Any], note: str) -> None:
+        """It copies `values` into Paddle's memory, which begins at a cache line."""
+        self.array = values_of(core.eager.Tensor(value=values, place=CPU, zero_copy=False, name=name))
+        self.name, self.shape, self.nbytes, self.note = name, values.shape, values.nbytes, note
+        self.dtype = self.precision = "bfloat16" if values.dtype == "uint16" else values.dtype.name
 
     def unpacked(self) -> NDArray[Any]:
         return self.array.copy()

@@ -11,10 +11,9 @@ Entry: TypeAlias = "Weight | list[Entry] | tuple[Entry, ...] | None"
 
 
 class WeightTable(Mapping[str, Any]):
-    """Reading a name lends its weight. The `listed` entries never change, so one guard on the table covers them all.
+    """Reading a name lends its weight. The table never changes, so one guard on it covers all of its weights.
 
-    `Layer.__getattr__` also finds the `unlisted` ones, which were attributes or buffers: the list of a recurrent
-    layer's weights, say. Assigning to such a name removes it.
+    `Layer.__getattr__` also finds the `unlisted` entries, which were attributes: an LSTM's list of weights, say.
     """
 
     __slots__ = ("__weakref__", "listed", "unlisted")
@@ -41,9 +40,8 @@ class WeightTable(Mapping[str, Any]):
     def __setitem__(self, name: str, value: object) -> NoReturn:
         raise refusal(f"the parameter {name!r} cannot be set")
 
-    def __delitem__(self, name: str) -> None:
-        if self.unlisted.pop(name, None) is None:
-            raise refusal(f"the parameter {name!r} cannot be removed")
+    def __delitem__(self, name: str) -> NoReturn:
+        raise refusal(f"the parameter {name!r} cannot be removed")
 
 
 def _lent(entry: Entry) -> Any:

@@ -11,7 +11,7 @@ from sot_executor.capture.vm.calls import apply, opaque
 from sot_executor.capture.vm.locations import user_location
 from sot_executor.capture.vm.registry import Result, models
 from sot_executor.graph import Node
-from sot_executor.ops import OPS
+from sot_executor.ops import traits_of
 from sot_executor.ops.frozen import LEND
 from sot_executor.weights.loans import Ledger, Weight
 from sot_executor.weights.table import Entry, WeightTable
@@ -19,9 +19,7 @@ from sot_executor.weights.table import Entry, WeightTable
 
 @models(WeightTable.__contains__)
 def contains(t: Trace, table: Value, name: Value, /) -> Value:
-    if t.pin(name) in t.pin(table).unlisted:
-        t.pin(t.query(WeightTable.__contains__, table, name))
-    return const(name.obj in table.obj)
+    return const(t.pin(name) in t.pin(table))
 
 
 @models(WeightTable.__getitem__)
@@ -60,7 +58,7 @@ def _lend(t: Trace, weight: Weight) -> Value:
     location = user_location(t.frames)
     node = Node(LEND, Weight.lend, (weight,), result=var, location=location, arguments={"weight": weight})
     t.tape.nodes.append(node)
-    contents.learn(t, node, OPS[LEND])
+    contents.learn(t, node, traits_of(node))
     ref = TensorRef(var, borrowed=False)
     value = t.tape.lent[weight] = Value(tensor, ref, ref)
     return value

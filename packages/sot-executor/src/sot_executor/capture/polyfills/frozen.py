@@ -19,3 +19,11 @@ def without_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
             _set_has_grad(True)
 
     return method
+
+
+def never(self: Any) -> bool:
+    return False
+
+
+def itself(self: Any) -> Any:
+    return self

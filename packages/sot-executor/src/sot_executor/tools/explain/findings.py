@@ -11,6 +11,8 @@ from sot_executor.backends.choices import BUILT_IN
 from sot_executor.graph import FunctionGraph, Node
 from sot_executor.reporting import events
 from sot_executor.tools.explain.times import Row, merged, time_graph
+from sot_executor.tools.explain.weights import WeightRow, read_by
+from sot_executor.weights.stored import Stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ class Findings:
     breaks: list[events.Break] = field(default_factory=list)  # fallbacks too: see `kind`
     guards: list[str] = field(default_factory=list)
     retranslations: list[Retranslation] = field(default_factory=list)
+    frozen: list[Stored] = field(default_factory=list)  # the weights of the target
 
     @property
     def graphs(self) -> list[FunctionGraph]:
@@ -59,6 +62,12 @@ class Findings:
     def times(self) -> list[Row]:
         """Where the time goes if each graph runs once, longest first. The first use compiles them, and runs them."""
         return merged(row for placement in self.placements for row in placement.times)
+
+    @property
+    def weights(self) -> list[WeightRow]:
+        """Those of frozen layers."""
+        read = (stored for graph in self.graphs for stored in read_by(graph))
+        return list(map(WeightRow.of, dict.fromkeys([*self.frozen, *read])))
 
     def record(self, event: events.Event) -> None:
         match event:

@@ -9,6 +9,7 @@ from html import escape
 from sot_executor.reporting.events import Break
 from sot_executor.tools.explain import picture, text
 from sot_executor.tools.explain.findings import Findings, Placement
+from sot_executor.tools.explain.weights import weight_table
 
 _CONTEXT = 3
 _MOST_TIMES = 60
@@ -43,6 +44,7 @@ def fragment(report: Findings) -> str:
         "Source": _sources(report),
         "Retranslations": _table(_retranslations(report)),
         "Time": _table(text.time_table(report.times, _MOST_TIMES)),
+        "Frozen weights": _table(weight_table(report.weights)),
         "Graphs": map(_graph, report.placements),
         "Guards": [_folded(text.count(len(report.guards), "guard"), "\n".join(map(text.readable, report.guards)))],
     }

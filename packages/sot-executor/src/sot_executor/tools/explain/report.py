@@ -12,6 +12,7 @@ from sot_executor.reporting import events
 from sot_executor.tools.explain import page, text
 from sot_executor.tools.explain.findings import Findings, Placement
 from sot_executor.tools.explain.times import Row
+from sot_executor.tools.explain.weights import held_by
 from sot_executor.translation.translator import cache, code_of
 
 
@@ -29,6 +30,7 @@ class Report(Findings):
             "retranslations": list(map(asdict, self.retranslations)),
             "guards": self.guards,
             "times": list(map(_row_as_dict, self.times)),
+            "weights": [{**asdict(row), "shape": list(row.shape)} for row in self.weights],
         }
 
     def html(self) -> str:
@@ -78,6 +80,7 @@ def explain(
     code = code_of(target)
     table = cache.new_table(code.co_qualname if code else type(target).__qualname__)
     dispatcher, report = cache.dispatcher(target, table, Options.of(False, backend, dynamic)), Report()
+    report.frozen += held_by(target)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         with events.listening(report.record):

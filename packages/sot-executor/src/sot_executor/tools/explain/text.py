@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sot_executor.tools.explain.findings import Findings, Placement
 from sot_executor.tools.explain.times import Row
+from sot_executor.tools.explain.weights import weight_table
 
 _SHOWN = 12
 # The steps through Python's and Paddle's own storage, which the user did not write.
@@ -73,15 +74,16 @@ def time_table(rows: Sequence[Row], most: int) -> list[tuple[str, ...]]:
     return [*table, line(total, "", "", "", "in all", "")]
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+def _aligned(table: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        yield "  ".join(map("{:{}{}}".format, row, ">>>><<<", widths)).rstrip()
+        yield "  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip()
 
 
 def render(report: Findings) -> str:
     sections = {"Breaks": _breaks(report), "Retranslations": _retranslations(report), "Graphs": _graphs(report)}
-    sections["Time"] = _aligned(time_table(report.times, 2 * _SHOWN))
+    sections["Frozen weights"] = _aligned(weight_table(report.weights), "><<<<")
+    sections["Time"] = _aligned(time_table(report.times, 2 * _SHOWN), ">>>><<<")
     lines = [summary(report)]
     for title, entries in sections.items():
         if body := "\n".join(entries):

@@ -1,0 +1,44 @@
+"""What a layer is expected to do with its parameters. Any other use gives the same answers, only more slowly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paddle import nn
+
+
+class Role(NamedTuple):
+    order: tuple[int, ...]  # of the weight's axes: those that a product sums over, and then the one that it does not
+    is_table: bool = False  # whose rows are looked up
+
+
+PRODUCT, TRANSPOSED, TABLE = Role((0, 1)), Role((1, 0)), Role((1, 0), is_table=True)
+
+
+def roles_in(layer: Any) -> dict[str, Role]:
+    """For the layer's own parameters, by name."""
+    if "_program_holder_dict" in vars(layer):
+        return dict(sorted(_in_programs(layer), key=lambda pair: pair[1].is_table))
+    ranks = {name: x.ndim for name, x in layer._parameters.items() if x is not None}
+    return {name: _by_convention(layer, name) for name, rank in ranks.items() if rank == 2 and "weight" in name}
+
+
+def _by_convention(layer: nn.Layer, name: str) -> Role:
+    if "embed" in type(layer).__name__.lower() or isinstance(layer, nn.Embedding):
+        return TABLE
+    is_transposed = name.startswith(("weight_ih", "weight_hh")) or vars(layer).get("transpose_y") is True
+    return TRANSPOSED if is_transposed else PRODUCT
+
+
+def _in_programs(layer: Any) -> Iterator[tuple[str, Role]]:
+    """A layer from `paddle.jit.load` has no sublayers to go by, but its programs say what they do."""
+    for holder in layer._program_holder_dict.values():
+        for name, value in zip(holder.persistable_names, getattr(holder, "persistable_vars", ()), strict=False):
+            key = layer._persistable_var_name_dict.get(holder._suffix_varname_dict.get(name))
+            for op in value.all_used_ops() if len(value.shape) == 2 else ():
+                if op.num_operands() > 1 and op.operand_source(1).is_same(value) and op.name() in _BY_OP:
+                    yield key, TRANSPOSED if op.attrs().get("transpose_y") else _BY_OP[op.name()]
+
+
+_BY_OP = {"pd_op.matmul": PRODUCT, "pd_op.linear_v2": PRODUCT, "pd_op.embedding": TABLE}
