@@ -24,6 +24,7 @@ def test_defaults():
     assert values.pop("cache_dir").is_relative_to(os.environ["HOME"])
     assert values == {
         "disable": False,
+        "background_compile": False,
         "backend": "native",
         "strict_mode": False,
         "min_graph_size": 0,

@@ -96,6 +96,11 @@ class Settings(BaseSettings):
         description="Where compiled kernels are kept, shared between processes. "
         "The default is the folder sot in the user's cache folder.",
     )
+    background_compile: Flag = Field(
+        default=False,
+        description="No call waits for the compiler: a graph is replayed until another process has compiled it, "
+        "so rounding may differ from run to run.",
+    )
 
     def model_post_init(self, context: object, /) -> None:
         """Apply what `ce_debug_mode` implies, so that no reader has to know of it."""

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 from sot_kernels.codegen.driver import Driver, emit_measure
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.ir.program import Program, verify
-from sot_kernels.ir.records import to_record
+from sot_kernels.ir.records import from_record, to_record
 from sot_kernels.ir.sizes import Size
 from sot_kernels.loops.lowering import fused_loops
 from sot_kernels.loops.steps import Loop
 from sot_kernels.runtime import disk_cache, jit
 from sot_kernels.runtime.batch import Batch, Unit
 from sot_kernels.runtime.binary import Binary
+from sot_kernels.runtime.workers import Worker
 from sot_kernels.schedule.parallel import parallelize
 from sot_kernels.schedule.pipeline import schedule
 from sot_kernels.schedule.plan import Step
@@ -27,36 +30,65 @@ _KEPT_IN_MEMORY = 1024  # kernels: a function that is translated again mostly ne
 _UNNAMED = "unnamed.function"
 
 
-def build(program: Program, target: Target, *, is_threaded: bool, is_timed: bool = False, workers: int = 0) -> Binary:
-    """Through the disk cache that is in use. At most `workers` other processes share LLVM's part."""
-    record = to_record(program) if disk_cache.in_use() and not is_timed else None
-    key = key_of(record, target, is_threaded) if record else ""
-    if binary := Binary.read(key):
+@dataclass(frozen=True)
+class Request:
+    """All that a `Binary` depends on. Its methods use the disk cache that is in use."""
+
+    program: Program
+    target: Target
+    is_threaded: bool
+    is_timed: bool = False
+
+    @functools.cached_property
+    def key(self) -> str:
+        if not (disk_cache.in_use() and self._record):
+            return ""
+        digest = hashlib.sha256(self._record).hexdigest()
+        return jit.key_of(f"program {digest} {self.is_threaded} {self.is_timed}", self.target)
+
+    def find(self) -> Binary | None:
+        return Binary.read(self.key)
+
+    def build(self, workers: int = 0) -> Binary:
+        """At most this many other processes share LLVM's part."""
+        program, target = self.program, self.target
+        nonnegative = verify(program)
+        steps, work = scheduled(program, target, self.is_threaded)
+        measured = [*(size for value in (*program.params, *program.outputs) for size in value.shape), work]
+        with closing(Batch(target, workers)) as batch:
+
+            @functools.cache
+            def symbol(kernel: Loop) -> str:
+                units = _kernel_units(kernel, target)
+                for unit in units:
+                    batch.add(unit)
+                return units[-1].symbol
+
+            driver = Driver(steps, program, work, symbol, self.is_timed)
+            measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
+            for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
+                if function:
+                    batch.add(Unit(name, jit.module_of(function, name)))
+            binary = Binary(self.key, batch.finish(), tuple(x if isinstance(x, int) else 0 for x in measured))
+        binary.write()
         return binary
-    nonnegative = verify(program)
-    steps, work = scheduled(program, target, is_threaded)
-    measured = [*(size for value in (*program.params, *program.outputs) for size in value.shape), work]
-    with closing(Batch(target, workers)) as batch:
 
-        @functools.cache
-        def symbol(kernel: Loop) -> str:
-            units = _kernel_units(kernel, target)
-            for unit in units:
-                batch.add(unit)
-            return units[-1].symbol
+    def build_in(self, worker: Worker) -> Binary | None:
+        """All of the work, in another process. None if that fails, for any reason."""
+        if self._record and (cache := disk_cache.in_use()):
+            with suppress(OSError):
+                options = self.target, self.is_threaded, self.is_timed
+                return Binary(*worker.call(_build_record, self._record, options, cache.folder, cache.limit))
+        return None
 
-        driver = Driver(steps, program, work, symbol, is_timed)
-        measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
-        for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
-            if function:
-                batch.add(Unit(name, jit.module_of(function, name)))
-        binary = Binary(key, batch.finish(), tuple(size if isinstance(size, int) else 0 for size in measured))
-    binary.write()
-    return binary
+    @functools.cached_property
+    def _record(self) -> bytes | None:
+        return to_record(self.program)
 
 
-def key_of(record: bytes, target: Target, is_threaded: bool) -> str:
-    return jit.key_of(f"program {hashlib.sha256(record).hexdigest()} {is_threaded}", target)
+def _build_record(record: bytes, options: tuple[Target, bool, bool], folder: Path, limit: int) -> Binary:
+    with disk_cache.DiskCache(folder, limit).in_use():
+        return Request(from_record(record), *options).build()
 
 
 def scheduled(program: Program, target: Target, is_threaded: bool) -> tuple[list[Step], Size]:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sot_kernels.building import build, scheduled
+from sot_kernels.building import Request, scheduled
 from sot_kernels.codegen.driver import Status
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
@@ -41,7 +41,8 @@ class Executable:
     def __init__(self, program: Program, target: Target, team: Team | None = None, lap: Code | None = None) -> None:
         """`lap` is for a `Profiler`."""
         self.program, self._target, self._team = program, target, team
-        self.binary = build(program, target, is_threaded=bool(team), is_timed=bool(lap))
+        request = Request(program, target, is_threaded=bool(team), is_timed=bool(lap))
+        self.binary = request.find() or request.build()
         self.entries = self.binary.load(team, {"lap": lap} if lap else {})
 
     @cached_property

@@ -1,6 +1,6 @@
 """For hosts that call compiled programs from machine code of their own, with no C compiler."""
 
-from sot_kernels.building import build
+from sot_kernels.building import Request
 from sot_kernels.codegen.driver import Status
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
 from sot_kernels.codegen.lanes import lane_mask
@@ -8,7 +8,7 @@ from sot_kernels.ir.values import ORIGIN
 from sot_kernels.profiler import Profiler
 from sot_kernels.runtime.jit import Code, link
 from sot_kernels.runtime.memory_pool import pool_functions
-from sot_kernels.runtime.workers import spare_cores
+from sot_kernels.runtime.workers import Worker, spare_cores
 from sot_kernels.target import ALIGNMENT
 
 __all__ = [
@@ -19,9 +19,10 @@ __all__ = [
     "Int",
     "Profiler",
     "Reg",
+    "Request",
     "Status",
     "Variable",
-    "build",
+    "Worker",
     "lane_mask",
     "link",
     "pool_functions",

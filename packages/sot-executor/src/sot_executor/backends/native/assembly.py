@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from sot_executor.backends.native.binding import Bound, on_dense_copies
 from sot_executor.backends.native.constants import bind_with_constants
@@ -19,13 +18,14 @@ from sot_executor.paddle_abi import bridge, engine
 from sot_executor.paddle_abi.tensors import dense
 
 
-def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Callable[..., tuple[Any, ...]]:
-    """The `native` backend. The code suits any inputs that the graph does, so it does not look at the examples."""
+def assemble(graph: FunctionGraph) -> Script:
+    """A function of the graph's inputs. It has no lines if nothing is worth compiling."""
+    script = Script("native")
     lowered = with_masks(graph)
     parts = [part if isinstance(part, Region) else part.node for part in plan(lowered)]
     regions = [part for part in parts if isinstance(part, Region)]
     if not regions:
-        return graph.replay
+        return script
 
     calls: dict[int, Bound] = {}
     for position, part in enumerate(parts):
@@ -34,7 +34,6 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
         elif isinstance(part, Region):
             calls[position] = bind_with_constants(part.program, len(part.numbers))
 
-    script = Script("native")
     if any(region.grad_nodes for region in regions) or (lowered is not graph and bridge.is_available()):
         _write_check_for_hooks(script, graph)
     touched = [_locals(part) for part in parts]
@@ -49,7 +48,7 @@ def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Ca
         if dead := [var.name for var in touched[position] if last_use[var] == position and var not in kept]:
             script.line(f"{' = '.join(dead)} = None")
     script.line(f"return {tuple_of(var.name for var in graph.outputs)}")
-    return script.compile(map(str, graph.inputs))
+    return script
 
 
 def _write_check_for_hooks(script: Script, graph: FunctionGraph) -> None:

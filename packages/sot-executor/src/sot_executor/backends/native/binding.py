@@ -6,14 +6,14 @@ import functools
 import time
 from typing import Any
 
-from sot_executor.backends.native import loading
+from sot_executor.backends.native import background, loading
 from sot_executor.backends.native.loading import Signature, on_dense_copies
 from sot_executor.backends.native.threads import paddle_team
 from sot_executor.base import store
 from sot_executor.paddle_abi.tensors import Bound, Operand
 from sot_executor.reporting import timing
-from sot_kernels import Program, Target
-from sot_kernels.host import Profiler, build, spare_cores
+from sot_kernels import DiskCache, Program, Target
+from sot_kernels.host import Profiler, Request, Worker, spare_cores
 
 __all__ = ["Bound", "bind_program", "on_dense_copies"]
 
@@ -34,8 +34,23 @@ def bind_program(program: Program, numbers: int, *, must_run: bool = False) -> B
             profiler = Profiler(program, team=paddle_team())
             call = loading.bind(profiler.executable.binary, profiler.executable.entries, signature)
             return functools.partial(_timed, call, profiler, laps)
-        workers = min(spare_cores(), _MOST_WORKERS)
-        return loading.load(build(program, Target.host(), is_threaded=bool(paddle_team()), workers=workers), signature)
+        request = Request(program, Target.host(), is_threaded=bool(paddle_team()))
+        if (tasks := background.collecting.get()) is None:
+            return loading.load(request.find() or request.build(min(spare_cores(), _MOST_WORKERS)), signature)
+        if binary := request.find():
+            return loading.load(binary, signature)
+        later = loading.Later()
+        if request.key:
+            loading.recipes[later] = request.key, signature
+        tasks.append(functools.partial(_finish, later, request, signature, store.disk_cache()))
+        return later
+
+
+def _finish(later: loading.Later, request: Request, signature: Signature, cache: DiskCache, worker: Worker) -> None:
+    with cache.in_use():
+        binary = request.find() or request.build_in(worker)
+        with background.queue.in_llvm:
+            later.call = loading.load(binary or request.build(), signature)
 
 
 def _timed(call: Bound, profiler: Profiler, laps: list[timing.Lap], *args: Any) -> tuple[Any, ...] | None:

@@ -23,6 +23,15 @@ class Signature(NamedTuple):
     name: str
 
 
+class Later:
+    """A region that is being compiled in the background. It is called only once that is done."""
+
+    call: Bound
+
+    def __call__(self, *args: Any) -> tuple[Any, ...] | None:
+        return self.call(*args)
+
+
 recipes: WeakKeyDictionary[Bound, tuple[str, Signature]] = WeakKeyDictionary()  # with the key of each one's binary
 
 

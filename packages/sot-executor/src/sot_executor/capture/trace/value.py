@@ -18,9 +18,7 @@ class Statement:
 
     __slots__ = ("args", "edits", "function", "kwargs", "serial")
 
-    def __init__(
-        self, function: Callable[..., Any], args: tuple[Origin, ...], kwargs: Mapping[str, Origin]
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], args: tuple[Origin, ...], kwargs: Mapping[str, Origin]) -> None:
         self.function = function
         self.args = args
         self.kwargs = kwargs

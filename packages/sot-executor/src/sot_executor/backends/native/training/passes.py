@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import sot_hook
+from sot_executor.backends.native import background
 from sot_executor.backends.native.aliases import Storage
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
 from sot_executor.backends.native.binding import Bound, bind_program
@@ -70,7 +71,8 @@ def compile_passes(region: Region) -> Passes:
         read = set(variants[0].params)
         flags = [step for step, flag in asked.items() if flag in read]
         lazy = [Variant(x, len(flags), [*map(forward.size_names.index, x.size_names)]) for x in variants]
-        _ = lazy[0].call  # now, while a failure can still be answered by replay
+        # Now, while a failure can still be answered by replay; and all of them, if no later call may wait.
+        _ = [variant.call for variant in (lazy[:1] if background.collecting.get() is None else lazy)]
         backwards.append(BackwardPass(lazy, flags, [at for at, value in enumerate(readable) if value in read]))
     return Passes(forward, bind_program(forward, len(region.numbers)), backwards)
 

@@ -1,0 +1,117 @@
+"""Other processes compile the same code, and whatever happens to them costs only time."""
+
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sot_kernels import DiskCache, Program, Target, compile_program, dim, ops, param
+from sot_kernels.building import Request
+from sot_kernels.codegen.emitter import Function
+from sot_kernels.ir.records import from_record, to_record
+from sot_kernels.runtime import batch, jit, workers
+from sot_kernels.runtime.batch import Batch, Unit
+from sot_kernels.runtime.workers import Worker
+
+HOST = Target.host()
+
+
+def units(count):
+    for number in range(count):
+        fn = Function("i64", [])
+        fn.ret(number)
+        yield Unit(f"f{number}", jit.module_of(fn, f"f{number}"))
+
+
+def layers(count, scale=2.0):
+    x = start = param("float32", (dim("rows"), 24))
+    weights = [param("float32", (24, 24)) for _ in range(count)]
+    for w in weights:
+        x = ops.softmax(x @ w * scale, 1) + x
+    return Program([start, *weights], [x], checks=[ops.everywhere(start <= 1e9)])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_worker_gives_the_code_that_this_process_would(monkeypatch):
+    monkeypatch.setattr(batch, "_TEXT_FOR_A_WORKER", 1)
+    expected, given = {unit.symbol: jit.object_code(unit.content, HOST) for unit in units(5)}, list(units(5))
+    with closing(Batch(HOST, 1)) as work:
+        for unit in given:
+            work.add(unit)
+        wait_until(lambda: work._exchange() or isinstance(given[2].content, bytes))
+        assert work.finish() == expected
+
+
+@pytest.mark.parametrize(
+    "command", [None, ["/no/such/python"], [sys.executable, "-Sc", ""], [sys.executable, "-Sc", "while 1: input()"]]
+)
+def test_the_work_of_a_worker_that_fails_or_hangs_is_done_here(monkeypatch, command):
+    monkeypatch.setattr(batch, "_TEXT_FOR_A_WORKER", 1)
+    monkeypatch.setattr(workers, "_command", lambda: command)
+    with closing(Batch(HOST, 2)) as work:
+        for unit in units(5):
+            work.add(unit)
+        assert work.finish() == {unit.symbol: jit.object_code(unit.content, HOST) for unit in units(5)}
+
+
+def test_a_whole_program_is_built_alike_in_a_worker(tmp_path):
+    with DiskCache(tmp_path).in_use(), closing(Worker()) as worker:
+        request = Request(layers(2), HOST, is_threaded=False)
+        assert request.build_in(worker) == request.find() == request.build()
+        assert not worker.call(eval, "{'paddle', 'pytest'} & set(__import__('sys').modules)")
+        with pytest.raises(ConnectionError):
+            worker.call(int, "no number")
+        assert request.build_in(worker) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_busy_worker_dies_with_its_parent():
+    script = """if True:
+        import os, time
+        from sot_kernels.runtime.workers import Worker
+        worker = Worker()
+        print(worker.call(os.getpid), flush=True)
+        worker.submit(time.sleep, 1000)
+        worker.poll()
+        os._exit(0)
+    """
+    status = Path("/proc", subprocess.check_output([sys.executable, "-c", script], text=True).strip(), "stat")
+
+    def is_over():
+        try:
+            return status.read_text().rpartition(")")[2].split()[0] == "Z"
+        except OSError:
+            return True
+
+    wait_until(is_over)
+
+
+def test_a_program_is_known_by_its_structure():
+    record = to_record(layers(3))
+    assert record == to_record(layers(3)) == to_record(from_record(record))
+    assert str(from_record(record)) == str(layers(3))
+    assert len({record, *map(to_record, [layers(2), layers(3, 0.0), layers(3, -0.0)])}) == 4
+
+
+def test_a_hit_runs_no_pass(tmp_path, monkeypatch):
+    arrays = np.ones((3, 24), "float32"), np.eye(24, dtype="float32")
+    with DiskCache(tmp_path).in_use():
+        (first,) = compile_program(layers(1))(*arrays)
+        monkeypatch.setattr(Request, "build", None)
+        np.testing.assert_array_equal(compile_program(layers(1))(*arrays)[0], first)
+
+
+def test_more_layers_add_only_rows_to_the_drivers_table():
+    few, many = (Request(layers(count), HOST, is_threaded=False).build().objects for count in (4, 40))
+    assert len(few) == len(many)
+    assert len(many["run"]) - len(few["run"]) < 36 * 400
