@@ -69,14 +69,15 @@ class _Product:
         self.packing: Packing = loop.product.attr.packing
         self.traits, self.across = self.packing.traits, self.packing.words[1] * LINE_BYTES
         self.lanes = self.instruction.lanes(frame.target)
-        self.height, self.vectors = costs.packed_tile(frame.target, self.instruction.temporaries)
+        self.height = self.instruction.height(frame.target)
         self.block = frame.fn.stack("float", self.height * PANEL)
 
     def emit_panel(self, frame: Frame, rows: Int, column: Int, columns: int) -> None:
         fn, total, step = self.fn, self.packing.blocks, self.schedule.k_block // self.traits.block
         scales, block_bytes = frame.origins[self.right], self.traits.lines * LINE_BYTES
         origin = scales.at(self.traits.has_scales * LINE_BYTES)
-        count = ceil_div(self.traits.lines, ceil_div(rows, self.height))  # lines that a tile prefetches with a block
+        # The lines that a tile prefetches with each block. A single tile is best left to the processor's prefetcher.
+        count = (fn.reg(rows) > self.height).select(ceil_div(self.traits.lines, ceil_div(rows, self.height)), 0)
         with fn.loop(total, step=step) as first:
             blocks, is_last = fn.minimum(total - first, step), fn.reg(first + step) >= total
             stored = _Weights(self.packing.precision, origin.at(first * block_bytes), self.across, blocks)
@@ -93,8 +94,9 @@ class _Product:
                 if not isinstance(rows, int) or rows > self.height:
                     prefetch_epilogue(here, self.loop, self.height, columns)
                 for known, weights in self._heights(rows, height, stored, widened):
-                    for start in range(0, columns, self.vectors * self.lanes):
-                        vectors = min(self.vectors, ceil_div(columns - start, self.lanes))
+                    most = self.instruction.vectors(frame.target, known)
+                    for start in range(0, columns, most * self.lanes):
+                        vectors = min(most, ceil_div(columns - start, self.lanes))
                         strip, inside = divmod(start, STRIP)
                         frame.call(
                             PackedTile(weights.precision, self.instruction, known, vectors),

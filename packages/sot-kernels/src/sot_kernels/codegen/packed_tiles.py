@@ -45,8 +45,8 @@ class PackedTile:
         def columns(start: Reg, across: Reg) -> Reg:
             return joined([start.at(strip * across).at(4 * column) for strip, column in firsts])
 
-        # Integer sums fill the registers, so their totals stay in memory.
-        slot = _Slot if traits.has_scales and 2 * (self.rows + 1) * self.vectors > target.registers else Variable
+        # If integer sums fill the registers, their totals stay in memory.
+        slot = _Slot if traits.has_scales and (2 * self.rows + 1) * self.vectors >= target.registers else Variable
         totals = [[slot(fn.reg(0, "float").splat(lanes)) for _ in firsts] for _ in range(self.rows)]
         left_bytes = instruction.block_bytes * traits.block // instruction.block
         with fn.loop(blocks) as block:

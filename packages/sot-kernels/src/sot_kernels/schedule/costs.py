@@ -138,12 +138,6 @@ def paired_k_block(target: Target, rows: int) -> int:
     return int(PAIRED_L2 * target.l2_bytes) // (4 * (rows + 2 * panel_width(target, "float32")))
 
 
-def packed_tile(target: Target, temporaries: int) -> tuple[int, int]:
-    """Its rows and vectors. One more row of registers holds the weights, and one register an activation."""
-    vectors = target.registers // 8
-    return min(TILE_ROWS, (target.registers - 1 - temporaries) // vectors - 1), vectors
-
-
 def deepest_packed_block(target: Target) -> int:
     """The lines of each of four strips, which take a quarter of L2."""
     return target.l2_bytes // (16 * LINE_BYTES)

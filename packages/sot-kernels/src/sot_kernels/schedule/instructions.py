@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sot_kernels.ir.precisions import PRECISIONS, Packing
+from sot_kernels.schedule import costs
 from sot_kernels.target import Target
 
 STEPS = 16  # the words of each row and column in a block of the depth
@@ -39,6 +40,15 @@ class Instruction:
 
     def lanes(self, target: Target) -> int:
         return (self.vector_bytes or target.vector_bytes) // 4
+
+    def height(self, target: Target) -> int:
+        """Of a full tile. One more row of registers holds the weights, and one register an activation."""
+        return min(costs.TILE_ROWS, (target.registers - 1 - self.temporaries) // 2 - 1)
+
+    def vectors(self, target: Target, rows: int) -> int:
+        """The width of a tile. An integer sum needs a second register for its total."""
+        each = rows * (1 + (self.operand == "int8")) + 1
+        return 4 if 4 * each + 1 + self.temporaries <= target.registers else 2
 
 
 def _pairs(feature: str, vector_bytes: int, *intrinsics: str) -> Instruction:
