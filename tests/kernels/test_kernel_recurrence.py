@@ -1,50 +1,57 @@
 """A recurrence, and its gradient, are those of the same loop written out."""
 
+import dataclasses
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from sot_kernels import IRError, Program, compile_program, dim, evaluate, ops, param
+from sot_kernels import IRError, Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.autodiff import gradients
 from sot_kernels.compiler import plan
 from sot_kernels.schedule.bounds import verify_steps
 
 
 def simple(state, product, x):
-    return ops.apply("tanh", product + x)
+    return [ops.apply("tanh", product[0] + x[0])]
 
 
 def lstm(state, product, x):
-    hidden, gates = state.shape[1] // 2, product + x
-    i, f, candidate, o = (ops.narrow(gates, 1, k * hidden, hidden) for k in range(4))
-    c = ops.sigmoid(f) * ops.narrow(state, 1, hidden, hidden) + ops.sigmoid(i) * ops.apply("tanh", candidate)
-    return ops.concat([ops.sigmoid(o) * ops.apply("tanh", c), c], 1)
+    """Its last part is read by no turn, but by its derivative."""
+    i, f, candidate, o = (a + b for a, b in zip(product, x))
+    c = ops.sigmoid(f) * state[1] + ops.sigmoid(i) * ops.apply("tanh", candidate)
+    return [ops.sigmoid(o) * ops.apply("tanh", c), c, f]
 
 
 def gated(state, product, x):
     """Its input and its product have different gradients, as in a GRU."""
-    gate = ops.sigmoid(x)
-    return gate * state + (1 - gate) * ops.apply("tanh", product)
+    gate = ops.sigmoid(x[0])
+    return [gate * state[0] + (1 - gate) * ops.apply("tanh", product[0])]
 
 
-WIDTHS = {simple: (1, 1), lstm: (2, 4), gated: (1, 1)}  # of the state and of the gates, in hidden sizes
+PARTS = {simple: (1, 1), lstm: (3, 4), gated: (1, 1)}  # of the state and of the product
 
 
-def unrolled(cell, initial, weights, xs):
-    states = [initial]
-    for turn in range(xs.shape[0]):
+def parts(x, width):
+    return [ops.narrow(x, 1, start, width) for start in range(0, x.shape[1], width)]
+
+
+def unrolled(cell, initial, weights, xs, reverse):
+    states, width, order = [initial], initial[0].shape[1], slice(None, None, -1 if reverse else 1)
+    for turn in range(xs.shape[0])[order]:
         x = ops.reshape(ops.narrow(xs, 0, turn, 1), xs.shape[1:])
-        states.append(cell(states[-1], ops.narrow(states[-1], 1, 0, weights.shape[0]) @ weights, x))
-    return ops.concat([ops.reshape(state, (1, *state.shape)) for state in states], 0)
+        states.append(cell(states[-1], parts(states[-1][0] @ weights, width), parts(x, width)))
+    return [ops.concat([ops.reshape(x, (1, *x.shape)) for x in part], 0) for part in zip(*states[order])]
 
 
 def both_passes(loop, cell, turns, rows, hidden):
-    """The weights are transposed and the sequence has its batch first, so neither is dense."""
-    width, gates = (hidden * count for count in WIDTHS[cell])
-    shapes = (rows, width), (gates, hidden), (rows, turns, gates), (turns + 1, rows, width)
+    """Both directions. The weights are transposed and the sequence has its batch first, so neither is dense."""
+    width, gates = (hidden * count for count in PARTS[cell])
+    shapes = (rows, width), (gates, hidden), (rows, turns, gates), (turns + 1, rows, width + hidden)
     initial, weights, xs, g = params = [param("float32", shape) for shape in shapes]
-    states = loop(cell, initial, ops.transpose(weights, (1, 0)), ops.transpose(xs, (1, 0, 2)))
+    operands = parts(initial, hidden), ops.transpose(weights, (1, 0)), ops.transpose(xs, (1, 0, 2))
+    states = ops.concat([*loop(cell, *operands, reverse=False), loop(cell, *operands, reverse=True)[0]], 2)
     return Program(params, [states, *gradients(states, g, params[:3])])
 
 
@@ -60,11 +67,11 @@ def check(fenced, compiled, cell, turns, rows, hidden):
     return results
 
 
-@settings(max_examples=2, derandomize=True, deadline=None, database=None)
+@settings(max_examples=3, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
 @given(
-    cell=st.sampled_from(list(WIDTHS)),
-    turns=st.sampled_from([1, 4]),
-    rows=st.sampled_from([1, 7]),
+    cell=st.sampled_from(list(PARTS)),
+    turns=st.sampled_from([2, 5]),
+    rows=st.sampled_from([1, 7, 26]),
     hidden=st.sampled_from([1, 5, 24]),
     is_symbolic=st.booleans(),
 )
@@ -73,15 +80,26 @@ def test_a_recurrence_is_its_turns_written_out(fenced, target, cell, turns, rows
     check(fenced, compile_program(both_passes(ops.recurrence, cell, *sizes, hidden), target), cell, turns, rows, hidden)
 
 
-def test_threads_divide_each_turn_and_give_the_same_bits(fenced, team):
-    program = both_passes(ops.recurrence, lstm, dim("turns"), dim("rows"), 136)
+def test_threads_give_the_same_bits_whether_they_divide_rows_or_turns(fenced, team):
+    program = both_passes(ops.recurrence, lstm, dim("turns"), dim("rows"), 192)
     alone, divided = compile_program(program), compile_program(program, team=team)
     for rows in (1, 40):
-        pairs = zip(*(check(fenced, compiled, lstm, 3, rows, 136) for compiled in (alone, divided)), strict=True)
+        pairs = zip(*(check(fenced, compiled, lstm, 3, rows, 192) for compiled in (alone, divided)), strict=True)
         assert all(np.array_equal(*pair) for pair in pairs)
 
 
-def test_a_cell_must_keep_the_shape_of_its_state():
-    initial, weights, xs = (param("float32", shape) for shape in ((2, 3), (3, 5), (4, 2, 5)))
-    with pytest.raises(IRError, match="shape of the state"):
-        ops.recurrence(simple, initial, weights, xs)
+def test_weights_that_crowd_the_cache_are_read_in_alternate_directions(fenced):
+    small = dataclasses.replace(Target.host(), l2_bytes=16 << 10)
+    compiled = compile_program(both_passes(ops.recurrence, lstm, 5, 2, 64), small)
+    assert "floordiv" in str(compiled)
+    check(fenced, compiled, lstm, 5, 2, 64)
+
+
+@pytest.mark.parametrize(
+    ("cell", "complaint"),
+    [(lambda *_: [], "the next state"), (lambda state, *_: [ops.reshape(state[0], [1])], "elementwise")],
+)
+def test_a_malformed_cell_is_refused(cell, complaint):
+    initial, weights, xs = (param("float32", shape) for shape in ((2, 3), (3, 3), (4, 2, 3)))
+    with pytest.raises(IRError, match=complaint):
+        ops.recurrence(cell, [initial], weights, xs)

@@ -11,6 +11,7 @@ from pathlib import Path
 from sot_kernels.codegen.driver import Driver, emit_measure
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.codegen.kernels import emit_kernel
+from sot_kernels.codegen.sorting import Sorter
 from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.ir.program import Program, verify
 from sot_kernels.ir.records import from_record, to_record
@@ -58,8 +59,8 @@ class Request:
         with closing(Batch(target, workers)) as batch:
 
             @functools.cache
-            def symbol(kernel: Loop) -> str:
-                units = _kernel_units(kernel, target)
+            def symbol(kernel: Loop | Sorter) -> str:
+                units = _kernel_units(kernel, target) if isinstance(kernel, Loop) else [_tile_unit(kernel, target)]
                 for unit in units:
                     batch.add(unit)
                 return units[-1].symbol
@@ -107,7 +108,7 @@ def _kernel_units(kernel: Loop, target: Target) -> list[Unit]:
 
 
 @functools.lru_cache(_KEPT_IN_MEMORY)
-def _tile_unit(tile: AnyTile, target: Target) -> Unit:
+def _tile_unit(tile: AnyTile | Sorter, target: Target) -> Unit:
     return _unit(tile.emit(target), {})
 
 

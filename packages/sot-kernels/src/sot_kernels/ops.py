@@ -20,6 +20,7 @@ from sot_kernels.ir.packed import packed_columns, packed_matmul, unpack
 from sot_kernels.ir.primitives import Slide, Span
 from sot_kernels.ir.recurrence import recurrence
 from sot_kernels.ir.sliding import convolve, convolve_transposed, pad, windows
+from sot_kernels.ir.sorting import argsort
 from sot_kernels.ir.values import (
     apply,
     as_value,
@@ -49,6 +50,7 @@ __all__ = [
     "Span",
     "apply",
     "arg_extreme",
+    "argsort",
     "as_value",
     "bitcast",
     "broadcast",

@@ -14,9 +14,10 @@ from sot_kernels.ir.primitives import DTYPES, PRIMITIVES
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import estimate, resolve, volume
 from sot_kernels.ir.values import Value
-from sot_kernels.loops.steps import Buffer, Loop, Repeat
+from sot_kernels.loops.steps import Buffer, Loop
 from sot_kernels.runtime.jit import Code
 from sot_kernels.runtime.thread_pool import Team
+from sot_kernels.schedule.parallel import THREADS
 from sot_kernels.schedule.plan import SIZE_FUNCTIONS, For, If, Let, Step, walk
 from sot_kernels.schedule.printing import headline
 from sot_kernels.target import Target
@@ -62,7 +63,11 @@ class Profiler:
         if (key := (id(step), *sizes.values())) not in self._tallies:
             self._tallies[key] = _tally(step, sizes)
         loops = [inner for inner in walk([step]) if isinstance(inner, Loop)]
-        name = headline(max(loops, key=lambda x: (bool(x.dot), estimate(x.work)))) if loops else "check"
+        name = (
+            headline(max(loops, key=lambda x: (bool(x.dot), estimate(x.work))))
+            if loops
+            else type(step).__name__.lower()
+        )
         name = name if len(loops) < 2 else f"{len(loops)} loops in turn, such as {name}"
         return Timing(name, self._origins[id(step)], seconds, *self._tallies[key])
 
@@ -98,7 +103,7 @@ def _rank(value: Value) -> tuple[int, bool]:
 
 def _tally(step: Step, sizes: Mapping[str, int]) -> tuple[int, int]:
     flops, touched = 0, Counter[Buffer]()
-    for loop, known, times in _runs([step], sizes, 1):
+    for loop, known, times in _runs([step], {**sizes, str(THREADS): 1}, 1):
         depth = resolve(loop.dot.attr.length, known) if loop.dot else 0
         flops += 2 * depth * resolve(volume(loop.shape), known) * times
         for access in set(loop.accesses):
@@ -126,7 +131,5 @@ def _runs(steps: Sequence[Step], sizes: Mapping[str, int], times: int) -> Iterat
             starts = range(0, resolve(step.extent, sizes), step.step)
             for some in filter(None, (starts[:-1], starts[-1:])):
                 yield from _runs(step.body, {**sizes, str(step.start): some[0]}, times * len(some))
-        elif isinstance(step, Repeat):
-            yield from _runs(step.body, {**sizes, str(step.turn): 0}, times * resolve(step.turns, sizes))
         elif isinstance(step, Loop):
             yield step, sizes, times

@@ -9,7 +9,7 @@ import copy
 import enum
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -17,17 +17,18 @@ from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
+from sot_kernels.codegen.sorting import Sorter
 from sot_kernels.codegen.table import TableFunction
-from sot_kernels.codegen.threads import Share, ceil_div
+from sot_kernels.codegen.threads import LINE_WORDS, Member, Share, ceil_div
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import Dim, Size, dim, volume
-from sot_kernels.loops.steps import Buffer, Check, Loop, Repeat
+from sot_kernels.loops.steps import Buffer, Check, Loop, Sort
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import Arena, plan_arena
 from sot_kernels.schedule.axes import collapsed
 from sot_kernels.schedule.lookahead import looks_ahead
-from sot_kernels.schedule.parallel import granule
+from sot_kernels.schedule.parallel import THREADS, granule, is_shared, part_size, waits
 from sot_kernels.schedule.plan import For, If, Let, Product, Step, walk
 from sot_kernels.target import ALIGNMENT
 
@@ -122,7 +123,7 @@ class Driver:
         steps: Sequence[Step],
         program: Program,
         work: Size,
-        symbol: Callable[[Loop], str],
+        symbol: Callable[[Loop | Sorter], str],
         is_timed: bool = False,
     ) -> None:
         names, count = program.size_names, len(program.params) + len(program.outputs)
@@ -131,12 +132,12 @@ class Driver:
         size = SizeReader(fn, fn.parameters[1], names)
         arenas = plan_arena(steps, "temporary"), plan_arena(steps, "scratch")
         threads: Int = 1
-        if any(isinstance(step, Loop | For) and step.is_parallel for step in walk(steps)):
+        if any(map(is_shared, steps)):
             self.task = TableFunction("i32", ["ptr", "ptr", "ptr", "i64", "i64"], count)
             is_long = fn.reg(size.outside_rows(work)) > costs.WORK_WORTH_WAKING
             threads = is_long.select(fn.call("thread_count", "i32").convert("zext", "i64"), 1)
         common, private = (_Offsets(fn, arena, size).end for arena in arenas)
-        nbytes = common + threads * private
+        nbytes = _board_bytes(threads if self.task else None) + common + threads * private
         is_pooled = isinstance(nbytes, Reg) or nbytes > _LARGEST_STACK_ARENA
         memory = fn.call("acquire", "ptr", nbytes) if is_pooled else fn.stack("i8", nbytes)
         if is_pooled:
@@ -152,30 +153,39 @@ class Driver:
 
         laps = {id(step): position for position, step in enumerate(walk(steps))} if is_timed else {}
         if (task := self.task) is None:
-            _Calls(fn, symbol, size, arenas, memory, Share(), leave).emit(steps, size, laps)
+            _Calls(fn, symbol, size, arenas, memory, None, leave).emit(steps, size, laps)
             return
+        with fn.loop((threads + 1) * LINE_WORDS) as word:
+            memory.at(word, "i64").store(0)
         leave(fn.call("fork_join", "i32", fn.symbol("task"), threads, *fn.parameters, memory))
-        _, sizes, memory, *share = task.parameters
-        size = SizeReader(task, sizes, names)
-        _Calls(task, symbol, size, arenas, memory, Share(*share), task.ret).emit(steps, size, laps)
+        _, sizes, board, *place = task.parameters
+        size, member = SizeReader(task, sizes, names), Member(board, *place)
+        memory = board.at(_board_bytes(member.threads))
+        _Calls(task, symbol, size, arenas, memory, member, task.ret).emit(steps, size, laps)
+
+
+def _board_bytes(threads: Int | None) -> Int:
+    return 0 if threads is None else (threads + 1) * (8 * LINE_WORDS)
 
 
 class _Calls:
-    """What one thread does. The first does the steps that are not parallel, while the others wait."""
+    """What one thread does. The first does the steps that are not parallel, and all claim parts of the others."""
 
     def __init__(
         self,
         fn: TableFunction,
-        symbol: Callable[[Loop], str],
+        symbol: Callable[[Loop | Sorter], str],
         size: SizeReader,
         arenas: Sequence[Arena],
         memory: Reg,
-        share: Share,
+        member: Member | None,
         leave: Callable[[Int], None],
     ) -> None:
-        self.fn, self._symbol, self._share, self._leave = fn, symbol, share, leave
+        self.fn, self._symbol, self._member, self._leave = fn, symbol, member, leave
+        self._thread, self._threads = (member.thread, member.threads) if member else (fn.reg(0), fn.reg(1))
+        self._arena = arenas[0]
         common, private = (_Offsets(self.fn, arena, size) for arena in arenas)
-        own = memory.at(common.end + share.thread * private.end)
+        own = memory.at(common.end + self._thread * private.end)
         self._places = {"temporary": (memory, common), "scratch": (own, private)}
         self._lookahead: Lookahead | None = None
 
@@ -183,55 +193,93 @@ class _Calls:
         self._laps = laps
         if any(map(looks_ahead, walk(steps))):
             self._lookahead = Lookahead(self.fn, steps, size, lambda buffer: self._address(buffer, size))
-        self._stages(steps, size, self.fn.row)
+        self._stages(steps, size.knowing({THREADS: self._threads}), self.fn.row)
         self.fn.run_rows(self.fn.parameters[0])
         self._leave(Status.DONE)
 
     def _stages(
         self, steps: Sequence[Step], size: SizeReader, row: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        """Steps that all threads come to, with barriers between them. Each outermost one is a `row` of the table."""
-        fn, thread, threads = self.fn, self._share.thread, self._share.threads
-        for position, step in enumerate(steps):
-            if position and (step.is_parallel or steps[position - 1].is_parallel) and isinstance(threads, Reg):
+        """Steps that all threads come to. Each outermost one is a `row` of the table."""
+        fn, member, has_serial = self.fn, self._member, False
+        barriers = waits(steps, self._arena.overlap) if member else [False] * len(steps)
+        for step, must_wait in zip(steps, barriers, strict=True):
+            if isinstance(step, Let):
+                size = self._knowing(step, size)
+                continue
+            is_serial = not (step.is_parallel or is_shared(step))
+            if member and (must_wait or (has_serial and not is_serial)):
                 with row():
-                    self._barrier()
-            with row(), fn.when(thread.eq(0)) if isinstance(thread, Reg) and not step.is_parallel else nullcontext():
+                    if has_serial:
+                        member.pass_serial_steps()
+                    if must_wait:
+                        member.wait()
+            has_serial = is_serial
+            with row(), fn.when(member.thread.eq(0)) if member and is_serial else nullcontext():
                 if self._laps:
-                    with fn.when(fn.reg(thread).eq(0)):
+                    with fn.when(self._thread.eq(0)):
                         fn.call("lap", "void", size(self._laps[id(step)]))
                 if self._lookahead and looks_ahead(step):
-                    self._lookahead.prepare(step, fn.reg(threads).eq(1))
-                self._step(step, size)
+                    self._lookahead.prepare(step, self._threads.eq(1))
+                self._stage(step, size)
+        if member and has_serial:
+            with row():
+                member.pass_serial_steps()
 
-    def _barrier(self) -> None:
-        if isinstance(self._share.threads, Reg):
-            with self.fn.when(self._share.threads > 1):
-                self.fn.call("barrier", "void")
-
-    def _step(self, step: Step, size: SizeReader) -> None:
+    def _stage(self, step: Step, size: SizeReader) -> None:
+        fn, member = self.fn, self._member
         if isinstance(step, Check):
-            with self.fn.when(~self._holds(step.flag, size)):
+            with fn.when(~self._holds(step.flag, size)):
                 self._leave(Status.CHECK_FAILED)
         elif isinstance(step, If):
-            holds = self._holds(step.condition, size)
-            for condition, branch in ((holds, step.then), (~holds, step.otherwise)):
-                with self.fn.when(condition):
-                    self._stages(branch, size)
-        elif isinstance(step, Repeat):
-            with self.fn.loop(size(step.turns)) as turn:
-                self._stages(step.body, size.knowing({step.turn: turn}))
-                if any(inner.is_parallel for inner in step.body):
-                    self._barrier()
+            for branch in self._branches(step, size):
+                self._stages(branch, size)
+        elif member and step.is_parallel:
+            work, worth = map(size, part_size(step))
+            each = fn.maximum(fn.minimum(work // (worth * member.threads), costs.PARTS_EACH), 1)
+            with member.parts(member.threads.eq(1).select(1, each)) as share:
+                self._step(step, size, share)
+        elif member and isinstance(step, For) and is_shared(step):
+            with fn.loop(ceil_div(size(step.extent), step.step)) as turn:
+                self._stages(step.body, size.knowing({step.start: turn * step.step}))
+                member.wait()
+        else:
+            self._step(step, size)
+
+    def _step(self, step: Step, size: SizeReader, share: Share | None = None) -> None:
+        """All of a step, or one part, on this thread."""
+        if isinstance(step, If):
+            for branch in self._branches(step, size):
+                for inner in branch:
+                    self._step(inner, size)
         elif isinstance(step, For):
-            self._for(step, size, self._share.of(self.fn, _turns(step, size)) if step.is_parallel else None)
-        elif isinstance(step, Loop) and step.is_parallel and not isinstance(step, Product):
-            start, stop = self._share.of(self.fn, size(step.shape[0]), granule(step))
+            self._for(step, size, share and share.of(self.fn, _turns(step, size)))
+        elif isinstance(step, Sort):
+            self._sort(step, size, *(share or Share()).of(self.fn, size(step.rows)))
+        elif isinstance(step, Loop) and share and not isinstance(step, Product):
+            start, stop = share.of(self.fn, size(step.shape[0]), granule(step))
             rows = step.map_accesses(lambda access: access.moved(0, _FIRST))
             rows = replace(rows, shape=(_ROWS, *step.shape[1:]), is_parallel=False)
             self._call(rows if rows.reduced else collapsed(rows), size.knowing({_FIRST: start, _ROWS: stop - start}))
         elif isinstance(step, Loop):
-            self._call(step, size)
+            self._call(step, size, share)
+
+    def _branches(self, step: If, size: SizeReader) -> Iterator[Sequence[Step]]:
+        holds = self._holds(step.condition, size)
+        for condition, branch in ((holds, step.then), (~holds, step.otherwise)):
+            with self.fn.when(condition):
+                yield branch
+
+    def _knowing(self, step: Let, size: SizeReader) -> SizeReader:
+        return size.knowing({step.name: _SIZE_FUNCTIONS[step.function](self.fn, *map(size, step.operands))})
+
+    def _sort(self, step: Sort, size: SizeReader, first: Int, stop: Int) -> None:
+        kernel = self.fn.function(self._symbol(Sorter(step.keys.dtype, step.method)))
+        with self.fn.loop(stop, first) as row:
+            size = size.knowing({_FIRST: row})
+            starts = (step.keys, _FIRST * step.length), (step.positions, _FIRST * step.count), (step.scratch, 0)
+            places = [self._address(buffer, size, start) for buffer, start in starts]
+            self.fn.call(kernel, "void", *places, size(step.length), size(step.count))
 
     def _for(self, loop: For, size: SizeReader, turns: tuple[Int, Int] | None) -> None:
         """`turns` is this thread's range, among those of the innermost loop that is divided with this one."""
@@ -244,19 +292,19 @@ class _Calls:
             size = size.knowing({loop.start: turn * loop.step})
             for step in loop.body:
                 if isinstance(step, Let):
-                    size = size.knowing({step.name: _SIZE_FUNCTIONS[step.function](fn, *map(size, step.operands))})
+                    size = self._knowing(step, size)
                 elif turns and isinstance(step, For) and step is loop.inner:
                     self._for(step, size, (turns[0] - turn * each, turns[1] - turn * each))
                 else:
                     self._step(step, size)
 
-    def _call(self, loop: Loop, size: SizeReader) -> None:
+    def _call(self, loop: Loop, size: SizeReader, share: Share | None = None) -> None:
         call = as_call(loop)
         places = [self._address(place.buffer, size, place.offset) for place in call.places if place.buffer]
         cursor = [self._lookahead.cursor] if self._lookahead and looks_ahead(loop) else []
-        share = (self._share.thread, self._share.threads) if loop.is_parallel else ()
+        part = (share.thread, share.threads) if share else ()
         kernel = self.fn.function(self._symbol(call.kernel))
-        self.fn.call(kernel, "void", *places, *cursor, *map(size, call.sizes), *share)
+        self.fn.call(kernel, "void", *places, *cursor, *map(size, call.sizes), *part)
 
     def _holds(self, condition: Dim | Buffer, size: SizeReader) -> Reg:
         if isinstance(condition, Buffer):

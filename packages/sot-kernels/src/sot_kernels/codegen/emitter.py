@@ -11,7 +11,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "bfloat": 16, "ptr": 64}
+BITS = {
+    "i1": 1,
+    "i8": 8,
+    "i16": 16,
+    "i32": 32,
+    "i64": 64,
+    "i128": 128,
+    "float": 32,
+    "double": 64,
+    "bfloat": 16,
+    "ptr": 64,
+}
 _FLOATS = {"float": "f32", "double": "f64"}
 
 
@@ -271,6 +282,19 @@ class Function:
             yield index
             counter.set(following := self.op("i64", 1, f"add nsw i64 {{}}, {step}", index))
             self._lines += [f"br i1 {(following < stop).names[0]}, label %{body}, label %{end}", f"{end}:"]
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Reg], None]]:
+        """Like `while True`. It gives a function that breaks out if a condition holds."""
+        body, end = (f"b{next(self._serials)}" for _ in range(2))
+
+        def until(condition: Reg) -> None:
+            rest = f"b{next(self._serials)}"
+            self._lines += [f"br i1 {condition.names[0]}, label %{end}, label %{rest}", f"{rest}:"]
+
+        self._lines += [f"br label %{body}", f"{body}:"]
+        yield until
+        self._lines += [f"br label %{body}", f"{end}:"]
 
 
 def joined(parts: Sequence[Reg]) -> Reg:

@@ -1,14 +1,54 @@
-"""The part of some work that falls to one thread."""
+"""The part of a step that a thread has claimed, and the calls by which it does so: see `runtime/sharing.py`."""
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
 
+LINE_WORDS = 8
+
+
+class Seat(enum.IntEnum):
+    """The words of a thread's own state."""
+
+    BOARD = 0
+    THREAD = 1
+    THREADS = 2
+    ISSUED = 3  # the parts of all the steps that it has passed
+    TRIED = 4  # of the present step's
+
+
+class Member:
+    """One of the threads of a run."""
+
+    def __init__(self, board: Reg, thread: Reg, threads: Reg) -> None:
+        self.fn, self.thread, self.threads = board.fn, thread, threads
+        self._seat = self.fn.stack("i64", len(Seat))
+        for word, value in zip(Seat, (board, thread, threads, 0, 0), strict=True):
+            self._seat.at(word, "i64").store(value)
+
+    @contextmanager
+    def parts(self, each: Reg) -> Iterator[Share]:
+        """Loop over the parts that it can claim, of a step that has `each` for each thread."""
+        with self.fn.repeat() as until:
+            until((part := self.fn.call("next_part", "i64", self._seat, each)) < 0)
+            yield Share(part, self.threads * each)
+
+    def pass_serial_steps(self) -> None:
+        self.fn.call("pass_serial_steps", "void", self._seat)
+
+    def wait(self) -> None:
+        self.fn.call("wait_for_parts", "void", self._seat)
+
 
 @dataclass(frozen=True)
 class Share:
+    """Part number `thread` of `threads` equal ones."""
+
     thread: Int = 0
     threads: Int = 1
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sot_kernels.ir.orders import Method, least_first
 from sot_kernels.ir.precisions import Packing, packed_product, unpacked
 from sot_kernels.ir.sizes import Dim, Shape, Size, volume
 
@@ -131,7 +132,8 @@ def _select(conditions: Conditions, operands: Sequence[Type]) -> Type:
 
 
 def _bitcast(_: Conditions, operands: Sequence[Type], dtype: str) -> Type:
-    require({operands[0].dtype, dtype} == {"int32", "float32"}, "only int32 and float32 trade their bits")
+    pairs = {"int32", "float32"}, {"int64", "float64"}
+    require({operands[0].dtype, dtype} in pairs, "only an integer and a float of one width trade their bits")
     return Type(dtype, operands[0].shape)
 
 
@@ -189,6 +191,18 @@ def _cumsum(_: Conditions, operands: Sequence[Type], axis: int) -> Type:
     return Type(_shared_dtype(operands, "iuf"), operands[0].shape)
 
 
+def _order(conditions: Conditions, operands: Sequence[Type], count: Size, _: Method) -> Type:
+    dtype, shape = operands[0]
+    require(dtype in ("int32", "int64") and bool(shape), "expected rows of int32 or int64 keys")
+    conditions.at_most(count, shape[-1])
+    conditions.at_most(shape[-1], _LARGEST_COORDINATE)
+    return Type("int64", (*shape[:-1], count))
+
+
+def _ordered(arrays: Sequence[Array], count: int, method: Method) -> Array:
+    return np.apply_along_axis(lambda row: np.array(least_first(row.tolist(), count, method)), -1, arrays[0])
+
+
 def _matmul(conditions: Conditions, operands: Sequence[Type]) -> Type:
     left, right = (operand.shape for operand in operands)
     require(min(len(left), len(right)) >= 2, "expected matrices")
@@ -234,21 +248,27 @@ def _conv(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide,
     return Type(_shared_dtype(operands, "f"), (image[0], filters[0], *_sliding(slides)))
 
 
-def _recurrence(conditions: Conditions, operands: Sequence[Type], cell: object) -> Type:
+def _recurrence(conditions: Conditions, operands: Sequence[Type], cell: Any, _: bool, packing: Packing | None) -> Type:
     initial, weights, *sequences = (operand.shape for operand in operands)
+    require(packing is None or weights == packing.words, "expected the words of a packed matrix")
+    weights = (packing.depth, packing.columns) if packing else weights
     require(len(initial) == len(weights) == 2 and {*map(len, sequences)} == {3}, "expected matrices and sequences")
     conditions.at_most(weights[0], initial[1])
+    widths = initial[1], weights[1], sum(shape[2] for shape in sequences)
+    conditions.agree(widths, [count * cell.width for count in cell.parts])
     for shape in sequences:
         conditions.agree(shape[:2], [sequences[0][0], initial[0]])
-    return Type(_shared_dtype(operands[:2], "f"), (sequences[0][0] + 1, *initial))
+    return Type(_shared_dtype([operands[0], *operands[1 + bool(packing) :]], "f"), (sequences[0][0] + 1, *initial))
 
 
-def _recurred(arrays: Sequence[Array], cell: Any) -> Array:
-    initial, weights, *sequences = arrays
+def _recurred(arrays: Sequence[Array], cell: Any, reverse: bool, packing: Packing | None) -> Array:
+    (initial, weights, *sequences), order = arrays, slice(None, None, -1 if reverse else 1)
     states = [initial]
-    for inputs in zip(*sequences, strict=True):
-        states.append(cell.evaluate(states[-1], weights, *inputs))
-    return np.stack(states)
+    for inputs in zip(*(sequence[order] for sequence in sequences), strict=True):
+        left = states[-1][:, : packing.depth if packing else len(weights)]
+        product = packed_product(left, weights.view(np.int32), packing) if packing else left @ weights
+        states.append(cell.evaluate(states[-1], product, *inputs))
+    return np.stack(states[order])
 
 
 def _sliding(slides: Sequence[Slide]) -> Shape:
@@ -381,6 +401,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "scatter": _stored(_scatter, _scattered),
     "reduce": _stored(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
     "cumsum": _stored(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
+    "order": _stored(_order, _ordered, addressed=slice(1)),
     "matmul": _product(_matmul, lambda xs: np.matmul(*xs)),
     "contract": _product(_contract, lambda xs, _: xs[0].reshape(len(xs[0]), -1, xs[1].shape[1]) @ xs[1]),
     "unpack": Primitive(_unpack, lambda xs, packing: unpacked(xs[0], packing)),

@@ -6,14 +6,14 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from sot_kernels.ir.primitives import VIEWS, Span, Window, require
+from sot_kernels.ir.primitives import VIEWS, Span, Window
 from sot_kernels.ir.program import Program
-from sot_kernels.ir.recurrence import turn_types
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, dim, inner_product, may_exceed, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
 from sot_kernels.ir.values import Value, whole, window
 from sot_kernels.loops.buffers import BufferAssignment, assign_buffers, unshaped
 from sot_kernels.loops.fusion import fuse
 from sot_kernels.loops.layouts import Layout, axis_maps, even_runs, flat_stride, layout_of
+from sot_kernels.loops.recurrences import lower_turns
 from sot_kernels.loops.steps import (
     Access,
     Body,
@@ -25,7 +25,7 @@ from sot_kernels.loops.steps import (
     Loop,
     Lowered,
     Patches,
-    Repeat,
+    Sort,
     Store,
     copy_loop,
 )
@@ -278,30 +278,26 @@ def _lower_conv(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     yield Loop(value.shape, (Instr("dot", value.dtype, (), operands, depth),), (store,))
 
 
-def _lower_recurrence(buffers: _Buffers, value: Value) -> Iterator[Loop | Repeat[Loop]]:
-    """The cell is compiled as a program of its own. Its parameters are then the matrices of the current turn."""
-    initial, *given = value.operands
-    turn, turns, states = dim("@turn"), value.shape[0] - 1, _target(buffers, value)
-    yield _fill(buffers, states._replace(strides=states.strides[1:]), initial)
-    places = [states.moved(0, turn)]
-    for operand in given:
-        layout = _addressed(buffers, operand)
-        place = Access(buffers[layout.root], layout.offset, layout.strides)
-        if flat_stride(operand.shape[-2:], layout.strides[-2:]) != 1:
-            place = yield from _densely(operand, place)
-        places.append(place.moved(0, turn) if len(operand.shape) == 3 else place)
-    places.append(states.moved(0, turn + 1))
+def _lower_recurrence(buffers: _Buffers, value: Value) -> Iterator[Lowered]:
+    (initial, *given), (_, reverse, packing), states = value.operands, value.attrs, _target(buffers, value)
+    start = states.moved(0, (value.shape[0] - 1) * reverse)
+    yield _fill(buffers, start._replace(strides=start.strides[1:]), initial)
+    layouts = [_addressed(buffers, operand) for operand in given]
+    weights, *sequences = (Access(buffers[layout.root], layout.offset, layout.strides) for layout in layouts)
+    if packing and flat_stride(packing.words, weights.strides) != 1:
+        weights = yield from _densely(given[0], weights)
+    yield lower_turns(value, states, weights, sequences)
 
-    def placed(access: Access) -> Access:
-        if access.buffer is None or access.buffer.role == "temporary":
-            return access
-        place = places[access.buffer.position]
-        return Access(place.buffer, place.offset + access.offset, access.strides)
 
-    steps = fused_loops(value.attrs[0].program(turn_types(value)))
-    body = tuple(step.map_accesses(placed) for step in steps if isinstance(step, Loop))
-    require(len(body) == len(steps), "a cell cannot hold another recurrence")
-    yield Repeat(turn, turns, body, turns * sum(loop.work for loop in body))
+def _lower_order(buffers: _Buffers, value: Value) -> Iterator[Lowered]:
+    (keys,), (count, method) = value.operands, value.attrs
+    layout = _addressed(buffers, keys)
+    source = Access(buffers[layout.root], layout.offset, layout.strides)
+    if source.offset != 0 or (keys.size != 1 and flat_stride(keys.shape, source.strides) != 1):
+        source = yield from _densely(keys, source)
+    assert source.buffer is not None
+    scratch = Buffer("scratch", keys.dtype, 4 * keys.shape[-1])  # each key with its position, and two lists of those
+    yield Sort(source.buffer, buffers[value], scratch, volume(keys.shape[:-1]), keys.shape[-1], count, method)
 
 
 def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
@@ -310,7 +306,7 @@ def _densely(value: Value, source: Access) -> Generator[Loop, None, Access]:
     return copy
 
 
-_RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop | Repeat[Loop]]]] = {
+_RULES: dict[str, Callable[[_Buffers, Value], Iterator[Lowered]]] = {
     "reduce": _lower_reduce,
     "cumsum": _lower_cumsum,
     "concat": _lower_concat,
@@ -320,6 +316,7 @@ _RULES: dict[str, Callable[[_Buffers, Value], Iterator[Loop | Repeat[Loop]]]] = 
     "contract": _lower_contract,
     "packed_matmul": _lower_packed_matmul,
     "conv": _lower_conv,
+    "order": _lower_order,
     "recurrence": _lower_recurrence,
 }
 

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+from sot_kernels.ir.orders import Method
 from sot_kernels.ir.precisions import Packing
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
 from sot_kernels.ir.sizes import Dim, Shape, Size, dense_strides, inner_product, volume
 from sot_kernels.ir.values import Value
 from sot_kernels.loops.layouts import flat_stride
+
+_COST_OF_A_KEY, _COST_OF_A_PLACE = 32, 512  # in a sort, which has no vectors
 
 
 @dataclass(eq=False, slots=True)
@@ -254,7 +257,53 @@ class Repeat(Generic[_Step_co]):
         return {buffer for step in self.body for buffer in step.writes}
 
 
-Lowered: TypeAlias = Loop | Check | Repeat[Loop]
+@dataclass(frozen=True)
+class Sort:
+    """For each row of `keys`, the positions of the `count` least. Both are dense."""
+
+    keys: Buffer
+    positions: Buffer
+    scratch: Buffer
+    rows: Size
+    length: Size
+    count: Size
+    method: Method
+    is_parallel: bool = False
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.keys}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {self.positions, self.scratch}
+
+    @property
+    def work(self) -> Size:
+        return self.rows * (_COST_OF_A_KEY * self.length + _COST_OF_A_PLACE * self.count)
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Two loops that alternate along their first axis, which is the turn. Their second is the row."""
+
+    product: Loop
+    cell: Loop
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        return self.product.reads | self.cell.reads
+
+    @cached_property
+    def writes(self) -> set[Buffer]:
+        return self.product.writes | self.cell.writes
+
+    @property
+    def work(self) -> Size:
+        return self.product.work + self.cell.work
+
+
+Lowered: TypeAlias = Loop | Check | Sort | Recurrence
 
 
 class Body:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ctypes
 from functools import cached_property
+from typing import Any
 
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.runtime.jit import Code, link
+from sot_kernels.runtime.own_threads import own_fork_join
+from sot_kernels.runtime.sharing import sharing_functions
 from sot_kernels.target import Target
 
 _SPIN_MILLISECONDS = 1  # before an idle thread sleeps. The library's own default is 200.
-_REQUIRED = ("GOMP_parallel", "GOMP_barrier", "omp_get_max_threads", "omp_get_thread_num", "omp_get_num_threads")
+_REQUIRED = ("GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num", "omp_get_num_threads")
 _SPIN_CONTROL = ("kmp_get_blocktime", "kmp_set_blocktime")
 
 
@@ -26,18 +29,35 @@ class Team:
 
     @cached_property
     def functions(self) -> dict[str, Code]:
-        """`i32 thread_count()`, `void barrier()`, and `i32 fork_join(task, i64 size, ptr, ptr, ptr)`.
+        """`i32 thread_count()`, `i32 fork_join(task, i64 size, ptr, ptr, ptr)`, and those by which threads share.
 
-        The last calls `i32 task(ptr, ptr, ptr, i64 thread, i64 threads)` on at most `size` threads, and gives what
+        The second calls `i32 task(ptr, ptr, ptr, i64 thread, i64 threads)` on at most `size` threads, and gives what
         the first of them returned.
         """
         worker = link(_emit_worker(), Target.host(), self._imports)
         fork_join = link(_emit_fork_join(), Target.host(), {**self._imports, "worker": worker})
         return {
             "thread_count": self._imports["omp_get_max_threads"],
-            "barrier": self._imports["GOMP_barrier"],
             "fork_join": fork_join,
+            **sharing_functions(),
         }
+
+
+class OwnTeam(Team):
+    """Threads of our own, for a host that has none to lend. `size` is a number, or a C function that gives one."""
+
+    def __init__(self, size: int | Any) -> None:
+        self._size = size
+
+    @cached_property
+    def functions(self) -> dict[str, Code]:
+        if isinstance(self._size, int):
+            fn = Function("i32", [])
+            fn.ret(self._size)
+            count = link(fn, Target.host())
+        else:
+            count = Code(ctypes.cast(self._size, ctypes.c_void_p).value or 0, (self._size,))
+        return {"thread_count": count, "fork_join": own_fork_join(), **sharing_functions()}
 
 
 def _emit_fork_join() -> Function:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from sot_kernels.ir.sizes import Dim, estimate
-from sot_kernels.loops.steps import Buffer, Loop
-from sot_kernels.schedule.plan import Step
+from sot_kernels.loops.steps import Buffer, Check, Loop
+from sot_kernels.schedule.plan import If, Step, walk
 from sot_kernels.target import ALIGNMENT
 
 _Lifetimes: TypeAlias = Mapping[Buffer, range]
@@ -32,6 +33,15 @@ class Arena:
         needs = ([x.nbytes.resolve(sizes) for x in slot if isinstance(x.nbytes, Dim)] for slot in self.slots)
         return self.constant_bytes + sum(_aligned(max(slot)) for slot in needs)
 
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        if a in self.offsets and b in self.offsets:
+            return all(self.offsets[x] < self.offsets[y] + estimate(y.nbytes) for x, y in ((a, b), (b, a)))
+        return a is b or self._slot_of.get(a, -1) == self._slot_of.get(b, -2)
+
+    @cached_property
+    def _slot_of(self) -> dict[Buffer, int]:
+        return {buffer: number for number, slot in enumerate(self.slots) for buffer in slot}
+
 
 def plan_arena(steps: Sequence[Step], role: Literal["temporary", "scratch"] = "temporary") -> Arena:
     lifetimes: dict[Buffer, range] = {}
@@ -39,6 +49,9 @@ def plan_arena(steps: Sequence[Step], role: Literal["temporary", "scratch"] = "t
         for buffer in step.reads | step.writes:
             if buffer.role == role:
                 lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else time, time + 1)
+    # A thread that comes late must take the same branches as the others did.
+    flags = {x.flag if isinstance(x, Check) else x.condition for x in walk(steps) if isinstance(x, Check | If)}
+    lifetimes |= {x: range(life.start, len(steps) + 1) for x, life in lifetimes.items() if x in flags}
     hosts: dict[Buffer, Buffer] = {}
     for time, step in enumerate(steps):
         for old, new in _overwritable(step) if isinstance(step, Loop) else ():

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from sot_kernels.ir.primitives import require
-from sot_kernels.ir.sizes import Shape, resolve
-from sot_kernels.loops.steps import Access, Buffer, Loop, Repeat
+from sot_kernels.ir.sizes import Shape, names_in, resolve
+from sot_kernels.loops.steps import Access, Buffer, Loop
+from sot_kernels.schedule.parallel import THREADS
 from sot_kernels.schedule.plan import SIZE_FUNCTIONS, For, If, Let, Step
 from sot_kernels.schedule.printing import headline
 
@@ -18,16 +19,14 @@ def verify_steps(steps: Sequence[Step], sizes: Mapping[str, int]) -> None:
         if isinstance(step, Let):
             sizes[str(step.name)] = SIZE_FUNCTIONS[step.function](*(resolve(x, sizes) for x in step.operands))
         elif isinstance(step, If):
-            holds = None if isinstance(step.condition, Buffer) else resolve(step.condition, sizes) >= 0
+            test = step.condition
+            holds = None if isinstance(test, Buffer) or str(THREADS) in names_in(test) else resolve(test, sizes) >= 0
             verify_steps([*(step.then if holds is not False else ()), *(() if holds else step.otherwise)], sizes)
         elif isinstance(step, For):
             _verify_repeated_steps(step)
             starts = range(0, resolve(step.extent, sizes), step.step)
             for start in {*starts[:2], *starts[-2:]}:
                 verify_steps(step.body, {**sizes, str(step.start): start})
-        elif isinstance(step, Repeat):
-            for turn in {0, resolve(step.turns, sizes) - 1}:
-                verify_steps(step.body, {**sizes, str(step.turn): turn})
         elif isinstance(step, Loop):
             _verify_loop(step, sizes)
 

@@ -82,6 +82,12 @@ STENCIL_FILTERS = 4  # for each channel
 FEW_CHANNELS = 96  # a pointwise convolution with no more is bound by memory
 STENCIL_BLOCK = 4096  # elements that wait in L1 for the epilogue
 
+# Recurrences.
+RECURRENCE_ROWS = 24  # that go through all their turns together
+RECURRENCE_COLUMNS = 64  # times a power of two: the slices in which a turn reads its weights
+RECURRENCE_SLICES = 8  # that fill L2
+WEIGHTS_WORTH_DIVIDING = 1 << 17  # elements: with fewer, threads would wait longer in each turn than they work
+
 # Prefetching for later steps.
 LOOKAHEAD_WORK = 1 << 19  # the least work of a product that does so
 LOOKAHEAD_BYTES = range(4 << 10, 512 << 10)  # the buffers that are worth it, and that L2 can hold until their turn
@@ -89,6 +95,8 @@ LOOKAHEAD_BYTES = range(4 << 10, 512 << 10)  # the buffers that are worth it, an
 # Threads.
 WORK_WORTH_WAKING = 1 << 21  # of a program: waking a thread takes some tens of microseconds
 WORK_WORTH_DIVIDING = 1 << 16  # of a step, when the threads are awake
+WORK_WORTH_A_PART = 1 << 20
+PARTS_EACH = 4  # at most, for each thread
 WIDEST_STRIP = 64  # elements that one pass of a loop's body covers
 
 _DEEPEST_K_BLOCK = 1024

@@ -1,15 +1,23 @@
-"""Which steps are divided among threads. No sum is ever divided, so results do not depend on how many there are."""
+"""Which steps threads divide, into how many parts, and where they wait.
+
+No sum is ever divided, so results depend neither on how many threads there are nor on which one claims a part.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from sot_kernels.ir.sizes import Size, may_exceed
-from sot_kernels.loops.steps import Loop, Repeat
+from sot_kernels.ir.sizes import Size, dim, may_exceed, volume
+from sot_kernels.loops.steps import Buffer, Loop, Sort
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import transposed_axis, vector_axis
-from sot_kernels.schedule.plan import For, If, Product, Step
+from sot_kernels.schedule.plan import For, Gemm, If, Let, Packed, Product, Stencil, Step, walk
+from sot_kernels.schedule.tiling import count_users
+
+THREADS = dim("@threads")  # of this run. An `If` may ask, provided that both branches give the same bits.
+
+_MOST_PENDING = 8  # steps that may be under way together: keeps the pass linear
 
 
 def parallelize(steps: Sequence[Step], work: Size) -> list[Step]:
@@ -21,16 +29,66 @@ def granule(loop: Loop) -> int:
     return costs.WIDEST_STRIP if 0 in (vector_axis(loop), transposed_axis(loop), len(loop.shape) - 1) else 1
 
 
+def is_shared(step: Step) -> bool:
+    """Whether threads divide it, or something in it."""
+    return any(isinstance(inner, Loop | For | Sort) and inner.is_parallel for inner in walk([step]))
+
+
+def part_size(step: Step) -> tuple[Size, int]:
+    """A measure of a step's work, and how much of that is worth a part. Each thread has one part in any case.
+
+    More parts even out the load, but some schedules prepare an operand anew for each.
+    """
+    if isinstance(step, For):
+        loop = step
+        while loop.inner and all(isinstance(inner, Let) for inner in loop.body[:-1]):
+            loop = loop.inner
+        return 0 if loop.inner else costs.PARTS_EACH << 16, 1
+    if isinstance(step, Product) and isinstance(step.schedule, Gemm):
+        return volume(step.shape[:-2]) * step.shape[-1], step.schedule.panel * costs.PANELS_EACH
+    if isinstance(step, Product) and not isinstance(step.schedule, Packed | Stencil):
+        return 0, 1
+    assert isinstance(step, Loop | Sort)
+    return step.work, costs.WORK_WORTH_A_PART
+
+
+def waits(steps: Sequence[Step], overlap: Callable[[Buffer, Buffer], bool]) -> Iterator[bool]:
+    """For each step, whether all those before it must be done first. The first thread does serial ones in order."""
+    pending: list[tuple[bool, list[Buffer], list[Buffer]]] = []
+    for step in steps:
+        reads, writes = ([x for x in some if x.role != "scratch"] for some in (step.reads, step.writes))
+        earlier = [
+            (old, new) for is_serial, old, new in pending if step.is_parallel or is_shared(step) or not is_serial
+        ]
+        must_wait = len(earlier) > _MOST_PENDING or any(
+            overlap(a, b)
+            for old_reads, old_writes in earlier
+            for some, others in ((writes, [*old_reads, *old_writes]), (reads, old_writes))
+            for a in some
+            for b in others
+        )
+        yield must_wait
+        pending = [*pending * (not must_wait), (not (step.is_parallel or is_shared(step)), reads, writes)]
+
+
 def _marked(step: Step) -> Step:
     if isinstance(step, If):
         return If(step.condition, tuple(map(_marked, step.then)), tuple(map(_marked, step.otherwise)))
-    if isinstance(step, Repeat):
+    if isinstance(step, For) and step.is_independent:
+        return replace(step, is_parallel=True)
+    if isinstance(step, For) and _can_change_hands(step):
         return replace(step, body=tuple(map(_marked, step.body)))
-    if isinstance(step, For):
-        return replace(step, is_parallel=step.is_independent)
-    if isinstance(step, Loop) and (isinstance(step, Product) or _has_rows(step)):
+    if isinstance(step, Product) or (isinstance(step, Loop) and _has_rows(step)):
+        return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))
+    if isinstance(step, Sort) and may_exceed(step.rows, 1):
         return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))
     return step
+
+
+def _can_change_hands(loop: For) -> bool:
+    """Scratch stays with its thread, and a late thread would read a later turn's flag."""
+    has_flags = any(isinstance(step, If) and isinstance(step.condition, Buffer) for step in walk(loop.body))
+    return not has_flags and all(users == 1 for x, users in count_users(loop.body).items() if x.role == "scratch")
 
 
 def _has_rows(loop: Loop) -> bool:

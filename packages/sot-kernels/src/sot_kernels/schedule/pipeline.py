@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sot_kernels.loops.steps import Buffer, Loop, Lowered, Repeat
+from sot_kernels.loops.steps import Buffer, Loop, Lowered
 from sot_kernels.schedule.attention import tile_attention
 from sot_kernels.schedule.axes import ordered, with_transpositions_first
 from sot_kernels.schedule.branches import tile_branches
@@ -15,21 +15,20 @@ from sot_kernels.schedule.lookahead import plan_lookahead
 from sot_kernels.schedule.packed import schedule_packed, share_roundings
 from sot_kernels.schedule.plan import Step
 from sot_kernels.schedule.products import schedule_matmul
+from sot_kernels.schedule.recurrences import schedule_recurrences
 from sot_kernels.schedule.tiling import count_users, tile_rows
 from sot_kernels.target import Target
 
 
 def schedule(loops: Sequence[Lowered], target: Target) -> list[Step]:
     layers = _products_after(loops)
-    steps = [step for loop in tile_attention(loops, target) for step in _scheduled(loop, target, layers)]
+    nested = schedule_recurrences(list(tile_attention(loops, target)), target)
+    steps = [step for loop in nested for step in _scheduled(loop, target, layers)]
     steps = list(tile_branches(share_roundings(steps), target))
     return plan_lookahead(tile_rows(steps, count_users(steps)))
 
 
 def _scheduled(step: Step, target: Target, layers: Counter[Buffer]) -> Iterable[Step]:
-    if isinstance(step, Repeat):
-        body = tuple(part for loop in step.body for part in _scheduled(loop, target, layers))
-        return [Repeat(step.turn, step.turns, body, step.work)]
     if not isinstance(step, Loop):
         return [step]
     if step.patches:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
-from sot_kernels.loops.steps import Access, Buffer, Check, Loop, Repeat
+from sot_kernels.loops.steps import Access, Buffer, Check, Loop, Sort
 from sot_kernels.schedule.plan import For, If, Let, Product, Step
 
 
@@ -39,9 +39,9 @@ class _Printer:
             test = step.condition
             yield f"if {self._name(test)}:" if isinstance(test, Buffer) else f"if {test} >= 0:"
             yield from (*self.block(step.then), "else:", *self.block(step.otherwise))
-        elif isinstance(step, Repeat):
-            yield f"repeat {step.turn} in range({step.turns}):"
-            yield from self.block(step.body)
+        elif isinstance(step, Sort):
+            names = f"{self._name(step.positions)} = {self._name(step.keys)}"
+            yield f"{'parallel ' * step.is_parallel}{step.method} {step.count} of [{step.rows}, {step.length}]: {names}"
         elif isinstance(step, For):
             yield f"{'parallel ' * step.is_parallel}for {step.start} in range(0, {step.extent}, {step.step}):"
             yield from self.block(step.body)

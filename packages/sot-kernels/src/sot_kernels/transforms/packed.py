@@ -9,7 +9,7 @@ from sot_kernels.ir.packed import packed_columns, packed_matmul
 from sot_kernels.ir.precisions import STRIP, Packing
 from sot_kernels.ir.primitives import Span
 from sot_kernels.ir.program import Program, rebuild, with_operands
-from sot_kernels.ir.values import Value, iota, narrow, transpose
+from sot_kernels.ir.values import Value, iota, make, narrow, transpose
 
 
 class _Matrix(NamedTuple):
@@ -33,6 +33,8 @@ def read_packed(program: Program) -> Program:
             return transpose(packed_columns(operands[0], packing, iota(packing.columns)), (1, 0))
         if value.op == "matmul" and (right := matrices.get(value.operands[1])) and not right.is_transposed:
             return packed_matmul(operands[0], right.words, right.packing)
+        if value.op == "recurrence" and (right := matrices.get(value.operands[1])) and not right.is_transposed:
+            return make(value.op, [operands[0], right.words, *operands[2:]], *value.attrs[:2], right.packing)
         if matrix := matrices.get(value.operands[0]) if operands else None:
             is_table = matrix.is_transposed and len(operands[0].shape) == 2
             if value.op == "take" and value.attrs == (0,) and is_table:

@@ -9,6 +9,7 @@ from sot_kernels.ir.program import Program, rebuild, with_operands
 from sot_kernels.ir.sizes import may_exceed, quotient, volume
 from sot_kernels.ir.sliding import windows
 from sot_kernels.ir.values import Value, broadcast, const, make, narrow, reduce, reshape, transpose
+from sot_kernels.transforms.recurrences import packed_weights
 
 _FEW_COLUMNS = 8
 _SHALLOW, _WIDE = 8, 64  # such a product only writes memory, which is quicker row by row than in panels
@@ -104,6 +105,7 @@ def _without_repeats(x: Value, axis: int) -> Value | None:
 
 
 _RULES: dict[str, list[Callable[..., Value | None]]] = {
+    "recurrence": [packed_weights],
     "reduce": [_separated_pooling],
     "conv": [_scaled_channels, _joined_images],
     "matmul": [_transposed_product, _grouped_heads],

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from sot_executor.backends.native.rules.random import DROPOUT_BY_MASK
+from sot_executor.backends.native.rules.recurrent import RNN_BY_MASK
 from sot_executor.graph import FunctionGraph, Node, Var
 from sot_executor.paddle_abi import bridge, generator
 from sot_executor.paddle_abi.bridge import Tensor
@@ -21,7 +22,7 @@ _OPS: Any = paddle._C_ops
 def with_masks(graph: FunctionGraph) -> FunctionGraph:
     if not any(map(_can_split, graph.nodes)) or not generator.is_available():
         return graph
-    nodes = [new for node in graph.nodes for new in (_split(node) if _can_split(node) else [node])]
+    nodes = [new for node in graph.nodes for new in (_SPLITS[node.op](node) if _can_split(node) else [node])]
     return dataclasses.replace(graph, nodes=nodes)
 
 
@@ -35,6 +36,8 @@ def _can_split(node: Node) -> bool:
             "fix_seed": False,
         }:
             return bool(0 < np.float32(p) < 1) and isinstance(node.result, Var) and node.result is not x
+        case "rnn", {"x": Var(device="cpu"), "p": float(p), "layers": int(layers), "seed": 0, "is_test": False}:
+            return bool(0 < np.float32(p) < 1) and layers > 1 and not node.writes
     return False
 
 
@@ -46,6 +49,38 @@ def _split(node: Node) -> Iterator[Node]:
     yield dataclasses.replace(
         node, op=DROPOUT_BY_MASK, target=_replayed, args=(*named.values(),), kwargs={}, arguments=named, random=False
     )
+
+
+def _split_rnn(node: Node) -> Iterator[Node]:
+    """Paddle draws one mask, and puts it between every two layers."""
+    out = node.result[0]
+    mask, threshold = Var(f"{out}_mask", "bool", out.shape), generator.threshold_of(node.arguments["p"])
+    yield Node(DRAW, generator.draw_mask, (list(out.shape), threshold), result=mask, random=True)
+    named = {**node.arguments, "mask": mask}
+    yield dataclasses.replace(
+        node, op=RNN_BY_MASK, target=_replayed_rnn, args=(), kwargs=named, arguments=named, random=False
+    )
+
+
+_SPLITS = {"dropout": _split, "rnn": _split_rnn}
+
+
+def _replayed_rnn(
+    *, x: Tensor, states: list[Tensor], weights: list[Tensor], mask: Tensor, p: float, layers: int, **others: Any
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """A layer at a time."""
+    lengths, dropout_state, both_ways, _, hidden, mode, *_ = others.values()
+    directions, finals = 1 + both_ways, []
+    for layer in range(layers):
+        if layer:
+            x = x * mask.astype(x.dtype) / float(np.float32(1) - np.float32(p))
+        initial = [state[layer * directions : (layer + 1) * directions] for state in states]
+        own = [w for start in (layer, layers + layer) for w in weights[2 * directions * start :][: 2 * directions]]
+        x, _, final = _OPS.rnn(
+            x, initial, own, lengths, dropout_state, 0.0, both_ways, x.shape[2], hidden, 1, mode, 0, False
+        )
+        finals.append(final)
+    return x, mask, [_OPS.concat(list(parts), 0) for parts in zip(*finals, strict=True)]
 
 
 def _replayed(x: Tensor, mask: Tensor, p: float, mode: str) -> Tensor:

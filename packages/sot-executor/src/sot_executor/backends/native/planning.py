@@ -18,15 +18,14 @@ from sot_executor.paddle_abi import bridge, flags, tensors
 # Rough prices in microseconds: what compiled gradients cost, and what they save.
 _FOR_A_GRAD_NODE, _FOR_A_SOURCE = 35, 3
 _FOR_A_NODE, _FOR_A_STEP, _FOR_AN_ELEMENT = 5, 8, 0.002
+_FOR_A_LOOP = 150  # an op that does much more than its result shows, such as a recurrence
 _TOO_SMALL = "compiling its gradient would cost more than it saves"
 
 
 def replayed_nodes(graph: FunctionGraph) -> dict[Node, str]:
     """The nodes that Paddle runs, each with the reason."""
     # Dropout is planned as a draw and its arithmetic, and the latter has the result.
-    originals: dict[Var | None, Node] = {
-        node.result: node for node in graph.nodes if isinstance(node.result, Var) and node.random
-    }
+    originals: dict[Var | None, Node] = {var: node for node in graph.nodes if node.random for var in node.results()}
     parts = (part for part in plan(with_masks(graph)) if isinstance(part, Replayed))
     reasons = {originals.get(next(node.results(), None), node): reason for node, reason in parts}
     return {node: reasons[node] for node in graph.nodes if node in reasons}
@@ -67,4 +66,5 @@ def _gradients_pay(region: Region) -> bool:
     steps = [step for grad_node in region.grad_nodes for step in grad_node.steps]
     elements = sum(region.tape.lowering.hint(step.value.size) for step in steps)
     gain = _FOR_A_NODE * len(region.nodes) + _FOR_A_STEP * len(steps) + _FOR_AN_ELEMENT * elements
+    gain += _FOR_A_LOOP * sum(bool(DERIVATIVES[x.op].saves) for x in region.nodes if x.op in DERIVATIVES)
     return gain >= sum(_FOR_A_GRAD_NODE + _FOR_A_SOURCE * len(grad_node.sources) for grad_node in region.grad_nodes)

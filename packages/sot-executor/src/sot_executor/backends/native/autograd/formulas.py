@@ -16,7 +16,7 @@ from sot_executor.backends.native.rules.registry import DERIVATIVES, Derivative,
 from sot_executor.graph import Var
 from sot_executor.graph.ir import leaves, tensors_in
 from sot_kernels import Value, ops
-from sot_kernels.autodiff import Step, gradients, substitute, sum_to
+from sot_kernels.autodiff import Step, ancestors, gradients, snapshot, substitute, sum_to
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,13 @@ class Formula:
         arguments = self._arguments(seen)
         varying = [x for x, step in zip(tensors, self.operands, strict=True) if step.varies]
         if row.formula is None:
-            item = listed(RULES[self.call.node.op].apply(context, arguments))[self.position]
-            assert item is not None
-            pulled = gradients(item.read(tensors[0]) if isinstance(item, View) else item, g, varying)
+            item = [x for x in listed(RULES[self.call.node.op].apply(context, arguments)) if x is not None][
+                self.position
+            ]
+            spelt = item.read(tensors[0]) if isinstance(item, View) else item
+            pulled = gradients(spelt, g, varying)
+            if row.saves:
+                pulled = _as_computed(pulled, [x for x in ancestors([spelt]) if x.op == row.saves], tensors)
             return list(map(dict(zip(varying, pulled, strict=True)).get, tensors))
         need(self.position == row.result, "a further result of it has a gradient")
         found = cast(Gradients, row.formula.apply(context, arguments, g, out))
@@ -49,7 +53,7 @@ class Formula:
         """The tensors that Paddle's own node would keep for the backward pass."""
         _, out, *tensors = result.names
         steps = dict(zip((out, *tensors), (result, *self.operands), strict=True))
-        arguments = {**self._arguments(tensors), "out": out}
+        arguments = {**self._arguments(tensors), "out": out if self.position == self._row.result else None}
         named = [arguments[name] for name in self._row.keeps(arguments).split()]
         return [steps[x] for x in leaves(named) if isinstance(x, Value)]
 
@@ -78,3 +82,12 @@ class Formula:
     def _arguments(self, tensors: Sequence[Value]) -> dict[str, object]:
         remaining = iter(tensors)
         return self.lowering.arguments(self.call.node, lambda _: next(remaining))
+
+
+def _as_computed(
+    pulled: Sequence[Value | None], saved: Sequence[Value], tensors: Sequence[Value]
+) -> list[Value | None]:
+    """The gradients, with the `saved` values as the forward pass had them, whatever has become of its operands."""
+    originals = substitute(saved, {x: snapshot(x) for x in tensors})
+    new = iter(substitute([x for x in pulled if x is not None], dict(zip(saved, originals, strict=True))))
+    return [None if x is None else next(new) for x in pulled]

@@ -181,7 +181,10 @@ def take_along_axis(context: Context, x: Value, index: Value, axis: int) -> Valu
     axis = axis_of(x, axis)
     aligned = (*x.shape[:axis], *index.shape[axis : axis + 1], *x.shape[axis + 1 :])
     need(index.shape == aligned, "its index differs from its input along another axis")
-    picked = _places(context, index, x.shape[axis])
+    return along_axis(x, _places(context, index, x.shape[axis]), axis)
+
+
+def along_axis(x: Value, picked: Value, axis: int) -> Value:
     places = [picked if i == axis else ops.positions(x, i) for i in range(len(x.shape))]
     return ops.take(ops.reshape(x, [x.size]), _flat(places, x.shape))
 

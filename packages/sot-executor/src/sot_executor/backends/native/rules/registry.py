@@ -69,6 +69,7 @@ class Derivative:
     # Given the names of the arguments whose gradients are wanted: whether Paddle's kernel departs from the derivative.
     faulty: Callable[[Arguments, Container[str]], bool] = field(default=lambda arguments, wanted: False)
     forgets: str = ""  # the argument that Paddle's kernel takes for ones, unless its gradient is wanted too
+    saves: str = ""  # a primitive in its spelling whose results the forward pass keeps, as Paddle's does
     any_order: bool = False  # the higher derivatives are Paddle's too
     # Paddle's node for the gradient gives zeros, not None, to each kept tensor that the gradient does not depend on.
     fills_zeros: bool = False

@@ -1,0 +1,177 @@
+"""The kernel that orders one row of keys. `ir/orders.py` says where equal keys must go.
+
+It makes the same exchanges as Hoare's partition, but first lists the elements that would stop each of the two scans.
+That needs no branch, and mispredicted branches are most of the cost of a sort.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sot_kernels.codegen.arithmetic import IN_MEMORY
+from sot_kernels.codegen.emitter import BITS, Function, Int, Reg, Variable
+from sot_kernels.ir.orders import HEAP_RATIO, SELECTED_LEAF, SORTED_LEAF, Method
+from sot_kernels.target import Target
+
+_MOST_PENDING = 2 * 64  # ranges: one for each level of partitions
+
+
+@dataclass(frozen=True)
+class Sorter:
+    """`void (ptr keys, ptr positions, ptr scratch, i64 length, i64 count)`"""
+
+    dtype: str
+    method: Method
+
+    def emit(self, _: Target) -> Function:
+        fn = Function("void", ["ptr", "ptr", "ptr", "i64", "i64"])
+        keys, positions, scratch, length, count = fn.parameters
+        row, selects = _Row(scratch, length, IN_MEMORY[self.dtype], self.method), self.method.startswith("select")
+        row.fill(keys)
+        if selects:
+            with fn.when(count * HEAP_RATIO < length):
+                row.heap(fn.reg(0), count, length, sorts=True)
+            with fn.when(count * HEAP_RATIO >= length):
+                row.select(count)
+                if self.method == "select and sort":
+                    row.sort(count - 1)
+        else:
+            row.sort(length)
+        with fn.loop(count) as place:
+            positions.at(place, "i64").store(row[place].convert("trunc", "i32").convert("zext", "i64"))
+        return fn
+
+
+class _Row:
+    """Each item is one integer: a key in the upper half, and its position in the lower."""
+
+    def __init__(self, scratch: Reg, length: Reg, key: str, method: Method) -> None:
+        self.fn, self.items, self.length, self.key = scratch.fn, scratch, length, key
+        self.kind = f"i{2 * BITS[key]}"
+        self.ignored = 0 if method == "stable sort" else (1 << BITS[key]) - 1
+        self.rising = scratch.at(length, self.kind)
+        self.falling = self.rising.at(length, "i32")
+
+    def __getitem__(self, place: Int) -> Reg:
+        return self.items.at(place, self.kind).load(self.kind)
+
+    def __setitem__(self, place: Int, item: Reg) -> None:
+        self.items.at(place, self.kind).store(item)
+
+    def less(self, a: Reg, b: Reg) -> Reg:
+        return (a | self.ignored) < b
+
+    def swap(self, a: Int, b: Int) -> None:
+        self[a], self[b] = self[b], self[a]
+
+    def fill(self, keys: Reg) -> None:
+        with self.fn.loop(self.length) as place:
+            key = keys.at(place, self.key).load(self.key).convert("zext", self.kind)
+            self[place] = key << BITS[self.key] | self.fn.reg(place).convert("zext", self.kind)
+
+    def sort(self, length: Reg) -> None:
+        fn, pending, height = self.fn, self.fn.stack("i64", 3 * _MOST_PENDING), Variable(self.fn.reg(0))
+
+        def push(*words: Int) -> None:
+            for offset, word in enumerate(words):
+                pending.at(height.get() + offset, "i64").store(word)
+            height.set(height.get() + len(words))
+
+        push(0, length, _depth(length))
+        with fn.repeat() as until:
+            until(height.get().eq(0))
+            height.set(top := height.get() - 3)
+            first, last, depth = (pending.at(top + offset, "i64").load("i64") for offset in range(3))
+            with self._unless_short(first, last, SORTED_LEAF):
+                with fn.when(depth.eq(0)):
+                    self.heap(first, last, None, sorts=True)
+                with fn.when(depth.ne(0)):
+                    cut = self.partition(first, last)
+                    push(cut, last, depth - 1)
+                    push(first, cut, depth - 1)
+
+    def select(self, count: Reg) -> None:
+        fn, first, last = self.fn, Variable(self.fn.reg(0)), Variable(self.length)
+        with fn.loop(_depth(self.length)), fn.when(last.get() - first.get() > SELECTED_LEAF):
+            cut = self.partition(first.get(), last.get())
+            first.set((cut < count).select(cut, first.get()))
+            last.set((cut < count).select(last.get(), cut))
+        with self._unless_short(first.get(), last.get(), SELECTED_LEAF):
+            self.heap(first.get(), count, last.get(), sorts=False)
+            self.swap(first.get(), count - 1)
+
+    @contextmanager
+    def _unless_short(self, first: Reg, last: Reg, leaf: int) -> Iterator[None]:
+        """A short range is sorted by insertion instead."""
+        fn = self.fn
+        with fn.when(last - first <= leaf), fn.loop(last, first + 1) as place:
+            item, hole = self[place], Variable(fn.reg(place))
+            with fn.repeat() as until:
+                until((at := hole.get()).eq(first))
+                until(~self.less(item, previous := self[at - 1]))
+                self[at] = previous
+                hole.set(at - 1)
+            self[hole.get()] = item
+        with fn.when(last - first > leaf):
+            yield
+
+    def partition(self, first: Reg, last: Reg) -> Reg:
+        fn, low, middle, high = self.fn, first + 1, first + last >> 1, last - 1
+        a, b, c = self[low], self[middle], self[high]
+        ab, ac, bc = self.less(a, b), self.less(a, c), self.less(b, c)
+        self.swap(first, ab.select(bc.select(middle, ac.select(high, low)), ac.select(low, bc.select(high, middle))))
+        pivot, (rises, falls, swaps) = self[first], (Variable(fn.reg(0)) for _ in range(3))
+        with fn.loop(last, low) as place:
+            item = self[place]
+            for places, count, passes in (
+                (self.rising, rises, self.less(item, pivot)),
+                (self.falling, falls, self.less(pivot, item)),
+            ):
+                places.at(count.get(), "i32").store(fn.reg(place).convert("trunc", "i32"))
+                count.set(count.get() + (~passes).convert("zext", "i64"))
+        # The rising list ends with a place at which the scans have crossed.
+        self.rising.at(rises.get(), "i32").store(last.convert("trunc", "i32"))
+        cut = Variable(last)
+        with fn.repeat() as until:
+            left = self.rising.at(swaps.get(), "i32").load("i32").convert("zext", "i64")
+            until(swaps.get().eq(falls.get()))
+            right = self.falling.at(falls.get() - 1 - swaps.get(), "i32").load("i32").convert("zext", "i64")
+            until(left >= right)
+            self.swap(left, right)
+            cut.set(right)
+            swaps.set(swaps.get() + 1)
+        return fn.reg(fn.minimum(cut.get(), left))
+
+    def heap(self, first: Reg, middle: Reg, last: Reg | None, sorts: bool) -> None:
+        fn, length = self.fn, middle - first
+        with fn.loop(length >> 1) as done:
+            parent = (length >> 1) - 1 - done
+            self._sift(first, parent, length, self[first + parent])
+        if last is not None:
+            with fn.loop(last, middle) as place, fn.when(self.less(item := self[place], self[first])):
+                self._sift(first, fn.reg(0), length, item)
+        if sorts:
+            with fn.loop(length, 1) as done:
+                item, self[middle - done] = self[middle - done], self[first]
+                self._sift(first, fn.reg(0), length - done, item)
+
+    def _sift(self, first: Reg, top: Reg, length: Reg, item: Reg) -> None:
+        fn, hole = self.fn, Variable(top)
+        with fn.repeat() as until:
+            until((left := 2 * hole.get() + 1) >= length)
+            right = fn.minimum(left + 1, length - 1)
+            child = self.less(self[first + right], self[first + left]).select(left, right)
+            self[first + hole.get()] = self[first + child]
+            hole.set(child)
+        with fn.repeat() as until:
+            until((at := hole.get()).eq(top))
+            until(~self.less(parent := self[first + (at - 1 >> 1)], item))
+            self[first + at] = parent
+            hole.set(at - 1 >> 1)
+        self[first + hole.get()] = item
+
+
+def _depth(length: Reg) -> Reg:
+    return 2 * (63 - length.fn.call("llvm.ctlz.i64", "i64", length | 1, length.fn.reg(0, "i1")))
