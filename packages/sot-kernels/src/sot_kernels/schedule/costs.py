@@ -63,6 +63,11 @@ MATRIX_ROWS = 8  # the least for which a matrix unit beats vectors
 
 # Attention.
 WIDEST_HEAD = 256  # a deeper product takes long enough to hide the traffic of its result
+KEY_TILE = 16  # keys of a cache that all the heads read before the next
+LONG_CACHE = 128  # keys: with fewer, only a cache that must be copied is read in tiles
+_CACHE_PARTS = 8  # the threads that can share one sample's cache
+_BYTES_AHEAD = 8 << 10  # covers the latency of memory
+_SHARED_CACHE = 32  # about how many times L2 the last level holds
 
 # Winograd's algorithm. Costs are in vector multiplications.
 WINOGRAD_CHANNELS, WINOGRAD_FILTERS = 32, 64  # that are transformed together, if not all can be kept
@@ -155,6 +160,19 @@ def attention_rows(target: Target, keys: Size) -> int:
     """The queries in a tile, whose scores take about a quarter of L2."""
     fitting = target.l2_bytes // (16 * keys) if isinstance(keys, int) else 24
     return min(max(fitting - fitting % 12, 12), BLOCK_ROWS)
+
+
+def cache_parts(batch: Size) -> int:
+    return max(1, _CACHE_PARTS // batch) if isinstance(batch, int) else 2
+
+
+def keys_ahead(stride_bytes: int) -> int:
+    return max(KEY_TILE, _BYTES_AHEAD // max(stride_bytes, LINE_BYTES))
+
+
+def least_streamed_copy(target: Target, weight_bytes: int) -> int:
+    """A copy is not worth caching if it is large, or if the weights evict it before the next call reads it."""
+    return 1 if weight_bytes > _SHARED_CACHE * target.l2_bytes else target.l2_bytes
 
 
 def padded_pitch(length: Size) -> Size:
