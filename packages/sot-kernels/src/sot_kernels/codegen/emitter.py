@@ -121,6 +121,13 @@ class Reg:
             name = f"llvm.masked.{'scatter' if self.lanes > 1 else 'store'}.{value.suffix}.{self.suffix}"
             self.fn.call(name, "void", value, self, *self._alignment_and_mask(value, mask))
 
+    def stream(self, vector: Reg) -> None:
+        """Store past the caches. The address must be aligned to the vector."""
+        nbytes = vector.lanes * BITS[vector.kind] // 8
+        self.fn.op(
+            "void", 1, f"store {vector.type} {{}}, ptr {{}}, align {nbytes}, !nontemporal !{{{{i32 1}}}}", vector, self
+        )
+
     def prefetch(self, level: int = 1) -> None:
         """Ask for this line in that level of the cache. The address need not be valid."""
         self.fn.call("llvm.prefetch.p0", "void", self, *(self.fn.reg(n, "i32") for n in (0, 4 - level, 1)))
