@@ -50,7 +50,7 @@ def _lower(assignment: BufferAssignment) -> list[Lowered]:
     for value in program.body:
         if value in buffers:
             for loop in _RULES.get(value.op, _lower_map)(buffers, value):
-                steps += _staged(_without_unit_axes(loop)) if isinstance(loop, Loop) else [loop]
+                steps += _staged(without_unit_axes(loop)) if isinstance(loop, Loop) else [loop]
             if value in checks:
                 steps.append(Check(buffers[value]))
     for target, value in assignment.late_updates.items():
@@ -321,7 +321,7 @@ _RULES: dict[str, Callable[[_Buffers, Value], Iterator[Lowered]]] = {
 }
 
 
-def _without_unit_axes(loop: Loop) -> Loop:
+def without_unit_axes(loop: Loop) -> Loop:
     """One spelling for equal loops, so that fusion can compare them."""
     if 1 in loop.shape:
         loop = loop.with_axes([axis for axis, size in enumerate(loop.shape) if size != 1])
@@ -339,4 +339,4 @@ def _staged(loop: Loop) -> list[Loop]:
     strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, dense_strides(shape), strict=True))
     stage = Access(Buffer("temporary", dtype, volume(shape)), 0, strides)
     first = replace(loop, stores=(store._replace(access=stage),))
-    return [first, _without_unit_axes(copy_loop(shape, stage, store.access))]
+    return [first, without_unit_axes(copy_loop(shape, stage, store.access))]
