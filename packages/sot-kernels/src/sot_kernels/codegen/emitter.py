@@ -29,14 +29,16 @@ _FLOATS = {"float": "f32", "double": "f64"}
 def _operator(integer: str, floating: str = "", reflected: bool = False) -> Callable[[Reg, Term], Reg]:
     def emit(self: Reg, other: Term) -> Reg:
         opcode = floating if self.is_float else integer
-        a, b = self.fn.matched(*((other, self) if reflected else (self, other)))
+        a, b = (other, self) if reflected else (self, other)
+        if not (isinstance(a, Reg) and isinstance(b, Reg) and a.lanes == b.lanes):
+            a, b = self.fn.matched(a, b)
         result = "i1" if "cmp" in opcode else a.kind
         return self.fn.op(result, a.lanes, f"{opcode} {a.type} {{}}, {{}}", a, b)
 
     return emit
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # not frozen, which would triple the cost of making one
 class Reg:
     """A scalar, or one or more vectors that every operation treats alike, which interleaves their work.
 
@@ -218,7 +220,7 @@ class Function:
 
     def matched(self, *terms: Term) -> list[Reg]:
         regs = [term for term in terms if isinstance(term, Reg)]
-        kind, lanes = (regs[0].kind, max(reg.lanes for reg in regs)) if regs else ("i64", 1)
+        kind, lanes = (regs[0].kind, max([reg.lanes for reg in regs])) if regs else ("i64", 1)
         return [self.reg(term, kind).splat(lanes) for term in terms]
 
     def gathered(self, scalars: Sequence[Reg], lanes: int) -> Reg:
@@ -229,9 +231,9 @@ class Function:
         return vector
 
     def op(self, kind: str, lanes: int, template: str, *operands: Reg) -> Reg:
-        names = []
-        for part in range(max((len(operand.names) for operand in operands), default=1)):
-            text = template.format(*(operand.names[part % len(operand.names)] for operand in operands))
+        names, given = [], [operand.names for operand in operands]
+        for part in range(max(map(len, given), default=1)):
+            text = template.format(*[each[part % len(each)] for each in given])
             names.append(f"%v{next(self._serials)}")
             self._lines.append(text if kind == "void" else f"{names[-1]} = {text}")
         return Reg(self, kind, lanes, tuple(names))

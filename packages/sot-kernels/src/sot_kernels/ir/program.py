@@ -11,7 +11,7 @@ import numpy as np
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Array, Conditions, require
 from sot_kernels.ir.sizes import Dim, dims_in, map_dims, names_in, resolve
-from sot_kernels.ir.values import ORIGIN, Value
+from sot_kernels.ir.values import ORIGIN, Value, inferred
 
 
 class CheckError(ValueError):
@@ -44,7 +44,7 @@ class Program:
 
     @cached_property
     def size_names(self) -> list[str]:
-        sizes = dims_in((*self.nonnegative, *(value.attrs for value in (*self.params, *self.body))))
+        sizes = dims_in((*self.nonnegative, *{value.attrs for value in (*self.params, *self.body)}))
         return sorted({name for size in sizes for name in names_in(size)})
 
     def __str__(self) -> str:
@@ -91,10 +91,12 @@ def verify(program: Program) -> list[Dim]:
     require(all(value.op == "param" for value in program.params), "only param() makes a parameter")
     require(len(set(program.params)) == len(program.params), "a parameter is listed twice")
     require(all(value.op != "param" for value in program.body), "a parameter is used but not listed")
-    for value in (*program.params, *program.body):
-        inferred = PRIMITIVES[value.op].infer(conditions, [operand.type for operand in value.operands], *value.attrs)
-        require(inferred.dtype == value.dtype, f"{value} should have the type {inferred}")
-        conditions.agree(inferred.shape, value.shape)  # a substituted operand may spell a size in another way
+    kinds = {(x.op, x.attrs, x.type, *[y.type for y in x.operands]): x for x in (*program.params, *program.body)}
+    for (op, attrs, _, *operands), value in kinds.items():
+        result, implied = inferred(op, attrs, *operands)
+        conditions.nonnegative |= implied.nonnegative
+        require(result.dtype == value.dtype, f"{value} should have the type {result}")
+        conditions.agree(result.shape, value.shape)  # a substituted operand may spell a size in another way
         for size in value.shape:
             conditions.at_most(1, size)
     for target, value in program.updates.items():

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 _Terms: TypeAlias = Mapping[tuple[str, ...], int]
 
 _USUAL_SIZE = 128
+
+# For a pure function of types, shapes or strides. Each layer of a model asks what the one before did.
+memoized = functools.lru_cache(4096)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,25 +24,25 @@ class Dim:
     """A sum of products of named integers. Equal sums compare equal, and a constant one is a plain int."""
 
     terms: tuple[tuple[tuple[str, ...], int], ...]
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash(self.terms))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Dim, (self.terms,)  # the hash of a string differs between processes
 
     def __add__(self, other: Size) -> Size:
-        total = Counter(dict(self.terms))
-        total.update(_terms(other))
-        return _normal(total)
+        return _sum(self, other) if other else self
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int) and other in (0, 1):  # by far the commonest factors in index arithmetic
-            return self if other else 0
-        total: Counter[tuple[str, ...]] = Counter()
-        for names, scale in self.terms:
-            total.update({tuple(sorted(names + more)): scale * factor for more, factor in _terms(other).items()})
-        return _normal(total)
+        return _product(self, other)
 
-    def __radd__(self, other: int) -> Size:
-        return self + other if other else self
-
-    def __rmul__(self, other: int) -> Size:
-        return self * other
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __sub__(self, other: Size) -> Size:
         return self + -1 * other
@@ -94,18 +100,20 @@ def dims_in(tree: object) -> set[Dim]:
 
 
 def volume(shape: Iterable[Size]) -> Size:
-    return cast(Size, math.prod(cast(Iterable[int], shape)))
+    return math.prod(shape)  # type: ignore[arg-type]
 
 
+@memoized
 def dense_strides(shape: Shape) -> Shape:
     """Row-major strides, in elements."""
     return tuple(volume(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def inner_product(left: Iterable[Size], right: Iterable[Size]) -> Size:
-    return sum((a * b for a, b in zip(left, right, strict=True)), start=0)
+    return sum(itertools.starmap(operator.mul, zip(left, right, strict=True)), start=0)
 
 
+@memoized
 def quotient(size: Size, divisor: Size) -> Size | None:
     """Found only if it is a single term."""
     (names, scale), (shared, factor) = (max(_terms(x).items(), key=lambda t: (len(t[0]), t)) for x in (size, divisor))
@@ -115,6 +123,23 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 def may_exceed(size: Size, limit: int) -> bool:
     return isinstance(size, Dim) or size > limit
+
+
+@memoized
+def _sum(size: Dim, other: Size) -> Size:
+    total = dict(size.terms)
+    for names, scale in _terms(other).items():
+        total[names] = total.get(names, 0) + scale
+    return _normal(total)
+
+
+@memoized
+def _product(size: Dim, other: Size) -> Size:
+    total: dict[tuple[str, ...], int] = {}
+    for (names, scale), (more, factor) in itertools.product(size.terms, _terms(other).items()):
+        joined = tuple(sorted(names + more))
+        total[joined] = total.get(joined, 0) + scale * factor
+    return _normal(total)
 
 
 def _terms(size: Size) -> _Terms:

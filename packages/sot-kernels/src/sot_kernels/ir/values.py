@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Conditions, Span, Type, require
-from sot_kernels.ir.sizes import Dim, Shape, Size, volume
+from sot_kernels.ir.sizes import Dim, Shape, Size, memoized, volume
 
 # What new values are built for, in the host's terms. It changes no result: a profile names kernels by it.
 ORIGIN: ContextVar[Hashable] = ContextVar("sot_kernels.origin", default=None)
@@ -119,10 +119,20 @@ Operand: TypeAlias = Value | Dim | float
 
 
 def make(op: str, operands: Sequence[Value], *attrs: object) -> Value:
-    result = PRIMITIVES[op].infer(Conditions(), [operand.type for operand in operands], *attrs)
+    return Value(op, tuple(operands), attrs, inferred(op, attrs, *[operand.type for operand in operands])[0])
+
+
+def inferred(op: str, attrs: tuple[Any, ...], *operands: Type) -> tuple[Type, Conditions]:
+    """The type of a primitive's result, and what its rule asks of sizes."""
+    return (_inferred.__wrapped__ if op == "data" else _inferred)(op, attrs, operands)  # which must not be kept alive
+
+
+@memoized
+def _inferred(op: str, attrs: tuple[Any, ...], operands: tuple[Type, ...]) -> tuple[Type, Conditions]:
+    result = PRIMITIVES[op].infer(conditions := Conditions(), operands, *attrs)
     require(result.dtype in DTYPES, f"the dtype {result.dtype} is not supported")
     require(all(isinstance(n, Dim) or n > 0 for n in result.shape), f"the shape {result.shape} has no elements")
-    return Value(op, tuple(operands), attrs, result)
+    return result, conditions
 
 
 def param(dtype: str, shape: Iterable[Size]) -> Value:
@@ -261,5 +271,8 @@ def _typed(operands: Sequence[Operand]) -> list[Value]:
 
 
 def _aligned(operands: Sequence[Value]) -> list[Value]:
-    shape = broadcast_shapes([operand.shape for operand in operands])
+    shapes = [operand.shape for operand in operands]
+    if shapes.count(shapes[0]) == len(shapes):
+        return list(operands)
+    shape = broadcast_shapes(shapes)
     return [broadcast(operand, shape) for operand in operands]

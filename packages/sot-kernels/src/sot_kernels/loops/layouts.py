@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sot_kernels.ir.primitives import VIEWS
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, memoized, volume
 from sot_kernels.ir.values import Value
 
 
@@ -30,26 +30,35 @@ def layout_of(value: Value, stored: Container[Value]) -> Layout | None:
 
 def view_strides(view: Value, strides: Shape) -> tuple[Size, Shape] | None:
     """The offset and strides of a view whose operand has these strides."""
-    source, (attr,) = view.operands[0].shape, view.attrs
-    if view.op == "transpose":
+    return _view_strides(view.op, view.attrs[0], view.operands[0].shape, view.shape, strides)
+
+
+@memoized
+def _view_strides(op: str, attr: Any, source: Shape, shape: Shape, strides: Shape) -> tuple[Size, Shape] | None:
+    if op == "transpose":
         return 0, tuple(strides[axis] for axis in attr)
-    if view.op == "broadcast":
+    if op == "broadcast":
         return 0, tuple(0 if size == 1 else stride for size, stride in zip(source, strides, strict=True))
-    if view.op == "slice":
+    if op == "slice":
         offset = inner_product((span.start for span in attr), strides)
         return offset, tuple(span.step * stride for span, stride in zip(attr, strides, strict=True))
-    if view.op == "windows":
+    if op == "windows":
         slid = list(zip(attr, strides[-len(attr) :], strict=True))
         steps = [slide.stride * step for slide, step in slid] + [slide.dilation * step for slide, step in slid]
         return sum((0 - slide.before) * step for slide, step in slid), (*strides[: -len(attr)], *steps)
-    reshaped = reshaped_strides(source, strides, view.shape)
+    reshaped = reshaped_strides(source, strides, shape)
     return None if reshaped is None else (0, reshaped)
 
 
 def axis_maps(view: Value) -> list[tuple[Size, Shape]] | None:
     """Each index of a view's operand, as an offset and multiples of the view's own. None if it needs division."""
-    source = view.operands[0].shape
-    maps = [view_strides(view, tuple(int(i == axis) for i in range(len(source)))) for axis in range(len(source))]
+    return _axis_maps(view.op, view.attrs[0], view.operands[0].shape, view.shape)
+
+
+@memoized
+def _axis_maps(op: str, attr: Any, source: Shape, shape: Shape) -> list[tuple[Size, Shape]] | None:
+    axes = range(len(source))
+    maps = [_view_strides(op, attr, source, shape, tuple(int(i == axis) for i in axes)) for axis in axes]
     found = [entry for entry in maps if entry is not None]
     return found if len(found) == len(source) else None
 
