@@ -212,3 +212,35 @@ def test_a_part_passes_gradients_to_its_input(agrees):
 
     fast = sot.symbolic_translate(through)
     agrees(lambda: paddle.grad(fast(parts), x), paddle.grad(through(list(model)), x), 1e-4)
+
+
+@pytest.mark.parametrize(("precision", "ordinary"), [("int8", 0.0), ("int8", 1.0), ("int4", 1.0)])
+def test_a_layer_that_rounding_would_hurt_keeps_more_bits(precision, ordinary, agrees):
+    model, x = nn.Linear(128, 64), paddle.randn([3, 128])
+    model.weight.set_value(paddle.concat([1000 * model.weight[:1], ordinary * model.weight[1:]]))
+    x[:, 0] /= 1000
+    frozen = sot.freeze(model, precision=precision)
+    assert sot.explain(frozen)(x).weights[0].precision == ("bfloat16" if ordinary else precision)
+    agrees(lambda: frozen(x), model(x), 0.02 if ordinary else 1)
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(100, "int8"), (10000, "int4")])
+def test_a_table_keeps_eight_bits_while_the_model_stays_small(rows, kept):
+    frozen = sot.freeze(nn.Sequential(nn.Embedding(rows, 128), nn.Linear(128, 512)), precision="int4")
+    weights = sot.explain(frozen)(paddle.to_tensor([1])).weights
+    assert [row.precision for row in weights] == [kept, "int4", "float32"]
+
+
+def test_a_loaded_model(tmp_path, agrees):
+    model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 96), nn.LayerNorm(96), nn.Linear(96, 64))
+    spec, ids = paddle.static.InputSpec([None, None], "int64"), paddle.randint(0, 100, [2, 5])
+    paddle.jit.save(paddle.jit.to_static(model, [spec], full_graph=True), path := str(tmp_path / "model"))
+    expected = (loaded := paddle.jit.load(path))(ids)
+    frozen = sot.freeze(loaded, precision="int8")
+    for weight in loaded.parameters():
+        weight.set_value(paddle.zeros_like(weight))
+    agrees(lambda: frozen(ids), expected, TOLERANCES["int8"])
+    assert {row.precision for row in sot.explain(frozen)(ids).weights if len(row.shape) == 2} == {"int8"}
+    assert not sot.stats().graph_breaks
+    with sot.override(disable=True):
+        agrees(lambda: frozen(ids), expected, TOLERANCES["int8"])

@@ -10,6 +10,7 @@ import numpy as np
 
 from sot_kernels.building import Request, scheduled
 from sot_kernels.codegen.driver import Status
+from sot_kernels.constants import fold
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
 from sot_kernels.ir.sizes import Dim, resolve
@@ -40,8 +41,9 @@ class Executable:
 
     def __init__(self, program: Program, target: Target, team: Team | None = None, lap: Code | None = None) -> None:
         """`lap` is for a `Profiler`."""
-        self.program, self._target, self._team = program, target, team
-        request = Request(program, target, is_threaded=bool(team), is_timed=bool(lap))
+        self.program, self._constants = fold(program, target)  # whose last parameters they are
+        self._target, self._team = target, team
+        request = Request(self.program, target, is_threaded=bool(team), is_timed=bool(lap))
         self.binary = request.find() or request.build()
         self.entries = self.binary.load(team, {"lap": lap} if lap else {})
 
@@ -58,7 +60,7 @@ class Executable:
 
     def __call__(self, /, *arrays: Array, **given: int) -> tuple[Array, ...]:
         """Sizes that are not the length of some array's axis are given by keyword."""
-        program = self.program
+        program, arrays = self.program, (*arrays, *self._constants)
         sizes = bind_sizes(program, arrays, given)
         shapes = self.output_shapes(sizes)
         updated = [position for position, value in enumerate(program.params) if value in program.updates]

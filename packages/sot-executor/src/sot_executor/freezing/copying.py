@@ -68,16 +68,12 @@ def _parameters(layer: nn.Layer, precision: str, ledger: Ledger) -> dict[int, We
         found.setdefault(id(tensor), (name, tensor))
         if (role := roles_by_owner(owner).get(key)) and (role.is_table or id(tensor) not in roles):
             roles[id(tensor)] = role
-    weights = {}
-    for identity, (name, tensor) in found.items():
+    for name, tensor in found.values():
         if not _is_dense_on_cpu(tensor):
             raise FrozenError(f"{name} cannot be frozen: it is not a dense tensor with values on the CPU")
-        try:
-            stored = policy.store(name, values_of(tensor), roles.get(identity), precision)
-        except ValueError as error:
-            raise FrozenError(f"{name} cannot be frozen: {error}") from None
-        weights[identity] = Weight(stored, ledger, tensor.name, _attributes_of(tensor))
-    return weights
+    parameters = [policy.Parameter(name, values_of(x), roles.get(id(x))) for name, x in found.values()]
+    pairs = zip(found.values(), policy.store(parameters, precision), strict=True)
+    return {id(x): Weight(stored, ledger, x.name, _attributes_of(x)) for (_, x), stored in pairs}
 
 
 def _attributes_of(parameter: Any) -> dict[str, Any]:

@@ -1,42 +1,101 @@
-"""How each parameter is stored."""
+"""How many bits each parameter keeps."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sot_executor.backends.choices import native_backend
+from sot_executor.base.errors import FrozenError
 from sot_executor.freezing.roles import Role
 from sot_executor.weights.stored import Plain, Stored
 
-PRECISIONS = ("float32", "bfloat16", "int8", "int4")
+PRECISIONS = {"float32": 32, "bfloat16": 16, "int8": 8.2, "int4": 4.7}  # bits for each weight, with the scales
 
 _LEAST_DEPTH, _LEAST_COLUMNS = 48, 16  # packing pads a smaller matrix by more than it saves
+_INT4_BUDGET = 6.7  # bits for each weight of the whole model
+# A column's largest weight over its median one: about 5 if they are normal. From here, integer codes that reach the
+# largest would move an ordinary weight by a tenth or more.
+_WIDEST_RANGE = {"int8": 64, "int4": 128}
+_SAMPLED_COLUMNS = 8
 
 
-def store(name: str, values: NDArray[Any], role: Role | None, precision: str) -> Stored:
-    """A copy of `values`, with the bits of `precision` if that pays."""
-    if reason := _why_plain(values, role, precision):
-        if values.dtype.kind in "fc" and not np.isfinite(values).all():
-            raise ValueError("the weights are not all finite")
-        return Plain(name, values, "" if precision == "float32" else reason)
+class Parameter(NamedTuple):
+    name: str
+    values: NDArray[Any]
+    role: Role | None
+
+
+class Choice(NamedTuple):
+    precision: str | None  # None: it is kept as it is, and not packed
+    reason: str = ""  # why that has more bits than were asked for
+
+
+def store(parameters: Sequence[Parameter], precision: str) -> list[Stored]:
+    """Copies of the parameters, with the bits of `precision` where that pays."""
+    choices = [_choose(parameter, precision) for parameter in parameters]
+    if precision == "int4":
+        _favour_tables(parameters, choices)
+    return [
+        _stored(x, kept, reason * (precision != "float32"))
+        for x, (kept, reason) in zip(parameters, choices, strict=True)
+    ]
+
+
+def _choose(parameter: Parameter, precision: str) -> Choice:
+    _, values, role = parameter
+    if values.dtype != np.float32:
+        return Choice(None, "only float32 weights are rounded")
+    if role is None:
+        return Choice(None, "it is not the matrix of a product")
+    if role.is_table and precision == "float32":
+        return Choice(None)  # rows are read fastest as they are
+    ordered = values.transpose(role.order)
+    if math.prod(ordered.shape[:-1]) < _LEAST_DEPTH or ordered.shape[-1] < _LEAST_COLUMNS:
+        return Choice(None, "it is too small to gain")
+    if not native_backend():
+        return Choice(None, "sot-kernels is not installed")
+    if precision in _WIDEST_RANGE and _range_of(ordered) > _WIDEST_RANGE[precision]:
+        return Choice("bfloat16", "a few of its inputs have weights far larger than the rest")
+    return Choice(precision)
+
+
+def _range_of(ordered: NDArray[Any]) -> float:
+    """In a typical column. Zeros are rounded exactly, so they do not count."""
+    sample = ordered[..., :: max(1, ordered.shape[-1] // _SAMPLED_COLUMNS)]
+    sizes = np.sort(np.abs(sample.reshape(-1, sample.shape[-1]).T))
+    middle = np.minimum((sizes.shape[1] + (sizes == 0).sum(1)) // 2, sizes.shape[1] - 1)
+    with np.errstate(all="ignore"):
+        ranges = sizes[:, -1] / sizes[np.arange(len(sizes)), middle]
+    return float(np.sort(np.where(np.isfinite(ranges), ranges, 0))[len(ranges) // 2])
+
+
+def _favour_tables(parameters: Sequence[Parameter], choices: list[Choice]) -> None:
+    """Four bits make no lookup faster, so tables keep eight while the model stays small."""
+    sizes = [parameter.values.size for parameter in parameters]
+    spare = sum((_INT4_BUDGET - PRECISIONS[kept or "float32"]) * n for (kept, _), n in zip(choices, sizes, strict=True))
+    for at in sorted(range(len(sizes)), key=sizes.__getitem__):
+        role, cost = parameters[at].role, (PRECISIONS["int8"] - PRECISIONS["int4"]) * sizes[at]
+        if role and role.is_table and choices[at].precision == "int4" and cost <= spare:
+            choices[at] = Choice("int8", "rows are looked up no faster with fewer")
+            spare -= cost
+
+
+def _stored(parameter: Parameter, precision: str | None, note: str) -> Stored:
+    name, values, role = parameter
+    problem = f"{name} cannot be frozen: its values are not all finite"
+    if precision is None or role is None:
+        is_bfloat16 = values.dtype == np.uint16
+        if (values & 0x7F80 == 0x7F80).any() if is_bfloat16 else not np.isfinite(values).all():
+            raise FrozenError(problem)
+        return Plain(name, values, note)
     from sot_executor.weights.packed import Packed
 
-    assert role is not None
-    return Packed.of(name, values, role.order, precision, "")
-
-
-def _why_plain(values: NDArray[Any], role: Role | None, precision: str) -> str:
-    if values.dtype != np.float32:
-        return "only float32 weights are rounded"
-    if role is None:
-        return "it is not the matrix of a product"
-    if role.is_table and precision == "float32":
-        return "rows are read fastest as they are"
-    *depth, columns = (values.shape[axis] for axis in role.order)
-    if math.prod(depth) < _LEAST_DEPTH or columns < _LEAST_COLUMNS:
-        return "it is too small to gain"
-    return "" if native_backend() else "sot-kernels is not installed"
+    try:
+        return Packed.of(name, values, role.order, precision, note)
+    except ValueError:
+        raise FrozenError(problem) from None
