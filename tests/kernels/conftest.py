@@ -1,12 +1,10 @@
 import ctypes
-import importlib.util
 import mmap
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from sot_kernels import Target, Team
+from sot_kernels import OwnTeam, Target
 from sot_kernels.schedule import costs
 
 HOST = Target.host()
@@ -41,15 +39,8 @@ def fenced():
 
 @pytest.fixture(scope="module")
 def team():
-    """Three threads, which share even the smallest steps."""
-    path = Path(importlib.util.find_spec("paddle").origin).parent / "libs" / "libiomp5.so"
-    if not path.exists():
-        pytest.skip("this build of Paddle has no OpenMP library to borrow")
-    library = ctypes.CDLL(str(path))
-    usual = library.omp_get_max_threads()
-    library.omp_set_num_threads(3)
+    """Three threads, which share even the smallest steps. The executor's tests have Paddle's pool instead."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(costs, "WORK_WORTH_DIVIDING", 0)
-        patch.setattr(costs, "WORK_WORTH_WAKING", 0)
-        yield Team(library)
-    library.omp_set_num_threads(usual)
+        for name, least in {"WORK_WORTH_DIVIDING": 0, "WORK_WORTH_WAKING": 0, "WORK_WORTH_A_PART": 1}.items():
+            patch.setattr(costs, name, least)
+        yield OwnTeam(3)

@@ -81,11 +81,14 @@ def test_a_recurrence_is_its_turns_written_out(fenced, target, cell, turns, rows
 
 
 def test_threads_give_the_same_bits_whether_they_divide_rows_or_turns(fenced, team):
-    program = both_passes(ops.recurrence, lstm, dim("turns"), dim("rows"), 192)
+    both = both_passes(ops.recurrence, lstm, dim("turns"), dim("rows"), 192)
+    program, numbers = Program(both.params, both.outputs[:1]), np.random.default_rng(0)
     alone, divided = compile_program(program), compile_program(program, team=team)
     for rows in (1, 40):
-        pairs = zip(*(check(fenced, compiled, lstm, 3, rows, 192) for compiled in (alone, divided)), strict=True)
-        assert all(np.array_equal(*pair) for pair in pairs)
+        shapes = [x.shape for x in both_passes(unrolled, lstm, 3, rows, 192).params]
+        arrays = [fenced(numbers.standard_normal(shape, "float32") / 8, at_end=True) for shape in shapes]
+        np.testing.assert_array_equal(found := divided(*arrays), alone(*arrays))
+        np.testing.assert_allclose(found, evaluate(program, *arrays), atol=1e-5)
 
 
 def test_weights_that_crowd_the_cache_are_read_in_alternate_directions(fenced):

@@ -9,7 +9,7 @@ from sot_kernels.ir.sizes import Dim, Size, dim, volume
 from sot_kernels.ir.values import Value, param
 from sot_kernels.packing import PackedMatrix
 from sot_kernels.runtime.disk_cache import DiskCache
-from sot_kernels.runtime.thread_pool import Team
+from sot_kernels.runtime.thread_pool import OwnTeam, Team
 from sot_kernels.target import Target
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "DiskCache",
     "Executable",
     "IRError",
+    "OwnTeam",
     "PackedMatrix",
     "Packing",
     "Program",

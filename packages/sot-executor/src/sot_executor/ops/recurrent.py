@@ -13,7 +13,6 @@ from sot_executor.ops.shape_rules import Shape, agree, at_least, require, shapes
     "rnn",
     "x states weights lengths dropout_state p both_ways width hidden layers mode seed is_test",
     takes_uninitialised=True,  # `dropout_state` holds a generator's state, but only on a GPU
-    view=True,
     writes=lambda x, dropout_state, is_test: [] if is_test and x.device == "cpu" else [dropout_state],
     fallible=lambda lengths: lengths is not None,
     random=lambda is_test: not is_test,
