@@ -1,8 +1,6 @@
 """Each special schedule is chosen where it should be, and gives what the evaluator gives, behind guard pages."""
 
 import dataclasses
-import itertools
-import re
 
 import numpy as np
 import pytest
@@ -12,10 +10,8 @@ from hypothesis import strategies as st
 from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.compiler import plan
 from sot_kernels.ir.sizes import resolve
-from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import plan_arena
 from sot_kernels.schedule.bounds import verify_steps
-from sot_kernels.schedule.printing import format_steps
 
 
 def examples(count):
@@ -161,94 +157,6 @@ def test_heads_that_share_their_keys_are_rows_of_one_product(check):
     assert plan_arena(plan(program)).nbytes(n=1000) < 1000 * 2 * 3 * 16 * 4
 
 
-@pytest.fixture(scope="module", params=[2, 4], ids="tiles of {}".format)
-def winograd(request):
-    """Every convolution that can take that way does."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(costs, "_WINOGRAD_GAIN", 1e6)
-        patch.setitem(costs._TRANSFORM_COSTS, 6 - request.param, (10**5, 10**5))
-        yield
-
-
-def learnt_numbers(program, sizes):
-    numbers = np.random.default_rng(0)
-    return [numbers.standard_normal([resolve(n, sizes) for n in x.shape], "float32") for x in program.params]
-
-
-def convolution(batch, channels, filters, space, padding=1):
-    slides = [ops.Slide(3, length + 2 * padding - 2, before=padding) for length in space]
-    shapes = (batch, channels, *space), (filters, channels, 3, 3), (batch, filters, *(s.length for s in slides))
-    image, weights, residual = params = [param("float32", shape) for shape in shapes]
-    result = ops.convolve(image, weights, slides)
-    return Program(params, [ops.apply("max", result + residual, 0), result])
-
-
-@examples(2)
-@given(
-    batch=st.sampled_from([1, 2]),
-    sizes=st.sampled_from([(5, 19), (16, 24), (64, 20), (40, 128)]),
-    space=st.sampled_from([(7, 9), (38, 70), (dim("h"), dim("w"))]),
-    padding=st.sampled_from([1, 1, 0, 2]),
-)
-def test_winograd_gives_the_convolution_up_to_rounding(check, winograd, target, batch, sizes, space, padding):
-    program = convolution(batch, *sizes, space, padding)
-    all_sizes = [{"h": 3, "w": 5}, {"h": 21, "w": 66}] if program.size_names else [{}]
-    check(program, target, "for @block", all_sizes, tolerance=1e-5, make_arrays=learnt_numbers)
-
-
-@pytest.mark.parametrize("sizes", [(8, 16), (32, 128)], ids=["kept filters", "blocks of filters"])
-def test_winograd_gives_the_same_bits_on_any_number_of_threads(check, winograd, team, sizes):
-    program, all_sizes = convolution(dim("n"), *sizes, (22, 13)), [{"n": 2}]
-    alone, divided = (
-        check(program, Target.host(), "for @block", all_sizes, pool, 1e-5, learnt_numbers) for pool in (None, team)
-    )
-    assert np.array_equal(alone, divided)
-
-
-def test_early_layers_of_a_deep_network_get_the_tiles_that_round_best():
-    x, weights = params = [param("float32", shape) for shape in ((1, 64, 56, 56), (64, 64, 3, 3))]
-    for _ in range(40):
-        x = ops.convolve(x, weights, [ops.Slide(3, 56, before=1)] * 2)
-    points = re.findall(r"product \[(\d+),", format_steps(plan(Program(params, [x]))))
-    assert (points[0], points[-1]) == ("16", "36")
-
-
-def run_both_ways(change):
-    """The result of a program that may take Winograd's way, and of one that cannot."""
-    program = convolution(1, 8, 16, (12, 12))
-    image, filters, _ = arrays = learnt_numbers(program, {})
-    change(image, filters)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(costs, "_WINOGRAD_GAIN", 0)
-        direct = compile_program(program)
-    return compile_program(program)(*arrays)[1], direct(*arrays)[1]
-
-
-UNSUITABLE = {
-    "infinite pixel": lambda image, filters: image.put(300, np.inf),
-    "NaN pixel": lambda image, filters: image.put(300, np.nan),
-    "outlying pixel": lambda image, filters: image.put(300, -1e12),
-    "infinite weight": lambda image, filters: filters.put(300, np.inf),
-    "NaN weight": lambda image, filters: filters.put(300, np.nan),
-    "a filter that counts": lambda image, filters: filters[5].fill(1),
-    "masked taps": lambda image, filters: filters[:, :, 2].fill(0),
-}
-
-
-@pytest.mark.parametrize("name", UNSUITABLE)
-def test_operands_on_which_winograd_would_show_take_the_direct_way(winograd, name):
-    np.testing.assert_array_equal(*run_both_ways(UNSUITABLE[name]))
-
-
-def test_ordinary_operands_take_winograds_way(winograd):
-    assert not np.array_equal(*run_both_ways(lambda image, filters: None))
-
-
-def test_a_window_of_zeros_gives_exactly_zero(winograd):
-    got, want = run_both_ways(lambda image, filters: image[:, :, 3:8, 2:7].fill(0))
-    assert (want == 0).any() and np.array_equal(got == 0, want == 0)
-
-
 @examples(3)
 @given(taps=st.sampled_from([5, 9]), dilation=st.sampled_from([1, 2]), width=st.sampled_from([13, dim("w")]))
 def test_large_pools_take_their_rows_first(check, target, taps, dilation, width):
@@ -258,33 +166,3 @@ def test_large_pools_take_their_rows_first(check, target, taps, dilation, width)
     )
     program = Program([x], [ops.reduce("max", patches, [3, 4])])
     check(program, target, "reducing [2]", [{"w": 20}])
-
-
-def branches(batch, channels, space, kind, returns_all):
-    """Three convolutions of one image, scaled and added up."""
-    taps, stride, groups = {"pointwise": (1, 1, 1), "depthwise": (3, 1, channels), "strided": (3, 2, channels)}[kind]
-    image = param("float32", (batch, channels, *(stride * length for length in space)))
-    weights = [param("float32", (channels, channels // groups, taps, taps)) for _ in range(3)]
-    scale, slides = param("float32", (channels, 1, 1)), [ops.Slide(taps, n, stride, before=taps // 2) for n in space]
-    terms = (
-        ops.convolve(image, w, slides, groups) * ops.apply("rint", ops.apply("sqrt", scale * scale)) for w in weights
-    )
-    sums = list(itertools.accumulate(terms))
-    return Program([image, *weights, scale], sums if returns_all else sums[-1:])
-
-
-@examples(4)
-@given(
-    batch=st.sampled_from([1, 2]),
-    space=st.sampled_from([(48, 80), (19, 601), (dim("h"), dim("w"))]),
-    kind=st.sampled_from(["pointwise", "depthwise", "strided"]),
-    returns_all=st.booleans(),
-)
-def test_parallel_branches_take_turns_on_a_tile(check, target, batch, space, kind, returns_all):
-    program = branches(batch, 7, space, kind, returns_all)
-    check(program, target, "for @branch", [{"h": 1, "w": 3}, {"h": 70, "w": 67}] if program.size_names else [{}])
-
-
-@pytest.mark.parametrize("kind", ["pointwise", "depthwise"])
-def test_threads_divide_the_tiles_of_branches(check, team, kind):
-    check(branches(2, 7, (48, 80), kind, returns_all=False), Target.host(), "parallel for @branch", pool=team)

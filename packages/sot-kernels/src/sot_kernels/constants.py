@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import Program
+from sot_kernels.schedule.conv_methods import choose_layouts
 from sot_kernels.target import Target
 from sot_kernels.transforms.hoisting import hoist
 from sot_kernels.transforms.packed import read_packed
@@ -13,6 +14,7 @@ from sot_kernels.transforms.packed import read_packed
 # Rewrites that may spend any effort on a constant operand, since `hoist` comes after them.
 PREPARATIONS: list[Callable[[Program, Target], Program]] = [
     lambda program, _: read_packed(program),
+    choose_layouts,
 ]
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
+from sot_kernels.codegen.depthwise import emit_depthwise
 from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.few_rows import emit_dots, emit_streamed
 from sot_kernels.codegen.gemm import emit_gemm
+from sot_kernels.codegen.indirect import emit_indirect
 from sot_kernels.codegen.nest import Frame, computed
 from sot_kernels.codegen.packed import emit_packed, emit_rounding
 from sot_kernels.codegen.paired import emit_paired
@@ -22,7 +24,7 @@ from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dim
 from sot_kernels.loops.steps import Access, Buffer, Loop
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.packed import Rounding
-from sot_kernels.schedule.plan import Dots, Gemm, Packed, Paired, Product, Stencil, Streamed
+from sot_kernels.schedule.plan import Depthwise, Dots, Gemm, Indirect, Packed, Paired, Product, Stencil, Streamed
 from sot_kernels.target import Target
 
 _POINTER_REGISTERS = 12  # a loop with more accesses reaches neighbouring ones from one pointer
@@ -33,6 +35,8 @@ _PRODUCTS: dict[type, Callable[[Frame, Product, Any], None]] = {
     Streamed: emit_streamed,
     Dots: emit_dots,
     Stencil: emit_stencil,
+    Indirect: emit_indirect,
+    Depthwise: emit_depthwise,
     Packed: emit_packed,
 }
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sot_kernels.ir.filters import Algorithm, unpacked_filters
 from sot_kernels.ir.orders import Method, least_first
 from sot_kernels.ir.precisions import Packing, packed_product, unpacked
 from sot_kernels.ir.sizes import Dim, Shape, Size, volume
@@ -248,6 +249,18 @@ def _conv(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide,
     return Type(_shared_dtype(operands, "f"), (image[0], filters[0], *_sliding(slides)))
 
 
+def _conv_last(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide, ...], method: Algorithm) -> Type:
+    (dtype, (batch, *space, channels)), filters, *guards = operands
+    require(dtype == "float32" and guards == [("bool", ())] * bool(method.side), "expected float32, and a guard")
+    if method.is_packed:
+        conditions.at_most(math.prod(method.panels), volume(filters.shape))
+    else:
+        conditions.agree(filters.shape, method.shape)
+    types = [Type(dtype, (batch, channels, *space)), Type(filters.dtype, method.shape)]
+    _, count, *lengths = _conv(conditions, types, slides, method.groups).shape
+    return Type(dtype, (batch, *lengths, count))
+
+
 def _recurrence(conditions: Conditions, operands: Sequence[Type], cell: Any, _: bool, packing: Packing | None) -> Type:
     initial, weights, *sequences = (operand.shape for operand in operands)
     require(packing is None or weights == packing.words, "expected the words of a packed matrix")
@@ -292,6 +305,11 @@ def _convolved(arrays: Sequence[Array], slides: Sequence[Any], groups: int) -> A
     patches = _patches(image, slides).reshape(batch, groups, filters.shape[1], math.prod(lengths), -1)
     weights = filters.reshape(groups, -1, filters.shape[1], patches.shape[-1])
     return np.asarray(np.einsum("ngcpt,goct->ngop", patches, weights)).reshape(batch, -1, *lengths)
+
+
+def _convolved_last(arrays: Sequence[Array], slides: Sequence[Any], method: Algorithm) -> Array:
+    operands = np.moveaxis(arrays[0], -1, 1), unpacked_filters(arrays[1], method)
+    return np.moveaxis(_convolved(operands, slides, method.groups), 1, -1)
 
 
 def _positions(window: Sequence[tuple[int, int, int]]) -> Any:
@@ -394,6 +412,7 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda xs, window: xs[0][_positions(window)],
     ),
     "windows": _view(_windows, lambda xs, slides: _patches(xs[0], slides)),
+    "contiguous": _stored(lambda _, xs: xs[0], lambda xs: xs[0], addressed=slice(1)),  # a copy from memory to memory
     "update": _stored(_update, _updated),
     "concat": _stored(_concat, np.concatenate),
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
@@ -407,6 +426,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "unpack": Primitive(_unpack, lambda xs, packing: unpacked(xs[0], packing)),
     "packed_matmul": _product(_packed_matmul, lambda xs, packing: packed_product(xs[0], xs[1], packing)),
     "conv": _product(_conv, _convolved),
+    "conv_last": _stored(_conv_last, _convolved_last, addressed=slice(None)),  # with channels last
     "recurrence": _stored(_recurrence, _recurred, addressed=slice(1, None)),
 }
 VIEWS = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.is_view)

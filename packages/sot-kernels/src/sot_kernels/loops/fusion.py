@@ -101,7 +101,7 @@ def _is_worthwhile(first: Loop, second: Loop) -> bool:
 def _is_legal(first: Loop, second: Loop) -> bool:
     if second.dot or (first.dot and second.reduced) or len({first.reduced, second.reduced} - {frozenset()}) > 1:
         return False
-    if first.patches and any(first.patches.window_stride(access) is None for access in second.accesses):
+    if first.patches and not all(map(first.patches.suits_epilogue, second.accesses)):
         return False
     # What one loop writes, the other may touch only at the same point.
     for writer, reader in ((first, second), (second, first)):

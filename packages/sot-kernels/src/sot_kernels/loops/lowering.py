@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from sot_kernels.ir.primitives import VIEWS, Span, Window
+from sot_kernels.ir.primitives import VIEWS, Slide, Span, Window
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
 from sot_kernels.ir.values import Value, whole, window
@@ -278,6 +278,30 @@ def _lower_conv(buffers: _Buffers, value: Value) -> Iterator[Loop]:
     yield Loop(value.shape, (Instr("dot", value.dtype, (), operands, depth),), (store,))
 
 
+def _lower_conv_last(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    (image, filters, *_), (slides, method) = value.operands, value.attrs
+    layouts = [_addressed(buffers, operand) for operand in value.operands]
+    right, left, *guards = (Access(buffers[layout.root], layout.offset, layout.strides) for layout in layouts)
+    if right.strides[-1] != 1 and image.shape[-1] != 1:
+        right = yield from _densely(image, right)
+    if flat_stride(filters.shape[1:], left.strides[1:]) is None or (method.is_packed and left.strides != (1,)):
+        left = yield from _densely(filters, left)
+    (count, channels, *_), slides = method.shape, (Slide(1, image.shape[0]), *slides)
+    patches = Patches(1, method.groups, count, channels, slides, image.shape[:-1], right.strides[:-1], method)
+    depth = Depth(volume(method.shape[1:]), flat_stride(filters.shape[1:], left.strides[1:]) or 0, 1, patches)
+    still = (0,) * len(value.shape)
+    operands = (
+        left._replace(strides=(*still[1:], left.strides[0])),
+        *(x._replace(strides=still) for x in (right, *guards)),
+    )
+    store = Store(_target(buffers, value), 0, overwrites=True)
+    yield Loop(value.shape, (Instr("dot", value.dtype, (), operands, depth),), (store,))
+
+
+def _lower_contiguous(buffers: _Buffers, value: Value) -> Iterator[Loop]:
+    yield _fill(buffers, _target(buffers, value), value.operands[0], overwrites=True)
+
+
 def _lower_recurrence(buffers: _Buffers, value: Value) -> Iterator[Lowered]:
     (initial, *given), (_, reverse, packing), states = value.operands, value.attrs, _target(buffers, value)
     start = states.moved(0, (value.shape[0] - 1) * reverse)
@@ -316,6 +340,8 @@ _RULES: dict[str, Callable[[_Buffers, Value], Iterator[Lowered]]] = {
     "contract": _lower_contract,
     "packed_matmul": _lower_packed_matmul,
     "conv": _lower_conv,
+    "conv_last": _lower_conv_last,
+    "contiguous": _lower_contiguous,
     "order": _lower_order,
     "recurrence": _lower_recurrence,
 }

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+from sot_kernels.ir.filters import Algorithm
 from sot_kernels.ir.orders import Method
 from sot_kernels.ir.precisions import Packing
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
@@ -78,7 +79,8 @@ class Patches(NamedTuple):
     channels: Size  # in each group
     slides: tuple[Slide, ...]
     extents: Shape  # of the image, along the slides
-    strides: Shape  # the last is 1
+    strides: Shape  # the last is 1, unless channels are last
+    method: Algorithm | None = None  # if channels are last. The batch is then one more slide.
 
     @property
     def lengths(self) -> Shape:
@@ -91,7 +93,11 @@ class Patches(NamedTuple):
     def window_stride(self, access: Access) -> Size | None:
         """The step from one window to the next, if an access of the convolution's loop walks them as one axis."""
         lengths = tuple(length for length in self.lengths if length != 1)
-        return flat_stride(lengths, access.strides[len(access.strides) - len(lengths) :])
+        strides = access.strides[:-1] if self.method else access.strides
+        return flat_stride(lengths, strides[len(strides) - len(lengths) :])
+
+    def suits_epilogue(self, access: Access) -> bool:
+        return self.window_stride(access) is not None and (not self.method or access.strides[-1] in (0, 1))
 
 
 class Folded(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from sot_kernels.ir.primitives import require
-from sot_kernels.ir.sizes import Shape, names_in, resolve
+from sot_kernels.ir.sizes import Shape, names_in, resolve, volume
 from sot_kernels.loops.steps import Access, Buffer, Loop
 from sot_kernels.schedule.parallel import THREADS
 from sot_kernels.schedule.plan import SIZE_FUNCTIONS, For, If, Let, Step
@@ -39,6 +39,8 @@ def _verify_repeated_steps(loop: For) -> None:
 
 
 def _verify_loop(loop: Loop, sizes: Mapping[str, int]) -> None:
+    if resolve(volume(loop.shape), sizes) == 0:
+        return
     spans: list[tuple[Access, Shape]] = [(store.access, loop.shape) for store in loop.stores]
     for instr in loop.body:
         if instr.op != "dot":

@@ -1,4 +1,4 @@
-"""A fused convolution as a batch of matrix products: filters are the rows, and windows the columns."""
+"""Fused convolutions. With channels first, filters are the rows of a batch of products, and windows the columns."""
 
 from __future__ import annotations
 
@@ -10,15 +10,19 @@ from sot_kernels.ir.sizes import may_exceed, volume
 from sot_kernels.loops.layouts import flat_stride
 from sot_kernels.loops.steps import Access, Depth, Loop, Patches
 from sot_kernels.schedule import costs
+from sot_kernels.schedule.channels_last import schedule_directly
 from sot_kernels.schedule.plan import Stencil, Step
 from sot_kernels.schedule.products import as_gemm, scheduled
-from sot_kernels.schedule.winograd import with_winograd
+from sot_kernels.schedule.winograd import schedule_winograd
 from sot_kernels.target import Target
 
 _WIDEST_VECTOR = 16
 
 
-def schedule_convolution(loop: Loop, target: Target, layers_after: int) -> Iterator[Step]:
+def schedule_convolution(loop: Loop, target: Target) -> Iterator[Step]:
+    if loop.patches and (method := loop.patches.method):
+        yield from [schedule_winograd(loop, target)] if method.side else schedule_directly(loop, target)
+        return
     loop = _as_products(loop)
     if loop.patches and _is_stencil(loop.patches):
         height, width = (1, *loop.patches.lengths)[-2:]
@@ -26,7 +30,7 @@ def schedule_convolution(loop: Loop, target: Target, layers_after: int) -> Itera
         room = costs.STENCIL_BLOCK + rows * width + 2 * _WIDEST_VECTOR
         yield scheduled(loop, Stencil(rows, costs.STENCIL_BLOCK), sums=room)
     else:
-        yield from with_winograd(as_gemm(loop, target), target, layers_after)
+        yield as_gemm(loop, target)
 
 
 def _as_products(loop: Loop) -> Loop:

@@ -6,10 +6,10 @@ counts as large, unless the choice is put off until the program runs.
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import cast
 
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import Shape, Size, estimate, volume
+from sot_kernels.ir.sizes import Size
 from sot_kernels.target import Target
 
 LINE_BYTES = 64
@@ -69,22 +69,10 @@ _CACHE_PARTS = 8  # the threads that can share one sample's cache
 _BYTES_AHEAD = 8 << 10  # covers the latency of memory
 _SHARED_CACHE = 32  # about how many times L2 the last level holds
 
-# Winograd's algorithm. Costs are in vector multiplications.
-WINOGRAD_CHANNELS, WINOGRAD_FILTERS = 32, 64  # that are transformed together, if not all can be kept
-WINOGRAD_KEPT = 0.75  # of L2: the most that all the transformed filters may take
-WINOGRAD_TILES = 30, 64  # in a block: if the transformed filters are kept, and if each block must make them again
-WINOGRAD_WIDTH = 240  # pixels: wide blocks read the image in long runs
-_TRANSFORM_COSTS = {2: (150, 230), 4: (500, 400)}  # by a tile's side: for one vector of channels, and of filters
-_WINOGRAD_LEAST = 1 << 18  # a smaller saving does not repay compiling the transforms
-_WINOGRAD_GAIN = 0.85  # the most that it may cost, as a fraction of the direct way
-# Tiles of 2 round no worse than the direct way. Tiles of 4 round three times worse, and later layers magnify that.
-_LAYERS_AFTER_LARGE_TILES = 32
-
 # Depthwise convolutions.
 STENCIL_ROWS = 8  # of windows that are summed together
 TALLEST_STENCIL = 15
 STENCIL_FILTERS = 4  # for each channel
-FEW_CHANNELS = 96  # a pointwise convolution with no more is bound by memory
 STENCIL_BLOCK = 4096  # elements that wait in L1 for the epilogue
 
 # Recurrences.
@@ -116,11 +104,6 @@ def lanes(target: Target, dtype: str) -> int:
 def panel_width(target: Target, dtype: str) -> int:
     """The columns of a product that are computed together: as many vectors as leave registers for six rows."""
     return lanes(target, dtype) * target.registers // 8
-
-
-def even_panel_width(target: Target, dtype: str, columns: int) -> int:
-    """The width of equal panels, for so few columns that a narrow last panel would matter."""
-    return lanes(target, dtype) * even_part(-(-columns // lanes(target, dtype)), target.registers // 8)
 
 
 def tile_heights(target: Target, rows: Size, vectors: int, is_tabled: bool = False) -> tuple[int, ...]:
@@ -180,61 +163,6 @@ def padded_pitch(length: Size) -> Size:
     if not isinstance(length, int) or length < WIDEST_STRIP:
         return length
     return length + -length % 16 + 16 * (length % 256 == 0)
-
-
-class WinogradBlocks(NamedTuple):
-    side: int  # of a tile of outputs
-    height: int  # in tiles
-    width: int
-    channels: int
-    filters: int
-    keeps_filters: bool
-
-
-def best_winograd(
-    target: Target, channels: int, filters: int, batch: Size, space: Shape, layers_after: int
-) -> tuple[WinogradBlocks, Size]:
-    """The best blocks, and a size that is at least 0 if they beat the direct way."""
-    sides = (2, 4) if layers_after <= _LAYERS_AFTER_LARGE_TILES else (2,)
-    choices = (_winograd_blocks(target, side, channels, filters, space) for side in sides)
-    prices = {blocks: _winograd_cost(target, blocks, channels, filters, batch, space) for blocks in choices}
-    best = min(prices, key=lambda blocks: estimate(prices[blocks]))
-    direct = batch * volume(space) * int(_WINOGRAD_GAIN * 9 * channels * filters / lanes(target, "float32"))
-    return best, direct - prices[best] - _WINOGRAD_LEAST
-
-
-def _winograd_blocks(target: Target, side: int, channels: int, filters: int, space: Shape) -> WinogradBlocks:
-    tile_bytes = 4 * (side + 2) ** 2
-    keeps_filters = tile_bytes * channels * filters <= WINOGRAD_KEPT * target.l2_bytes
-    down, across = (-(-estimate(length) // side) for length in space)
-    fitting = min(max(target.l2_bytes // (tile_bytes * (channels + filters)), 12), WINOGRAD_WIDTH // side)
-    width = fitting if keeps_filters else WINOGRAD_TILES[1] // 4
-    width = even_part(across, width) if isinstance(space[1], int) else width
-    height = even_part(down, max(1, WINOGRAD_TILES[not keeps_filters] // width))
-    if not keeps_filters:
-        channels, filters = divisor(channels, WINOGRAD_CHANNELS), divisor(filters, WINOGRAD_FILTERS)
-    return WinogradBlocks(side, height, width, channels, filters, keeps_filters)
-
-
-def _winograd_cost(
-    target: Target, blocks: WinogradBlocks, channels: int, filters: int, batch: Size, space: Shape
-) -> Size:
-    side, width, (of_tile, of_filter) = blocks.side, lanes(target, "float32"), _TRANSFORM_COSTS[blocks.side]
-    inputs, outputs = -(-channels // width), filters // blocks.filters * -(-blocks.filters // width)
-    pixels = volume(length + (-length % side if isinstance(length, int) else side // 2) for length in space)
-    for_tile, for_filters = (
-        (side + 2) ** 2 * channels * outputs + of_tile * (inputs + outputs),
-        of_filter * channels * outputs,
-    )
-    if blocks.keeps_filters:
-        return batch * pixels * (for_tile // side**2) + for_filters
-    for_tile += for_filters // (2 * blocks.height * blocks.width)  # the blocks after the first make them again
-    return batch * (pixels * (for_tile // side**2) + for_filters // 2)
-
-
-def divisor(length: int, most: int) -> int:
-    """A length near `most`, of whole vectors, that divides this one. If there is none, all of it."""
-    return next((part for part in range(most, most // 2, -16) if length % part == 0), length)
 
 
 def even_part(length: int, most: int) -> int:

@@ -12,7 +12,7 @@ from sot_kernels.ir.sizes import Size, dim, may_exceed, volume
 from sot_kernels.loops.steps import Buffer, Loop, Sort
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import transposed_axis, vector_axis
-from sot_kernels.schedule.plan import For, Gemm, If, Let, Packed, Product, Stencil, Step, walk
+from sot_kernels.schedule.plan import Depthwise, For, Gemm, If, Indirect, Let, Packed, Product, Stencil, Step, walk
 from sot_kernels.schedule.tiling import count_users
 
 THREADS = dim("@threads")  # of this run. An `If` may ask, provided that both branches give the same bits.
@@ -46,7 +46,7 @@ def part_size(step: Step) -> tuple[Size, int]:
         return 0 if loop.inner else costs.PARTS_EACH << 16, 1
     if isinstance(step, Product) and isinstance(step.schedule, Gemm):
         return volume(step.shape[:-2]) * step.shape[-1], step.schedule.panel * costs.PANELS_EACH
-    if isinstance(step, Product) and not isinstance(step.schedule, Packed | Stencil):
+    if isinstance(step, Product) and not isinstance(step.schedule, Packed | Stencil | Indirect | Depthwise):
         return 0, 1
     assert isinstance(step, Loop | Sort)
     return step.work, costs.WORK_WORTH_A_PART

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sot_kernels.loops.steps import Buffer, Loop, Lowered
+from sot_kernels.loops.steps import Loop, Lowered
 from sot_kernels.schedule.attention import tile_attention
 from sot_kernels.schedule.axes import ordered, with_transpositions_first
-from sot_kernels.schedule.branches import tile_branches
 from sot_kernels.schedule.convolutions import schedule_convolution
 from sot_kernels.schedule.flattening import flatten
 from sot_kernels.schedule.lookahead import plan_lookahead
@@ -21,31 +19,19 @@ from sot_kernels.target import Target
 
 
 def schedule(loops: Sequence[Lowered], target: Target) -> list[Step]:
-    layers = _products_after(loops)
     nested = schedule_recurrences(list(tile_attention(loops, target)), target)
-    steps = [step for loop in nested for step in _scheduled(loop, target, layers)]
-    steps = list(tile_branches(share_roundings(steps), target))
+    steps = [step for loop in nested for step in _scheduled(loop, target)]
+    steps = list(share_roundings(steps))
     return plan_lookahead(tile_rows(steps, count_users(steps)))
 
 
-def _scheduled(step: Step, target: Target, layers: Counter[Buffer]) -> Iterable[Step]:
+def _scheduled(step: Step, target: Target) -> Iterable[Step]:
     if not isinstance(step, Loop):
         return [step]
     if step.patches:
-        return schedule_convolution(step, target, max(layers[buffer] for buffer in step.writes))
+        return schedule_convolution(step, target)
     if step.dot and step.dot.attr.packing:
         return schedule_packed(step, target)
     if step.dot:
         return schedule_matmul(step, target)
     return (part for loop in with_transpositions_first(ordered(step)) for part in flatten(loop))
-
-
-def _products_after(loops: Sequence[Lowered]) -> Counter[Buffer]:
-    """For each buffer, the longest chain of products that depends on it."""
-    layers: Counter[Buffer] = Counter()
-    for loop in reversed(loops):
-        if isinstance(loop, Loop):
-            after = max(layers[buffer] for buffer in loop.writes) + bool(loop.dot)
-            for buffer in loop.reads:
-                layers[buffer] = max(layers[buffer], after)
-    return layers

@@ -65,6 +65,26 @@ class Stencil:
 
 
 @dataclass(frozen=True)
+class Indirect:
+    """For channels last: the scratch "table" has the address of each tap of a block of windows."""
+
+    tile_rows: int  # or one fewer
+    row_block: int
+    taps: int  # of a K block
+    channels: int  # of a K block. With several taps, these are all of them.
+    stores_directly: bool = False  # tiles write the result themselves, and a few rows more
+    accumulates: bool = False  # and they add to what it holds
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """For channels last: strips of windows are summed in registers, and a block of them waits in the scratch "sums"."""
+
+    strip: int
+    block: int
+
+
+@dataclass(frozen=True)
 class Packed:
     """For a packed right operand. With several K blocks, the sums of some rows wait in the scratch "sums"."""
 
@@ -78,7 +98,7 @@ class Packed:
 class Product(Loop):
     """A loop with a "dot", whose last two axes are the rows and the columns. The rest of its body is the epilogue."""
 
-    schedule: Gemm | Paired | Streamed | Dots | Stencil | Packed
+    schedule: Gemm | Paired | Streamed | Dots | Stencil | Indirect | Depthwise | Packed
     scratch: tuple[tuple[str, Buffer], ...] = ()
 
     @property

@@ -10,7 +10,7 @@ from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, copy_loo
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, with_unit_axis
 from sot_kernels.schedule.pairing import as_paired
-from sot_kernels.schedule.plan import Dots, Gemm, If, Product, Stencil, Step, Streamed
+from sot_kernels.schedule.plan import Depthwise, Dots, Gemm, If, Indirect, Product, Stencil, Step, Streamed
 from sot_kernels.target import Target
 
 
@@ -28,7 +28,9 @@ def schedule_matmul(loop: Loop, target: Target) -> Iterator[Step]:
         yield from steps
 
 
-def scheduled(loop: Loop, schedule: Gemm | Streamed | Dots | Stencil, **scratch: Size) -> Product:
+def scheduled(
+    loop: Loop, schedule: Gemm | Streamed | Dots | Stencil | Indirect | Depthwise, **scratch: Size
+) -> Product:
     """`scratch` gives the length of each buffer that the schedule works in."""
     dtype = _dot(loop).dtype
     buffers = tuple((name, Buffer("scratch", dtype, length)) for name, length in scratch.items() if length != 0)

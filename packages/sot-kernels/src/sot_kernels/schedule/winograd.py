@@ -1,192 +1,178 @@
-"""3 x 3 convolutions by Winograd's algorithm, with 4/9 or 1/4 of the multiplications.
+"""Channel-last 3 x 3 convolutions by Winograd's algorithm, with as few as a quarter of the multiplications.
 
-A block of the image is transposed so that channels come last, and transformed. Then a small product for each point of a
-tile multiplies it by the transformed filters, and the way back ends in the convolution's epilogue.
-
-Each run first tests its operands, and takes the direct way if they do not suit.
+A block of the image is padded and transformed. Then a small product for each point of a tile multiplies it by a panel
+of the transformed filters, and the way back ends in the convolution's epilogue. A run whose operands do not suit, as
+the last operand of the "dot" says, takes the direct way.
 """
 
 from __future__ import annotations
 
-from typing import Literal, cast
+import math
+from typing import Literal
 
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, names_in, resolve, volume
+from sot_kernels.ir.filters import Algorithm
+from sot_kernels.ir.primitives import Slide
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, volume
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, Patches, Store, copy_loop
-from sot_kernels.schedule import costs
-from sot_kernels.schedule.axes import collapsed
-from sot_kernels.schedule.costs import WinogradBlocks
-from sot_kernels.schedule.plan import Gemm, If, Nest, Product, Step
-from sot_kernels.schedule.products import scheduled
-from sot_kernels.schedule.winograd_guard import guard
-from sot_kernels.schedule.winograd_transforms import TAPS, TRANSFORMS, Arithmetic, transform_loop
+from sot_kernels.schedule import conv_costs
+from sot_kernels.schedule.channels_last import as_indirect, parts_of, schedule_directly, without_unit_axes, zeros
+from sot_kernels.schedule.plan import If, Nest, Step
+from sot_kernels.schedule.winograd_transforms import TAPS, transform_loop, transforms
 from sot_kernels.target import Target
 
-_LARGE_SIZE = 4096  # if symbolic sizes of this do not suit, none does
 _DTYPE = "float32"
+_SPARE_ROWS = 10  # that the last register tile of a product may overshoot
 
 
-def with_winograd(direct: Product, target: Target, layers_after: int) -> list[Step]:
-    """The steps of a convolution, which are just `direct` unless Winograd's algorithm may be faster."""
-    patches = direct.patches
-    if patches is None or direct.product.dtype != _DTYPE or not _has_3x3_filters(patches):
-        return [direct]
-    channels, filters = cast(int, patches.channels), cast(int, patches.filters)
-    blocks, spare = costs.best_winograd(target, channels, filters, patches.batch, patches.lengths, layers_after)
-    if resolve(spare, dict.fromkeys(names_in(spare), _LARGE_SIZE)) < 0:
-        return [direct]
-    convolution = _Convolution(direct, patches, blocks, target)
-    suits = Buffer("temporary", "bool", 1)
-    steps: list[Step] = [*convolution.test_operands(suits), If(suits, convolution.steps(), (direct,))]
-    return steps if isinstance(spare, int) else [If(spare, tuple(steps), (direct,))]
-
-
-def _has_3x3_filters(patches: Patches) -> bool:
-    sides = zip(patches.slides, patches.extents, strict=True)
-    paddings = [padding for s, extent in sides for padding in (s.before, s.reach - s.before - extent)]
-    return (
-        [(s.taps, s.stride, s.dilation) for s in patches.slides] == [(TAPS, 1, 1)] * 2
-        and all(padding in range(TAPS) for padding in paddings)  # so that every block has some of the image
-        and patches.groups == 1
-        and isinstance(patches.channels * patches.filters, int)
-    )
+def schedule_winograd(loop: Loop, target: Target) -> Step:
+    dot, patches, method = parts_of(loop)
+    suits, steps = dot.accesses[2].buffer, _Convolution(loop, dot, patches, method, target).steps()
+    assert suits is not None
+    return If(suits, steps, tuple(schedule_directly(loop, target)))
 
 
 class _Convolution:
-    def __init__(self, loop: Product, patches: Patches, blocks: WinogradBlocks, target: Target) -> None:
-        self.loop, self.patches, self.blocks, self.target = loop, patches, blocks, target
-        self.channels, self.filters = cast(int, patches.channels), cast(int, patches.filters)
-        (left, right), depth = loop.product.accesses, loop.product.attr
-        self.weights = left._replace(strides=(left.strides[-2], depth.left_stride))
-        self.image = right._replace(strides=(_batch_stride(right), depth.right_stride, *patches.strides))
-        self.columns = blocks.filters + -blocks.filters % costs.lanes(target, _DTYPE)
-        self.side, self.points, self.transforms = blocks.side, blocks.side + TAPS - 1, TRANSFORMS[blocks.side]
-        self.tiles = blocks.height * blocks.width
-
-    def test_operands(self, flag: Buffer) -> list[Loop]:
-        space, matrix = (
-            (self.patches.batch, self.channels, *self.patches.extents),
-            (self.filters, self.channels * TAPS**2),
-        )
-        # In a tile of 2, an output is computed from its own window alone, so one of zeros gives exactly 0.
-        return guard(self.image, space, self.weights, matrix, self.side == 2, flag)
+    def __init__(self, loop: Loop, dot: Instr, patches: Patches, method: Algorithm, target: Target) -> None:
+        self.loop, self.patches, self.method, self.target = loop, patches, method, target
+        self.weights = dot.accesses[0]._replace(strides=(dot.attr.left_stride, dot.accesses[0].strides[-1]))
+        self.image = dot.accesses[1]._replace(strides=(*patches.strides, 1))
+        _, self.panels, _, self.channels, self.width = method.panels
+        self.side, self.stride = method.side, patches.slides[-1].stride
+        self.transforms = transforms(self.side, self.stride)
+        self.points = len(self.transforms.image)
+        self.blocks = conv_costs.winograd_blocks(target, method, patches.lengths, self.stride)
+        self.tiles = math.prod(self.blocks.tiles)
 
     def steps(self) -> tuple[Step, ...]:
-        blocks, (height, width), nest = self.blocks, self.patches.lengths, Nest("block")
-        # The transformed filters of one block of channels. If they are all of them, they are made once.
-        filters = self._planes("temporary" if blocks.keeps_filters else "scratch", blocks.channels * self.columns)
-        if blocks.keeps_filters:
-            with nest.tiles(self.channels, costs.divisor(self.channels, costs.WINOGRAD_CHANNELS)) as (first, count):
-                self._transform_filters(nest, 0, first, count, filters.moved(1, first * self.columns))
+        (samples, down, across), side, nest = self.blocks.tiles, self.side, Nest("block")
+        batch, height, width = self.patches.lengths
+        filters = self._transformed_filters(nest)
         with (
-            nest.tiles(self.patches.batch) as (sample, _),
-            nest.tiles(height, self.side * blocks.height) as (top, rows),
-            nest.tiles(width, self.side * blocks.width) as (left, columns),
+            nest.tiles(batch, samples) as (sample, count),
+            nest.tiles(height, side * down) as (top, rows),
+            nest.tiles(width, side * across) as (left, columns),
         ):
-            down, across = (nest.let("floordiv", size + (self.side - 1), self.side) for size in (rows, columns))
-            pixels = self._transform_image(nest, sample, (top, left), (down, across))
-            with nest.tiles(self.filters, blocks.filters) as (first, _):
-                products = self._multiply(nest, pixels, filters, first, down * across)
-                result = self._transform_products(nest, products, (down, across), (rows, columns))
-                nest.steps.append(self._epilogue(result, (sample, first, top * width + left), rows, columns))
+            tiles = count, *(nest.let("floordiv", size + (side - 1), side) for size in (rows, columns))
+            pixels = self._transform_image(nest, (sample, top, left), tiles)
+            with nest.tiles(self.panels) as (panel, _):
+                products = self._multiply(nest, pixels, filters, panel, volume(tiles))
+                result = self._transform_products(nest, products, tiles)
+                corner, shape = (
+                    (sample, top, left, panel * self.width),
+                    (count, rows, columns, self._count(nest, panel)),
+                )
+                nest.steps.append(self._epilogue(result, corner, shape))
         return tuple(nest.steps)
 
-    def _transform_filters(self, nest: Nest, first: Size, channel: Size, count: Size, target: Access) -> None:
-        taps = _dense((count * TAPS * TAPS, self.columns))
-        source = _swapped(self.weights.moved(0, first).moved(1, channel * TAPS * TAPS))
-        if self.columns != self.blocks.filters:
-            nest.steps.append(_zeros(taps, (count * TAPS * TAPS, self.columns)))
-        nest.steps.append(copy_loop((count * TAPS * TAPS, self.blocks.filters), source, taps))
-        rows = taps._replace(strides=(TAPS * TAPS * self.columns, 1)), (TAPS * self.columns, self.columns)
-        planes = target._replace(strides=(self.columns, 1)), self._across_planes(target)
-        nest.steps.append(transform_loop(self.transforms.filters, TAPS, (count, self.columns), *rows, *planes))
+    def _count(self, nest: Nest, panel: Size) -> Size:
+        """The filters in a panel."""
+        count = self.method.shape[0]
+        return nest.let("min", count - panel * self.width, self.width) if count % self.width else self.width
 
-    def _transform_image(self, nest: Nest, sample: Size, corner: Shape, tiles: Shape) -> Access:
+    def _transformed_filters(self, nest: Nest) -> Access:
+        """Strides lead to the next panel and the next point. Unless they are kept, this is room for a few."""
+        plane = self.blocks.channels * self.width
+        if self.method.is_packed:
+            start = self.weights.offset + math.prod(self.method.panels)
+            return Access(self.weights.buffer, start, (self.points**2 * plane, plane))
+        if not self.blocks.keeps_filters:
+            planes = self._planes("scratch", plane)
+            return planes._replace(strides=(0, planes.strides[0]))
+        planes = self._planes("temporary", plane, self.panels)
+        planes = planes._replace(strides=(self.points**2 * planes.strides[0], planes.strides[0]))
+        each = conv_costs.divisor(self.channels, conv_costs.WINOGRAD_CHANNELS)
+        with nest.tiles(self.panels) as (panel, _), nest.tiles(self.channels, each) as (first, _):
+            place = planes.moved(0, panel)
+            self._transform_filters(nest, panel, first, each, place._replace(offset=place.offset + first * self.width))
+        return planes
+
+    def _transform_filters(self, nest: Nest, panel: Size, channel: Size, count: int, target: Access) -> None:
+        lines, width = count * TAPS**2, self.width
+        taps, source = _dense((lines, width)), self.weights.moved(1, panel * width).moved(0, channel * TAPS**2)
+        if self.method.shape[0] % width:
+            nest.steps.append(zeros(taps, (lines, width)))
+        nest.steps.append(copy_loop((lines, self._count(nest, panel)), source, taps))
+        rows = taps._replace(strides=(TAPS**2 * width, 1)), (TAPS * width, width)
+        planes = target._replace(strides=(width, 1)), self._across_planes(target.strides[1])
+        nest.steps.append(transform_loop(self.transforms.filters, (count, width), *rows, *planes))
+
+    def _transform_image(self, nest: Nest, corner: Shape, tiles: Shape) -> Access:
         """Returns planes, each with the rows of one block of channels after those of another."""
-        blocks, source = self.blocks, self.image.moved(0, sample)
-        source = source._replace(strides=(*source.strides[2:], source.strides[1]))
-        padded = inside = _dense((self.side * blocks.height + 2, self.side * blocks.width + 2, self.channels))
-        lengths = []
-        for axis, (slide, extent) in enumerate(zip(self.patches.slides, self.patches.extents, strict=True)):
-            origin = corner[axis] - slide.before
-            start, stop = nest.let("max", origin, 0), nest.let("min", origin + self.side * tiles[axis] + 2, extent)
-            source, inside = source.moved(axis, start), inside.moved(axis, start - origin)
-            lengths.append(stop - start)
-        extents = [self.side * count + 2 for count in tiles]
-        nest.steps += [_zeros(padded, (*extents, self.channels)), copy_loop((*lengths, self.channels), source, inside)]
-        down, across, each = *padded.strides[:2], blocks.channels
-        pixels = self._planes("scratch", self.tiles * self.channels)
-        source = padded._replace(strides=(self.side * down, self.side * across, each, 1))
-        target = pixels._replace(strides=(tiles[1] * each, each, self.tiles * each, 1))
-        shape = (*tiles, self.channels // each, each)
-        places = source, (down, across), target, self._across_planes(pixels)
-        nest.steps.append(transform_loop(self.transforms.image, self.points, shape, *places))
+        padded, each, step = self._padded(nest, corner, tiles), self.blocks.channels, self.side * self.stride
+        sample, down, across, _ = padded.strides
+        pixels = self._planes("scratch", self.tiles * self.channels + _SPARE_ROWS * each)
+        source = padded._replace(strides=(sample, step * down, step * across, each, 1))
+        target = pixels._replace(strides=(*(each * n for n in dense_strides(tiles)), self.tiles * each, 1))
+        places = source, (down, across), target, self._across_planes(pixels.strides[0])
+        loop = transform_loop(self.transforms.image, (*tiles, self.channels // each, each), *places)
+        nest.steps.append(without_unit_axes(loop))
         return pixels
 
-    def _multiply(self, nest: Nest, pixels: Access, filters: Access, first: Size, tiles: Size) -> Access:
-        each, products = self.blocks.channels, self._planes("scratch", self.tiles * self.columns)
-        accumulates = each < self.channels
-        if accumulates:
-            nest.steps.append(_zeros(products, (self.points**2, tiles * self.columns)))
+    def _padded(self, nest: Nest, corner: Shape, tiles: Shape) -> Access:
+        """A copy of the pixels that some tiles read, with zeros for those outside the image."""
+        step = self.side * self.stride
+        full, shape = (
+            [n[0], *(step * (x - 1) + self.points for x in n[1:]), self.channels] for n in (self.blocks.tiles, tiles)
+        )
+        padded = inside = _dense(tuple(full))
+        source = self.image.moved(0, corner[0])
+        for axis in (1, 2):
+            origin = corner[axis] * self.stride - self.patches.slides[axis].before
+            start = nest.let("max", origin, 0)
+            stop = nest.let("max", nest.let("min", origin + shape[axis], self.patches.extents[axis]), start)
+            for first, length in ((0, start - origin), (stop - origin, origin + shape[axis] - stop)):
+                if length != 0:
+                    nest.steps.append(zeros(inside.moved(axis, first), (*shape[:axis], length, *shape[axis + 1 :])))
+            source, inside, shape[axis] = source.moved(axis, start), inside.moved(axis, start - origin), stop - start
+        nest.steps.append(without_unit_axes(copy_loop(tuple(shape), source, inside)))
+        return padded
+
+    def _multiply(self, nest: Nest, pixels: Access, filters: Access, panel: Size, tiles: Size) -> Access:
+        each, width, points = self.blocks.channels, self.width, self.points**2
+        products = self._planes("scratch", (self.tiles + _SPARE_ROWS) * width)
+        if adds := each < self.channels:
+            nest.steps.append(zeros(products, (points, tiles * width)))
         with nest.tiles(self.channels, each, is_independent=False) as (channel, _):
             if not self.blocks.keeps_filters:
-                self._transform_filters(nest, first, channel, each, filters)
-            left = pixels.moved(1, channel * self.tiles)._replace(strides=(pixels.strides[0], each, 0))
-            right = filters._replace(strides=(filters.strides[0], 0, 1))
-            dot = Instr("dot", _DTYPE, (), (left, right), Depth(each, 1, self.columns))
-            store = Store(products._replace(strides=(products.strides[0], self.columns, 1)), 0)
-            panel = costs.even_panel_width(self.target, _DTYPE, self.columns)
-            schedule = Gemm(panel, stores_directly=True, accumulates=accumulates)
-            nest.steps.append(scheduled(Loop((self.points**2, tiles, self.columns), (dot,), (store,)), schedule))
+                self._transform_filters(nest, panel, channel, each, filters)
+            operands = (
+                filters.moved(0, panel)._replace(strides=(filters.strides[1], 0, 0)),
+                pixels.moved(1, channel * self.tiles)._replace(strides=(pixels.strides[0], 0, 0)),
+            )
+            rows = Patches(1, 1, width, each, (Slide(1, tiles),), (tiles,), (each,))
+            dot = Instr("dot", _DTYPE, (), operands, Depth(each, width, 1, rows))
+            store = Store(products._replace(strides=(products.strides[0], width, 1)), 0)
+            loop = Loop((points, tiles, width), (dot,), (store,))
+            nest.steps.append(as_indirect(loop, self.target, self.tiles, "add" if adds else "store"))
         return products
 
-    def _transform_products(self, nest: Nest, products: Access, tiles: Shape, space: Shape) -> Access:
-        """Returns a block of the convolution, with its filters first again."""
-        height, width = self.side * self.blocks.height, self.side * self.blocks.width
-        pixels, result = _dense((height, width, self.columns)), _dense((self.blocks.filters, height, width))
-        down, across = pixels.strides[:2]
-        source = products._replace(strides=(tiles[1] * self.columns, self.columns, 1))
-        target = pixels._replace(strides=(self.side * down, self.side * across, 1))
-        places = source, self._across_planes(products), target, (down, across)
-        nest.steps.append(transform_loop(self.transforms.products, self.points, (*tiles, self.columns), *places))
-        if space[1] == self.patches.lengths[1] and isinstance(space[1], int):  # then the epilogue walks one long row
-            result = result._replace(strides=(height * width, space[1], 1))
-        by_rows = result._replace(strides=(result.strides[1], result.strides[0], 1))
-        source = pixels._replace(strides=(down, 1, across))
-        nest.steps.append(copy_loop((space[0], self.blocks.filters, space[1]), source, by_rows))
+    def _transform_products(self, nest: Nest, products: Access, tiles: Shape) -> Access:
+        (samples, *space), side, width = self.blocks.tiles, self.side, self.width
+        result = _dense((samples, *(side * count for count in space), width))
+        sample, down, across, _ = result.strides
+        source = products._replace(strides=dense_strides((*tiles, width)))
+        target = result._replace(strides=(sample, side * down, side * across, 1))
+        places = source, self._across_planes(products.strides[0]), target, (down, across)
+        nest.steps.append(without_unit_axes(transform_loop(self.transforms.products, (*tiles, width), *places)))
         return result
 
-    def _planes(self, role: Literal["temporary", "scratch"], length: int) -> Access:
+    def _planes(self, role: Literal["temporary", "scratch"], length: int, count: int = 1) -> Access:
         """One for each point of a tile. They are read and written together, so each starts in another cache set."""
         pitch = length + -length % 32 + 16
-        return Access(Buffer(role, _DTYPE, self.points**2 * pitch), 0, (pitch, 1))
+        return Access(Buffer(role, _DTYPE, count * self.points**2 * pitch), 0, (pitch, 1))
 
-    def _across_planes(self, planes: Access) -> Shape:
-        return self.points * planes.strides[0], planes.strides[0]
+    def _across_planes(self, pitch: Size) -> Shape:
+        return self.points * pitch, pitch
 
-    def _epilogue(self, result: Access, origin: Shape, rows: Size, columns: Size) -> Loop:
+    def _epilogue(self, result: Access, corner: Shape, shape: Shape) -> Loop:
         def moved(access: Access) -> Access:
-            by_filter, by_window = access.strides[-2:]
-            access = access._replace(strides=(_batch_stride(access), by_filter, by_window))
-            offset = access.moved(0, origin[0]).moved(1, origin[1]).moved(2, origin[2]).offset
-            return Access(access.buffer, offset, (by_filter, by_window * self.patches.lengths[1], by_window))
+            step = self.patches.window_stride(access) or 0
+            strides = (*(step * n for n in dense_strides(self.patches.lengths)), access.strides[-1])
+            return Access(access.buffer, access.offset + inner_product(corner, strides), strides)
 
         loop = self.loop.map_accesses(moved).with_dot(Instr("load", _DTYPE, (), (result,)))
-        return collapsed(Loop((self.blocks.filters, rows, columns), loop.body, loop.stores))
-
-
-def _batch_stride(access: Access) -> Size:
-    return access.strides[0] if len(access.strides) > 2 else 0
+        return without_unit_axes(Loop(shape, loop.body, loop.stores))
 
 
 def _dense(shape: Shape) -> Access:
     return Access(Buffer("scratch", _DTYPE, volume(shape)), 0, dense_strides(shape))
-
-
-def _swapped(access: Access) -> Access:
-    return access._replace(strides=access.strides[::-1])
-
-
-def _zeros(target: Access, shape: Shape) -> Loop:
-    body = Arithmetic()
-    store = Store(target, body.const(0))
-    return collapsed(Loop(shape, body.finish(), (store,)))

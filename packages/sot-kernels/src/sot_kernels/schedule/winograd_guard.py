@@ -6,71 +6,27 @@ noise where the direct way is exact: in counts, under masked taps, and in window
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from sot_kernels.ir.composites import everywhere
+from sot_kernels.ir.sizes import volume
+from sot_kernels.ir.values import Value, apply, cast, equal, reduce, reshape
 
-from sot_kernels.ir.sizes import Shape, dense_strides, volume
-from sot_kernels.loops.steps import Access, Buffer, Instr, Loop, Store
-from sot_kernels.schedule.axes import ordered
-from sot_kernels.schedule.winograd_transforms import Arithmetic
-
-_OUTLIER = 2048  # times the mean magnitude
+_OUTLYING_ELEMENT, _OUTLYING_PIXEL = 2048, 128  # times the mean magnitude of the others
 _LARGEST = 1e9  # magnitude, so that no transform can overflow
 _GRID, _MOST_ON_GRID = 16, 1 / 16  # a filter with more multiples of 1/16, such as zeros and ones, was not just learnt
 
-_Term: TypeAlias = Callable[[Arithmetic, int], int]
+
+def suits_winograd(image: Value, filters: Value, is_local: bool) -> Value:
+    """A bool scalar. If each result of a tile `is_local` to its own window, then one of zeros gives exactly 0."""
+    rows = reshape(filters, (filters.shape[0], volume(filters.shape[1:])))
+    on_grid = reduce("add", cast(equal(apply("rint", rows * _GRID), rows * _GRID), rows.dtype), [1])
+    are_learnt = everywhere((on_grid <= _MOST_ON_GRID * rows.shape[1]) & (reduce("add", abs(rows), [1]) <= _LARGEST))
+    if is_local:
+        return are_learnt & _is_even(abs(image), _OUTLYING_ELEMENT)
+    norms = apply("sqrt", reduce("add", image * image, [3]))
+    return are_learnt & _is_even(norms, _OUTLYING_PIXEL) & everywhere(norms > 0)
 
 
-def guard(image: Access, space: Shape, filters: Access, matrix: Shape, allows_zeros: bool, flag: Buffer) -> list[Loop]:
-    """Loops that store the answer in `flag`. `space` has the channels second, and `matrix` a row for each filter."""
-    by_pixel, (peaks, sums) = _reduced(space, {1}, [(image, _magnitude, "max"), (image, _magnitude, "add")])
-    by_filter, (heaviest, counts) = _reduced(matrix, {1}, [(filters, _magnitude, "max"), (filters, _on_grid, "add")])
-    of_image, (largest, faintest, total) = _totals(
-        (space[0], 1, *space[2:]), [(peaks, "max"), (peaks, "min"), (sums, "add")]
-    )
-    of_filters, (weight, count) = _totals((matrix[0], 1), [(heaviest, "max"), (counts, "max")])
-
-    body = Arithmetic()
-    pixels, depth = (
-        body.apply("cast", body.add(Instr("index", "int64", accesses=(Access(None, size, (0,)),))))
-        for size in (volume(space), matrix[1])
-    )
-    limit = body.combine(None, (_OUTLIER, body.apply("div", body.load(total), pixels)))
-    tests = [
-        ("le", body.load(largest), body.apply("min", limit, body.const(_LARGEST))),
-        ("le", body.load(weight), body.const(_LARGEST)),
-        ("le", body.load(count), body.combine(None, (_MOST_ON_GRID, depth))),
-        ("le" if allows_zeros else "lt", body.const(0), body.load(faintest)),
-    ]
-    suits, *others = (body.apply(op, a, b, dtype="bool") for op, a, b in tests)
-    for other in others:
-        suits = body.apply("and", suits, other, dtype="bool")
-    verdict = Loop((1,), body.finish(), (Store(Access(flag, 0, (0,)), suits),))
-    return [by_pixel, by_filter, of_image, of_filters, verdict]
-
-
-def _magnitude(body: Arithmetic, x: int) -> int:
-    return body.apply("abs", x)
-
-
-def _on_grid(body: Arithmetic, x: int) -> int:
-    scaled = body.combine(None, (_GRID, x))
-    return body.apply("cast", body.apply("eq", body.apply("rint", scaled), scaled, dtype="bool"))
-
-
-def _reduced(shape: Shape, axes: set[int], parts: Sequence[tuple[Access, _Term, str]]) -> tuple[Loop, list[Access]]:
-    """One loop that reduces a term of each source, and its results."""
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    strides = tuple(0 if axis in axes else stride for axis, stride in enumerate(dense_strides(kept)))
-    body, results = Arithmetic(), [Access(Buffer("temporary", "float32", volume(kept)), 0, strides) for _ in parts]
-    stores = tuple(
-        Store(to, term(body, body.load(x)), combine) for to, (x, term, combine) in zip(results, parts, strict=True)
-    )
-    loop = Loop(shape, body.finish(), stores, frozenset(axes))
-    needed = [axis for axis, size in enumerate(shape) if size != 1]
-    return ordered(loop.with_axes(needed) if axes & {*needed} else loop), results
-
-
-def _totals(shape: Shape, parts: Sequence[tuple[Access, str]]) -> tuple[Loop, list[Access]]:
-    loop, results = _reduced(shape, {*range(len(shape))}, [(x, _magnitude, combine) for x, combine in parts])
-    return loop, [result._replace(strides=(0,)) for result in results]
+def _is_even(magnitudes: Value, limit: int) -> Value:
+    """Rows are reduced first, which threads can share."""
+    peak, total = (reduce(how, reduce(how, magnitudes, [2, 3]), [0, 1]) for how in ("max", "add"))
+    return reshape((peak <= (total - peak) / magnitudes.size * limit) & (peak <= _LARGEST), ())

@@ -1,23 +1,73 @@
-"""The arithmetic of Winograd's F(2x2, 3x3) and F(4x4, 3x3), as the bodies of loops whose vectors run along channels.
-
-Lagrange's denominators are applied to the products, since there are often more filters than tiles to transform.
-"""
+"""The matrices of Winograd's algorithm for three taps, and loops that apply them with their vectors along channels."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+from numpy.typing import NDArray
 
-from sot_kernels.ir.sizes import Shape, Size
+from sot_kernels.ir.sizes import Shape
 from sot_kernels.loops.steps import Access, Body, Instr, Loop, Store
 
 TAPS = 3
 
-# F(4, 3) evaluates at 0, at infinity, and at these with either sign. They halve the error of the textbook's 1 and 2.
-_A, _B = 0.625, 1.5
+Matrix: TypeAlias = NDArray[np.float64]
+
+# Where the polynomials are evaluated, besides at infinity. 0.625 and 1.5 halve the error of the textbook's 1 and 2.
+_ROOTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 0.75, -0.75, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+
+
+class Transforms(NamedTuple):
+    """Along one side of a tile, the result is `products @ ((image @ pixels) * (filters @ taps))`."""
+
+    image: Matrix
+    filters: Matrix
+    products: Matrix
+
+
+@functools.cache
+def transforms(side: int, stride: int) -> Transforms:
+    """With a stride of 2, the outer taps meet only the even pixels, and the middle one only the odd."""
+    if stride == 1:
+        return _toom_cook(side, TAPS)
+    even, points = _toom_cook(side, 2), 2 * side + 1
+    image, filters = np.zeros((points, points)), np.zeros((points, TAPS))
+    image[: side + 1, ::2], filters[: side + 1, ::2] = even.image, even.filters
+    image[side + 1 :, 1::2], filters[side + 1 :, 1] = np.eye(side), 1
+    return Transforms(image, filters, np.hstack([even.products, np.eye(side)]))
+
+
+def _toom_cook(outputs: int, taps: int) -> Transforms:
+    roots = np.array(_ROOTS[outputs + taps - 1], float)
+    others = [np.delete(roots, i) for i in range(len(roots))]
+    image = np.array([*(np.append(polyfromroots(x), 0) for x in others), polyfromroots(roots)])
+    denominators = np.array([np.prod(root - x) for root, x in zip(roots, others, strict=True)])
+    filters, products = (np.vstack([roots[:, None] ** np.arange(n), np.eye(n)[-1]]) for n in (taps, outputs))
+    filters[:-1] /= denominators[:, None]
+    return Transforms(image, filters, products.T)
+
+
+def transform_loop(
+    matrix: Matrix, shape: Shape, source: Access, steps: Shape, target: Access, target_steps: Shape
+) -> Loop:
+    """At each point, multiply a square by the matrix along both axes. The steps lead to its other rows and columns."""
+    body, (outputs, inputs) = Arithmetic(), map(range, matrix.shape)
+
+    def at(access: Access, strides: Shape, row: int, column: int) -> Access:
+        return access._replace(offset=access.offset + row * strides[0] + column * strides[1])
+
+    rows = [body.multiply(matrix, [body.load(at(source, steps, i, j)) for j in inputs]) for i in inputs]
+    columns = [body.multiply(matrix, column) for column in zip(*rows, strict=True)]
+    stores = (Store(at(target, target_steps, i, j), columns[j][i]) for j, i in itertools.product(outputs, repeat=2))
+    return Loop(shape, body.finish(), tuple(stores))
+
+
+_Term: TypeAlias = tuple[float, int]  # a multiple of a value
 
 
 class Arithmetic(Body):
@@ -29,82 +79,35 @@ class Arithmetic(Body):
     def const(self, number: float) -> int:
         return self.add(Instr("const", "float32", attr=np.float32(number).tobytes()))
 
-    def apply(self, op: str, *args: int, dtype: str = "float32") -> int:
-        return self.add(Instr(op, dtype, args))
+    def multiply(self, matrix: Matrix, vector: Sequence[int]) -> list[int]:
+        """The rows, or the columns, of a root and of its negative differ only in signs, and so share their sums."""
+        rows, columns = _twins(matrix), _twins(matrix.T)
+        results = []
+        for i, row in enumerate(matrix):
+            groups = [[j, columns[j]] if j in columns else [j] for j in range(len(row)) if columns.get(j, j) >= j]
+            if i in rows:
+                groups = [list(np.flatnonzero(row * matrix[rows[i]] * sign > 0)) for sign in (1, -1)]
+            factor, x = self._sum([self._sum([(row[j], vector[j]) for j in group]) for group in groups])
+            results.append(x if factor == 1 else self._apply("mul", self.const(factor), x))
+        return results
 
-    def combine(self, start: int | None, *terms: tuple[float, int]) -> int:
-        """`start`, plus some multiples of other values."""
-        for factor, x in terms:
-            args = self.const(factor), x
-            start = self.apply("mul", *args) if start is None else self.apply("fma", *args, start)
-        assert start is not None
-        return start
+    def _sum(self, terms: Sequence[_Term]) -> _Term:
+        """The first term's factor is left out. One that is 1 goes first, so that nothing is left to multiply."""
+        if not (terms := [term for term in terms if term[0]]):
+            return 0, -1
+        first = min(terms, key=lambda term: term[0] != 1)
+        factor, total = first
+        for scale, x in (term for term in terms if term is not first):
+            if abs(ratio := scale / factor) == 1:
+                total = self._apply("add" if ratio > 0 else "sub", total, x)
+            else:
+                total = self._apply("fma", self.const(ratio), x, total)
+        return factor, total
 
-
-Transform: TypeAlias = Callable[[Arithmetic, Sequence[int]], list[int]]
-
-
-class Transforms(NamedTuple):
-    """Each works along one side of a tile."""
-
-    image: Transform
-    filters: Transform
-    products: Transform
-
-
-def _image_for_2(body: Arithmetic, d: Sequence[int]) -> list[int]:
-    return [body.apply(op, d[i], d[j]) for op, i, j in (("sub", 0, 2), ("add", 1, 2), ("sub", 2, 1), ("sub", 3, 1))]
-
-
-def _filter_for_2(body: Arithmetic, g: Sequence[int]) -> list[int]:
-    return [g[0], *(body.apply(op, body.apply("add", g[0], g[2]), g[1]) for op in ("add", "sub")), g[2]]
+    def _apply(self, op: str, *args: int) -> int:
+        return self.add(Instr(op, "float32", args))
 
 
-def _products_for_2(body: Arithmetic, m: Sequence[int]) -> list[int]:
-    return [body.combine(end, (0.5, body.apply(op, m[1], m[2]))) for end, op in ((m[0], "add"), (m[3], "sub"))]
-
-
-def _image_for_4(body: Arithmetic, d: Sequence[int]) -> list[int]:
-    first, last = (body.combine(d[i + 4], (-_A * _A - _B * _B, d[i + 2]), ((_A * _B) ** 2, d[i])) for i in (0, 1))
-    middle = []
-    for point, other in ((_A, _B), (_B, _A)):
-        even, odd = (body.combine(d[i + 2], (-other * other, d[i])) for i in (2, 1))
-        middle += [body.combine(even, (sign * point, odd)) for sign in (1, -1)]
-    return [first, *middle, last]
-
-
-def _filter_for_4(body: Arithmetic, g: Sequence[int]) -> list[int]:
-    middle = [body.combine(g[0], (point * point, g[2]), (point, g[1])) for point in (_A, -_A, _B, -_B)]
-    return [g[0], *middle, g[2]]
-
-
-def _products_for_4(body: Arithmetic, m: Sequence[int]) -> list[int]:
-    pairs = [(_A, 2 * _A * _A * (_A * _A - _B * _B), m[1:3]), (_B, 2 * _B * _B * (_B * _B - _A * _A), m[3:5])]
-    starts = [body.combine(None, ((_A * _B) ** -2, m[0])), None, None, m[5]]
-    return [
-        body.combine(start, *((p**i / scale, body.apply("sub" if i % 2 else "add", *pair)) for p, scale, pair in pairs))
-        for i, start in enumerate(starts)
-    ]
-
-
-# By the side of a tile of outputs.
-TRANSFORMS = {
-    2: Transforms(_image_for_2, _filter_for_2, _products_for_2),
-    4: Transforms(_image_for_4, _filter_for_4, _products_for_4),
-}
-
-
-def transform_loop(
-    transform: Transform, side: int, shape: Shape, source: Access, steps: Shape, target: Access, target_steps: Shape
-) -> Loop:
-    """At each point, transform a square of this side along both axes. The steps lead to its other rows and columns."""
-    body = Arithmetic()
-
-    def at(access: Access, strides: Sequence[Size], row: int, column: int) -> Access:
-        return access._replace(offset=access.offset + row * strides[0] + column * strides[1])
-
-    rows = [transform(body, [body.load(at(source, steps, i, j)) for j in range(side)]) for i in range(side)]
-    columns = [transform(body, column) for column in zip(*rows, strict=True)]
-    places = itertools.product(range(len(columns)), repeat=2)
-    stores = tuple(Store(at(target, target_steps, i, j), columns[j][i]) for j, i in places)
-    return Loop(shape, body.finish(), stores)
+def _twins(matrix: Matrix) -> dict[int, int]:
+    pairs = itertools.permutations(range(len(matrix)), 2)
+    return {i: j for i, j in pairs if np.count_nonzero(matrix[i]) > 1 and np.allclose(abs(matrix[i]), abs(matrix[j]))}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.program import Program, rebuild, with_operands
@@ -19,11 +19,20 @@ _FEW_FILTERS = 24  # in a group: they would not repay the copies
 
 
 def respell(program: Program) -> Program:
-    if not any(value.op in _RULES for value in program.body):
+    return _respelt(program, _RULES)
+
+
+def separate_pools(program: Program) -> Program:
+    """For passes that would hide a pool's shape from `respell`."""
+    return _respelt(program, {"reduce": [_separated_pooling]})
+
+
+def _respelt(program: Program, rules: Mapping[str, Sequence[Callable[..., Value | None]]]) -> Program:
+    if not any(value.op in rules for value in program.body):
         return program
 
     def rewrite(value: Value, operands: Sequence[Value]) -> Value:
-        better = (rule(value, *operands) for rule in _RULES.get(value.op, ()))
+        better = (rule(value, *operands) for rule in rules.get(value.op, ()))
         return next((x for x in better if x is not None), with_operands(value, operands))
 
     return rebuild(program, rewrite)

@@ -1,0 +1,164 @@
+"""The cost model of convolutions. Costs are in vector multiplications, of which a core does two in a cycle."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sot_kernels.ir.filters import Algorithm
+from sot_kernels.ir.primitives import Slide
+from sot_kernels.ir.sizes import Shape, Size, estimate, volume
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.winograd_transforms import TAPS, transforms
+from sot_kernels.target import Target
+
+# Channels last.
+K_BLOCK = 256  # steps that one call of a tile sums. Short sums also round less.
+ROWS, ROWS_FOR_LARGE_FILTERS = 48, 256  # of a block, by which all the filters pass
+FEW_CHANNELS = 8  # the taps of a row then serve as more channels
+DEPTHWISE_STRIP, DEPTHWISE_BLOCK = 8, 4096  # windows that are summed together; elements that wait for the epilogue
+MOST_TAPS = 256
+TRANSPOSING = 12  # one vector of an image
+_TILE_ROWS = {32: {1: 10, 2: 8, 3: 8, 4: 6, 5: 5}, 16: {1: 10, 2: 6, 3: 4}}  # by registers, and then by vectors
+_PACKING, _PACKING_FROM_MEMORY = 10, 36  # one vector of live filters
+_STREAMING = 16  # one vector of constant filters, from memory
+_GATHERING = 6  # one vector of patches, with channels first
+_IDLE = 1.08  # with channels first, tiles wait this much longer for their operands
+
+# Winograd's algorithm.
+WINOGRAD_CHANNELS = 32  # whose filters are transformed together
+WINOGRAD_TILES = 24, 64  # in a block: the least that repays reading the filters, and the most
+WINOGRAD_LEAST = 1 << 18  # a smaller saving does not repay compiling the transforms
+_POINT_COSTS = 7, 5, 6  # of one vector at one point of a tile: of the image, the products and the filters
+_WINOGRAD_GAIN = 0.92  # the most that it may cost, as a fraction of the direct way
+_SIDES = {1: (2, 3, 4), 2: (2, 3)}  # by stride
+# These tiles round two and three times worse than the direct way, and the products after them magnify that.
+_MOST_LAYERS_AFTER = {(3, 1): 32, (4, 1): 32}
+
+
+class Problem(NamedTuple):
+    """A convolution, as far as its cost depends on it."""
+
+    batch: Size
+    extents: Shape
+    slides: Sequence[Slide]
+    filters: tuple[int, ...]
+    groups: int
+    is_constant: bool  # its filters are
+
+    @property
+    def pixels(self) -> int:
+        """A symbolic batch counts as 1, since that is how services mostly run."""
+        return (self.batch if isinstance(self.batch, int) else 1) * estimate(volume(s.length for s in self.slides))
+
+
+def lanes(target: Target) -> int:
+    return costs.lanes(target, "float32")
+
+
+def tile_rows(target: Target, panel: int, rows: Size) -> int:
+    """Of the taller tiles that cover some rows. The others have one fewer."""
+    most = _TILE_ROWS[target.registers][panel // lanes(target)]
+    return max(costs.even_part(rows, most), 2) if isinstance(rows, int) else most
+
+
+def has_large_filters(target: Target, method: Algorithm) -> bool:
+    return 4 * math.prod(method.shape) > target.l2_bytes // 2
+
+
+def channels_first_cost(target: Target, problem: Problem) -> float:
+    (count, *depth), last = problem.filters, problem.slides[-1]
+    if (count, depth[0]) == (problem.groups, 1):
+        idle = -last.length % lanes(target) / last.length if isinstance(last.length, int) else 0.2
+        return problem.pixels * (1 + idle) / lanes(target) * count * (math.prod(depth) * 1.5 * last.stride + 8)
+    gathering = _GATHERING * last.stride * problem.groups
+    return problem.pixels / lanes(target) * math.prod(depth) * (count * _IDLE + gathering)
+
+
+def best_method(target: Target, problem: Problem, layers_after: int) -> tuple[Algorithm, float]:
+    """The quickest way with channels last, and its cost."""
+    method = Algorithm(problem.filters, problem.groups, 1, is_packed=problem.is_constant)
+    vectors = -(-problem.filters[0] // (method.panels[0] * lanes(target)))
+    usual, widest = target.registers // 8, max(_TILE_ROWS[target.registers])
+    if not method.is_depthwise and vectors > widest:
+        vectors = min((usual, widest, usual - 1), key=lambda width: (width == 1, -vectors % width))
+    method = method._replace(panel=vectors * lanes(target))
+    choices = [(method, direct := _direct_cost(target, problem, method))]
+    for side in _winograd_sides(problem):
+        cost = _winograd_cost(target, problem, method._replace(side=side))
+        is_accurate = layers_after <= _MOST_LAYERS_AFTER.get((side, problem.slides[0].stride), layers_after)
+        if is_accurate and cost + WINOGRAD_LEAST <= direct * _WINOGRAD_GAIN:
+            choices.append((method._replace(side=side), cost))
+    return min(choices, key=lambda choice: choice[1])
+
+
+def _direct_cost(target: Target, problem: Problem, method: Algorithm) -> float:
+    weights, is_large = math.prod(method.panels) / lanes(target), has_large_filters(target, method)
+    if problem.is_constant:
+        return weights * max(problem.pixels, _STREAMING)
+    is_known = all(isinstance(slide.length, int) for slide in problem.slides)
+    packing = _PACKING_FROM_MEMORY if is_large else _PACKING
+    # Large filters mostly meet small images, so symbolic sizes are taken to be no larger than those.
+    return weights * problem.pixels * (1 + packing / (problem.pixels if is_known or not is_large else 196))
+
+
+def _winograd_sides(problem: Problem) -> Sequence[int]:
+    kinds = {(slide.taps, slide.dilation, slide.stride) for slide in problem.slides}
+    if len(problem.slides) != 2 or len(kinds) != 1 or problem.groups != 1:
+        return ()
+    ((taps, dilation, stride),) = kinds
+    for slide, extent in zip(problem.slides, problem.extents, strict=True):
+        after = slide.reach - slide.before - extent
+        if slide.before not in range(TAPS) or (isinstance(after, int) and after >= TAPS):
+            return ()  # a window of nothing but padding must give exactly 0
+    return _SIDES.get(stride, ()) if (taps, dilation) == (TAPS, 1) else ()
+
+
+class WinogradBlocks(NamedTuple):
+    tiles: tuple[int, int, int]  # along the batch, down and across
+    channels: int  # that are multiplied together
+    keeps_filters: bool  # or else each block transforms them again, a few at a time
+
+
+def winograd_blocks(target: Target, method: Algorithm, space: Shape, stride: int) -> WinogradBlocks:
+    """`space` is the batch, and then the windows along each axis."""
+    points, (_, panels, _, channels, width) = len(transforms(method.side, stride).image) ** 2, method.panels
+    batch, down, across = _tiles(space, method.side)
+    is_small = 4 * points * panels * channels * width <= target.l2_bytes * 3 // 4
+    is_reused = isinstance(volume(space), int) and batch * down * across > 2 * WINOGRAD_TILES[1]
+    keeps_filters = method.is_packed or is_small or is_reused
+    fitting = target.l2_bytes // ((16 if is_small else 8) * points * (channels + width))
+    least, most = WINOGRAD_TILES
+    room = min(max(fitting, least if is_small else 2 * least), most) if keeps_filters else most
+    tiles: list[int] = []
+    for count, length in zip((across, down, batch), reversed(space), strict=True):
+        tiles.insert(0, costs.even_part(count, room + room // 8) if isinstance(length, int) or count == 1 else room)
+        room = max(room // tiles[0], 1) if tiles[0] == count else 1
+    if not keeps_filters and not isinstance(space[2], int):
+        tiles = [1, 8, 8]
+    each = channels if keeps_filters else divisor(channels, WINOGRAD_CHANNELS)
+    return WinogradBlocks((tiles[0], tiles[1], tiles[2]), each, keeps_filters)
+
+
+def _tiles(space: Shape, side: int) -> list[int]:
+    return [space[0] if isinstance(space[0], int) else 1, *(-(-estimate(length) // side) for length in space[1:])]
+
+
+def _winograd_cost(target: Target, problem: Problem, method: Algorithm) -> float:
+    stride, space = problem.slides[0].stride, (problem.batch, *(slide.length for slide in problem.slides))
+    points, (_, panels, _, channels, width) = len(transforms(method.side, stride).image) ** 2, method.panels
+    blocks, tiles = winograd_blocks(target, method, space, stride), math.prod(_tiles(space, method.side))
+    inputs, outputs = -(-channels // lanes(target)), panels * width // lanes(target)
+    of_image, of_products, of_filters = _POINT_COSTS
+    cost = points * tiles * (inputs * of_image + outputs * of_products)
+    if method.is_packed:
+        return cost + points * channels * outputs * max(tiles, _STREAMING)
+    repeats = 1 if blocks.keeps_filters else -(-tiles // math.prod(blocks.tiles))
+    preparing = repeats * (points * of_filters + TAPS**2 * _PACKING) + TAPS**2 * _STREAMING
+    return cost + channels * outputs * (points * tiles + preparing)
+
+
+def divisor(length: int, most: int) -> int:
+    """A length near `most`, of whole vectors, that divides this one. If there is none, all of it."""
+    return next((part for part in range(most, most // 2 - 1, -16) if length % part == 0), length)
