@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from sot_kernels.arrays import lasting
 from sot_kernels.ir.precisions import CODE_ZERO, GROUP, LEAST_PEAK, PRECISIONS, STRIP, Packing, bfloat16_bits, unpacked
 from sot_kernels.ir.primitives import Array
-from sot_kernels.target import ALIGNMENT
 
 FORMAT = 1  # of the stored state
 _CHUNK = 1 << 16  # weights that are packed together, so that NumPy's temporaries stay in the cache
@@ -35,7 +34,7 @@ class PackedMatrix:
         if matrix.dtype != np.float32 or matrix.ndim != 2 or not matrix.size:
             raise ValueError(f"expected a float32 matrix with elements, got {matrix.dtype}{list(matrix.shape)}")
         packing = Packing(precision, *matrix.shape)
-        words = _allocate(packing)
+        words = lasting(packing.words, np.int32)
         for strips, columns in _chunks(packing):
             part = matrix[:, columns]
             padded = np.zeros((packing.blocks * packing.traits.block, len(words[strips]) * STRIP), np.float32)
@@ -84,7 +83,7 @@ def restore(number: int, *state: Any) -> PackedMatrix:
         raise ValueError("the stored weights are damaged")
     packing = Packing(*form)
     stored = np.frombuffer(data, "<i4").reshape(packing.words)
-    words = _allocate(packing)
+    words = lasting(packing.words, np.int32)
     words[...] = stored
     words.flags.writeable = False
     return PackedMatrix(packing, words)
@@ -92,13 +91,6 @@ def restore(number: int, *state: Any) -> PackedMatrix:
 
 def _checksum(packing: Packing, data: bytes) -> int:
     return zlib.crc32(data, zlib.crc32(repr(tuple(packing)).encode()))
-
-
-def _allocate(packing: Packing) -> Array:
-    nbytes = 4 * math.prod(packing.words)
-    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + nbytes].view(np.int32).reshape(packing.words)
 
 
 def _chunks(packing: Packing) -> Iterator[tuple[slice, slice]]:

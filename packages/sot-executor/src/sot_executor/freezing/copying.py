@@ -17,6 +17,7 @@ from sot_executor.freezing import policy
 from sot_executor.freezing.duplication import duplicate
 from sot_executor.freezing.frozen import Frozen, lock, make_frozen
 from sot_executor.freezing.roles import Role, roles_in
+from sot_executor.weights.heap import trim_heap_after
 from sot_executor.weights.loans import FrozenParameter, Ledger, Weight
 from sot_executor.weights.stored import Plain, values_of
 from sot_executor.weights.table import Entry, WeightTable
@@ -41,6 +42,7 @@ def frozen_copy(layer: nn.Layer, precision: str) -> nn.Layer:
     del blanks
     for weight, blank in still_held.items():  # by some object that cannot be made to ask for it each time
         weight.fill(blank)
+    trim_heap_after(x for kind in ("_parameters", "_buffers") for *_, x in _owned(layer, kind))
     return make_frozen(copied)
 
 
