@@ -1,4 +1,8 @@
-"""Products with a packed matrix: tiles go down some rows for each panel of columns, and prefetch the next panel."""
+"""Products with a packed matrix.
+
+Many rows go down a panel of columns at a time, while the next panel is prefetched. The rows of a single tile are bound
+by memory, which is fastest in a few long runs: so their tile takes four strips that lie far apart.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from sot_kernels.codegen.packed_tiles import PackedTile, Widening
 from sot_kernels.codegen.prefetching import prefetch_epilogue
 from sot_kernels.codegen.rounding import RoundingTile
 from sot_kernels.codegen.threads import ceil_div
-from sot_kernels.ir.precisions import STRIP, Packing
+from sot_kernels.ir.precisions import PRECISIONS, STRIP, Packing
 from sot_kernels.ir.primitives import DTYPES, require
 from sot_kernels.ir.sizes import volume
 from sot_kernels.loops.steps import Access
@@ -24,7 +28,8 @@ from sot_kernels.schedule.instructions import STEPS
 from sot_kernels.schedule.packed import PANEL, Rounding
 from sot_kernels.schedule.plan import Packed, Product
 
-_PITCH = 4 * PANEL  # of a block of sums, in bytes
+_STRIPS = PANEL // STRIP
+_SPAN, _LEAD = 1536, 1536
 
 
 def emit_rounding(frame: Frame, loop: Rounding) -> None:
@@ -39,27 +44,47 @@ def emit_rounding(frame: Frame, loop: Rounding) -> None:
 def emit_packed(frame: Frame, loop: Product, schedule: Packed) -> None:
     fn, product = frame.fn, _Product(frame, loop, schedule)
     height, batches = frame.size(loop.shape[-2]), frame.size(volume(loop.shape[:-2]))
-    chunks = ceil_div(height, costs.PACKED_ROWS)
-    each = ceil_div(height, chunks * product.height) * product.height
-    width = product.packing.columns
-    whole = width - width % PANEL
+    width, chunks = product.packing.columns, ceil_div(height, costs.PACKED_ROWS)
+    whole, each = width - width % PANEL, ceil_div(height, chunks * product.height) * product.height
     with frame.batches(loop.shape[:-2]) as (batch, number), fn.loop(chunks) as chunk:
         rows = height if isinstance(chunks, int) and chunks == 1 else fn.minimum(height - chunk * each, each)
+        here = batch.moved(-2, chunk * each)
         first, stop = frame.share.of_batch(fn, number * chunks + chunk, batches * chunks, width, PANEL)
-        for start, end in ((0, whole), (whole, width)):
-            if start < end:
-                with fn.loop(fn.minimum(stop, end), fn.maximum(first, start), PANEL) as column:
-                    here = batch.moved(-2, chunk * each).moved(-1, column)
-                    product.emit_panel(here, rows, column, min(end - start, PANEL))
+        end = fn.minimum(stop, whole)
+        for _ in _when(height <= product.height) if whole else ():
+            with fn.loop(end, first, _SPAN) as column:
+                product.stream(here.moved(-1, column), rows, column, fn.minimum(end - column, _SPAN))
+        for _ in _when(height > product.height) if whole else ():
+            with fn.loop(end, first, PANEL) as column:
+                product.panel(here.moved(-1, column), rows, column, PANEL)
+        if width > whole:
+            with fn.loop(stop, fn.maximum(first, whole), PANEL):
+                product.panel(here.moved(-1, whole), rows, whole, width - whole)
 
 
-class _Weights(NamedTuple):
-    """Some blocks of a panel."""
+class _Strips(NamedTuple):
+    """Where something of each of a tile's strips lies."""
+
+    start: Reg
+    across: Int
+
+    def at(self, column: int) -> tuple[Reg, Int]:
+        return self.start.at(column // STRIP * self.across + column % STRIP * 4), self.across
+
+
+class _Operands(NamedTuple):
+    """Of the tiles that fill some rows of a panel."""
 
     precision: str
-    start: Reg
-    across: Int  # from one strip to the next
+    left: Reg
+    weights: _Strips
     blocks: Int
+    sums: _Strips
+    pitch: int  # of the sums, in floats
+    adds: Int
+    stored: _Strips  # the start of each strip in the matrix
+    ahead: Int  # from there to what is prefetched
+    gap: Int
 
 
 class _Product:
@@ -67,82 +92,98 @@ class _Product:
         self.fn, self.loop, self.schedule, self.instruction = frame.fn, loop, schedule, schedule.instruction
         self.left, self.right = loop.product.accesses
         self.packing: Packing = loop.product.attr.packing
-        self.traits, self.across = self.packing.traits, self.packing.words[1] * LINE_BYTES
-        self.lanes = self.instruction.lanes(frame.target)
+        self.traits, self.strip_bytes = self.packing.traits, self.packing.words[1] * LINE_BYTES
+        self.header_bytes = self.traits.has_scales * LINE_BYTES
+        self.ratio = self.traits.block // self.instruction.block  # of the weights' block to the activations'
         self.height = self.instruction.height(frame.target)
-        self.block = frame.fn.stack("float", self.height * PANEL)
 
-    def emit_panel(self, frame: Frame, rows: Int, column: Int, columns: int) -> None:
+    def stream(self, frame: Frame, rows: Int, column: Int, columns: Int) -> None:
+        """Whole panels, for the rows of one tile."""
+        run, pitch = columns // PANEL, min(self.packing.columns, _SPAN) // PANEL * PANEL + STRIP
+        sums = self.fn.stack("float", pitch * (rows if isinstance(rows, int) else self.height))
+        for height in self._heights(rows, rows):
+            with self.fn.loop(run) as strip:
+                stored = _Strips(frame.origins[self.right].at(strip * self.strip_bytes), run * self.strip_bytes)
+                weights = stored._replace(start=stored.start.at(self.header_bytes))
+                given = self.packing.precision, frame.origins[self.left], weights, self.packing.blocks
+                results = _Strips(sums.at(strip * LINE_BYTES), run * LINE_BYTES), pitch, 0
+                operands = _Operands(*given, *results, stored, _LEAD, LINE_BYTES)
+                self._tiles(frame, operands, height, PANEL, is_streamed=True)
+        self._finish(frame, sums, pitch, rows, column, columns)
+
+    def panel(self, frame: Frame, rows: Int, column: Int, columns: int) -> None:
         fn, total, step = self.fn, self.packing.blocks, self.schedule.k_block // self.traits.block
-        scales, block_bytes = frame.origins[self.right], self.traits.lines * LINE_BYTES
-        origin = scales.at(self.traits.has_scales * LINE_BYTES)
-        # The lines that a tile prefetches with each block. A single tile is best left to the processor's prefetcher.
-        count = (fn.reg(rows) > self.height).select(ceil_div(self.traits.lines, ceil_div(rows, self.height)), 0)
+        stored, block_bytes = _Strips(frame.origins[self.right], self.strip_bytes), self.traits.lines * LINE_BYTES
+        block = fn.stack("float", self.height * PANEL)
         with fn.loop(total, step=step) as first:
             blocks, is_last = fn.minimum(total - first, step), fn.reg(first + step) >= total
-            stored = _Weights(self.packing.precision, origin.at(first * block_bytes), self.across, blocks)
-            following = is_last.select(origin.at(PANEL // STRIP * self.across), stored.start.at(step * block_bytes))
-            widened = self._widened(frame, stored, rows, columns)
+            start = self.header_bytes + first * block_bytes
+            following = is_last.select(_STRIPS * self.strip_bytes, start + step * block_bytes)
+            precision, weights, count = self._widened(frame, stored.start.at(start), blocks, columns)
+            # The tiles share the prefetching of the next K block evenly.
+            lines = count * PRECISIONS[precision].lines
+            gap = ceil_div(blocks * block_bytes, ceil_div(rows, self.height) * lines)
             with fn.loop(rows, step=self.height) as row:
                 here, height = frame.moved(-2, row), fn.minimum(rows - row, self.height)
-                sums = frame.scratch["sums"].at(row * _PITCH) if step < total else self.block
-                done = row // self.height * count
-                ahead = following.at(done * blocks * LINE_BYTES), (fn.reg(done) < self.traits.lines).select(count, 0)
-                left = here.origins[self.left].at(
-                    first * (self.instruction.block_bytes * self.traits.block // self.instruction.block)
-                )
-                if not isinstance(rows, int) or rows > self.height:
-                    prefetch_epilogue(here, self.loop, self.height, columns)
-                for known, weights in self._heights(rows, height, stored, widened):
-                    most = self.instruction.vectors(frame.target, known)
-                    for start in range(0, columns, most * self.lanes):
-                        vectors = min(most, ceil_div(columns - start, self.lanes))
-                        strip, inside = divmod(start, STRIP)
-                        frame.call(
-                            PackedTile(weights.precision, self.instruction, known, vectors),
-                            *(left, _down(frame, self.left)),
-                            *(weights.start.at(strip * weights.across + 4 * inside), weights.across, weights.blocks),
-                            *(sums.at(4 * start), _PITCH, first, scales.at(strip * self.across + 4 * inside)),
-                            *(ahead[0].at(strip * self.across), self.across, 0 if inside else ahead[1]),
-                        )
+                sums = frame.scratch["sums"].at(row * PANEL, "float") if step < total else block
+                left = here.origins[self.left].at(first * (self.ratio * self.instruction.block_bytes))
+                results, ahead = (_Strips(sums, LINE_BYTES), PANEL, first), following + row // self.height * lines * gap
+                operands = _Operands(precision, left, weights, count, *results, stored, ahead, gap)
+                prefetch_epilogue(here, self.loop, self.height, columns)
+                for known in self._heights(rows, height):
+                    self._tiles(frame, operands, known, columns)
                 with fn.when(is_last):
-                    self._finish(here, sums, height, column, columns)
+                    self._finish(here, sums, PANEL, height, column, columns)
 
-    def _widened(self, frame: Frame, stored: _Weights, rows: Int, columns: int) -> _Weights:
-        """Many rows read a panel that has been decoded once. Few decode it in registers."""
+    def _widened(self, frame: Frame, start: Reg, blocks: Int, columns: int) -> tuple[str, _Strips, Int]:
+        """A K block of a panel as its tiles read it: its precision, its strips, and their blocks."""
         if not self.schedule.widens:
-            return stored
-        across = self.schedule.k_block // self.instruction.block * STEPS * LINE_BYTES
-        blocks = stored.blocks * (self.traits.block // self.instruction.block)
-        widened = _Weights(self.instruction.operand, frame.scratch["widened"], across, blocks)
-        with self.fn.when(self.fn.reg(rows) > costs.DECODED_ROWS), self.fn.loop(ceil_div(columns, STRIP)) as strip:
-            places = (x.start.at(strip * x.across) for x in (stored, widened))
-            frame.call(Widening(stored.precision, self.instruction), *places, stored.blocks)
-        return widened
+            return self.packing.precision, _Strips(start, self.strip_bytes), blocks
+        widened, across = frame.scratch["widened"], self.schedule.k_block // self.instruction.block * STEPS * LINE_BYTES
+        with self.fn.loop(ceil_div(columns, STRIP)) as strip:
+            places = start.at(strip * self.strip_bytes), widened.at(strip * across)
+            frame.call(Widening(self.packing.precision, self.instruction), *places, blocks)
+        return self.instruction.operand, _Strips(widened, across), blocks * self.ratio
 
-    def _heights(self, rows: Int, height: Int, stored: _Weights, widened: _Weights) -> Iterator[tuple[int, _Weights]]:
-        """A branch for each tile that may be needed."""
-        fn, few = self.fn, costs.DECODED_ROWS if self.schedule.widens else 0
-        if isinstance(rows, int):
-            cases = [(n, rows <= few) for n in sorted({min(rows, self.height), rows % self.height} - {0})]
-        else:
-            cases = [*((n + 1, True) for n in range(few)), *((n + 1, False) for n in range(self.height))]
-        for known, is_few in cases:
-            holds = fn.reg(height).eq(known) & (fn.reg(rows) <= few).eq(is_few)
-            with fn.when(holds) if len(cases) > 1 else nullcontext():
-                yield known, stored if is_few else widened
+    def _heights(self, rows: Int, height: Int) -> Iterator[int]:
+        """A branch for each height that a tile of these rows may have."""
+        possible = {min(rows, self.height), rows % self.height} if isinstance(rows, int) else range(self.height + 1)
+        heights = sorted({*possible} - {0})
+        for known in heights:
+            with self.fn.when(self.fn.reg(height).eq(known)) if len(heights) > 1 else nullcontext():
+                yield known
 
-    def _finish(self, frame: Frame, sums: Reg, rows: Int, column: Int, columns: int) -> None:
+    def _tiles(self, frame: Frame, given: _Operands, rows: int, columns: int, is_streamed: bool = False) -> None:
+        lanes, most = self.instruction.lanes(frame.target), self.instruction.vectors(frame.target, rows, is_streamed)
+        for start in range(0, columns, most * lanes):
+            vectors = min(most, ceil_div(columns - start, lanes))
+            frame.call(
+                PackedTile(given.precision, self.instruction, rows, vectors, is_streamed),
+                *(given.left, _down(frame, self.left), *given.weights.at(start), given.blocks),
+                *(*given.sums.at(start), 4 * given.pitch, given.adds),
+                *(*given.stored.at(start), given.ahead, given.gap),
+            )
+
+    def _finish(self, frame: Frame, sums: Reg, pitch: int, rows: Int, column: Int, columns: Int) -> None:
         if (reader := self.schedule.rounds_for) is None:
-            emit_epilogue(frame, self.loop, sums, PANEL, rows, columns)
+            emit_epilogue(frame, self.loop, sums, pitch, rows, columns)
             return
-        (store,), block = self.loop.stores, block_access("float32", PANEL)
+        (store,), block = self.loop.stores, block_access("float32", pitch)
         block = block._replace(strides=(0,) * (len(self.loop.shape) - 2) + block.strides)
         in_place = replace(self.loop, stores=(store._replace(access=block),))
-        emit_epilogue(replace(frame, origins={**frame.origins, block: sums}), in_place, sums, PANEL, rows, columns)
+        emit_epilogue(replace(frame, origins={**frame.origins, block: sums}), in_place, sums, pitch, rows, columns)
         rounded = frame.origins[store.access].at(column // reader.block * reader.block_bytes)
-        places = sums, _PITCH, rounded, _down(frame, store.access)
+        places = sums, 4 * pitch, rounded, _down(frame, store.access)
         frame.call(RoundingTile(reader), *places, rows, columns, ceil_div(columns, reader.block))
+
+
+def _when(condition: Reg | bool) -> Iterator[None]:
+    """Yields inside a branch, unless the condition is known."""
+    if isinstance(condition, Reg):
+        with condition.fn.when(condition):
+            yield
+    elif condition:
+        yield
 
 
 def _down(frame: Frame, access: Access) -> Int:

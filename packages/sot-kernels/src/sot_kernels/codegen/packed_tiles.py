@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,6 +14,7 @@ from sot_kernels.schedule.instructions import STEPS, Instruction
 from sot_kernels.target import Target
 
 SCALE_AT, OFFSET_AT = GROUP, GROUP + 4  # in a block of int8 activations
+TILE_PARAMETERS = ["ptr", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i64", "i64"]
 _UNROLL = 2
 
 _Lines: TypeAlias = Callable[[Int], Reg]  # loads the words in one line of a block
@@ -23,38 +25,42 @@ _Steps: TypeAlias = Iterator[tuple[Int, Reg]]  # each step of a block, with its 
 class PackedTile:
     """`rows` by `vectors` sums over some blocks of the depth. They replace those in memory, or are added to them.
 
-    With each block, it prefetches `count` lines of each strip from `ahead` on. Those strips, and the scales, are
-    in the stored matrix, even if the weights have been widened.
+    The weights, the sums and the stored matrix each have a stride from one strip to the next. The stored strips hold
+    the scales. They are prefetched from the offset `ahead` on, by `gap` bytes for each line that the tile reads.
     """
 
     precision: str
     instruction: Instruction
     rows: int
     vectors: int
+    is_streamed: bool = False  # it prefetches for itself, and so into L1
 
     @property
     def name(self) -> str:
-        return f"packed_tile_{self.precision}_{self.instruction.name}_{self.rows}_{self.vectors}"
+        return f"packed_tile_{self.precision}_{self.instruction}_{self.rows}_{self.vectors}_{self.is_streamed:d}"
 
     def emit(self, target: Target) -> Function:
         fn = Function("void", TILE_PARAMETERS)
-        left, down, right, across, blocks, sums, pitch, adds, scales, ahead, stored_across, count = fn.parameters
+        left, down, right, across, blocks, sums, sums_across, pitch, adds, stored, apart, ahead, gap = fn.parameters
         instruction, traits, lanes = self.instruction, PRECISIONS[self.precision], self.instruction.lanes(target)
         firsts = [divmod(vector * lanes, STRIP) for vector in range(self.vectors)]
 
-        def columns(start: Reg, across: Reg) -> Reg:
-            return joined([start.at(strip * across).at(4 * column) for strip, column in firsts])
+        def columns(start: Reg, stride: Reg) -> Reg:
+            return joined([start.at(strip * stride).at(4 * column) for strip, column in firsts])
 
+        strips = joined([stored.at(strip * apart) for strip in range(firsts[-1][0] + 1)])
+        if traits.has_scales:
+            strips.prefetch()
         # If integer sums fill the registers, their totals stay in memory.
         slot = _Slot if traits.has_scales and (2 * self.rows + 1) * self.vectors >= target.registers else Variable
         totals = [[slot(fn.reg(0, "float").splat(lanes)) for _ in firsts] for _ in range(self.rows)]
-        left_bytes = instruction.block_bytes * traits.block // instruction.block
         with fn.loop(blocks) as block:
-            prefetch_strips(block, firsts[-1][0] + 1, ahead, stored_across, count)
-            rows = [left.at(row * down).at(block * left_bytes) for row in range(self.rows)]
+            first = block * (instruction.block_bytes * traits.block // instruction.block)
+            rows = [left.at(row * down).at(first) for row in range(self.rows)]
             partial = [self._start(row, lanes) for row in rows] if traits.has_scales else totals
-            lines = columns(right.at(block * (traits.lines * LINE_BYTES)), across)
-            for step, weights in decoded(self.precision, instruction, lines, lanes):
+            starts = columns(right.at(block * (traits.lines * LINE_BYTES)), across)
+            lines = self._reader(starts, lanes, strips.at(ahead + block * (traits.lines * gap)), gap)
+            for step, weights in decoded(fn, self.precision, instruction, lines):
                 for row, variables in zip(rows, partial, strict=True):
                     factors = row.at(step, "i32").load("i32").splat(lanes)
                     for vector, variable in zip(weights.parts(), variables, strict=True):
@@ -65,13 +71,21 @@ class PackedTile:
                     total.set(integer.get().convert("sitofp", "float").intrinsic("fmuladd", scale, total.get()))
         results = joined([total.get() for row in totals for total in row])
         if traits.has_scales:
-            results *= columns(scales, stored_across).load("float", lanes)
-        places = [sums.at(row * pitch).at(4 * lanes * i) for row in range(self.rows) for i in range(self.vectors)]
+            results *= columns(stored, apart).load("float", lanes)
+        places = joined([columns(sums.at(row * pitch), sums_across) for row in range(self.rows)])
         with fn.when(adds.ne(0)):
-            joined(places).store(results + joined(places).load("float", lanes))
+            places.store(results + places.load("float", lanes))
             fn.ret()
-        joined(places).store(results)
+        places.store(results)
         return fn
+
+    def _reader(self, starts: Reg, lanes: int, coming: Reg, gap: Reg) -> _Lines:
+        def read(line: Int) -> Reg:
+            words = _line(starts, lanes, line)
+            coming.at(line * (LINE_BYTES if self.is_streamed else gap)).prefetch(1 if self.is_streamed else 2)
+            return words
+
+        return read
 
     def _start(self, row: Reg, lanes: int) -> list[Variable]:
         offset = row.fn.reg(0, "i32") if self.instruction.is_signed else row.at(OFFSET_AT).load("i32")
@@ -84,15 +98,6 @@ class _Slot(Variable):
     def get(self) -> Reg:
         like = self._like
         return like.fn.op(like.kind, like.lanes, f"load volatile {like.type}, ptr {{}}", self._slot)
-
-
-TILE_PARAMETERS = ["ptr", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64", "ptr", "ptr", "i64", "i64"]
-
-
-def prefetch_strips(block: Int, strips: int, ahead: Reg, across: Reg, count: Reg) -> None:
-    with ahead.fn.loop(count) as line:
-        for strip in range(strips):
-            ahead.at((block * count + line) * LINE_BYTES).at(strip * across).prefetch(2)
 
 
 @dataclass(frozen=True)
@@ -111,16 +116,19 @@ class Widening:
         source, widened, blocks = fn.parameters
         traits = PRECISIONS[self.precision]
         with fn.loop(blocks) as block:
-            lines = source.at(block * (traits.lines * LINE_BYTES))
+            lines = functools.partial(_line, source.at(block * (traits.lines * LINE_BYTES)), STRIP)
             first = block * (STEPS * traits.block // self.instruction.block)
-            for step, weights in decoded(self.precision, self.instruction, lines, STRIP):
+            for step, weights in decoded(fn, self.precision, self.instruction, lines):
                 widened.at((first + step) * LINE_BYTES).store(weights)
         return fn
 
 
-def decoded(precision: str, instruction: Instruction, starts: Reg, lanes: int) -> _Steps:
-    decode = _as_stored if precision == instruction.operand else _DECODERS[precision]
-    return decode(starts.fn, lambda line: starts.at(line * LINE_BYTES).load("i32", lanes))
+def _line(starts: Reg, lanes: int, number: Int) -> Reg:
+    return starts.at(number * LINE_BYTES).load("i32", lanes)
+
+
+def decoded(fn: Function, precision: str, instruction: Instruction, lines: _Lines) -> _Steps:
+    return (_as_stored if precision == instruction.operand else _DECODERS[precision])(fn, lines)
 
 
 def _as_stored(fn: Function, lines: _Lines) -> _Steps:
@@ -131,14 +139,15 @@ def _as_stored(fn: Function, lines: _Lines) -> _Steps:
 
 def _bfloat16_as_float32(fn: Function, lines: _Lines) -> _Steps:
     with fn.loop(STEPS) as line:
-        yield 2 * line, lines(line) << 16
-        yield 2 * line + 1, lines(line) & -1 << 16
+        pairs = lines(line)
+        yield 2 * line, pairs << 16
+        yield 2 * line + 1, pairs & -1 << 16
 
 
 def _int4_as_int8(fn: Function, lines: _Lines) -> _Steps:
     """No code passes 255, so no byte carries into the next."""
+    head = recast(lines(0), "i8")
     for half in range(2):
-        head = recast(lines(0), "i8")
         words = range(0, head.lanes, 4)
         zero = fn.reg(0, "i8").splat(head.lanes)
         steps = recast(head.shuffled([i for word in words for i in (word + 2 * half, head.lanes) * 2], zero), "i16")

@@ -45,9 +45,9 @@ class Instruction:
         """Of a full tile. One more row of registers holds the weights, and one register an activation."""
         return min(costs.TILE_ROWS, (target.registers - 1 - self.temporaries) // 2 - 1)
 
-    def vectors(self, target: Target, rows: int) -> int:
-        """The width of a tile. An integer sum needs a second register for its total."""
-        each = rows * (1 + (self.operand == "int8")) + 1
+    def vectors(self, target: Target, rows: int, is_streamed: bool) -> int:
+        """The width of a tile. An integer sum needs a second register for its total, unless memory is the limit."""
+        each = rows * (1 + (self.operand == "int8" and not is_streamed)) + 1
         return 4 if 4 * each + 1 + self.temporaries <= target.registers else 2
 
 
