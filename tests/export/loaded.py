@@ -8,6 +8,7 @@ A case that static Paddle cannot build or run is skipped. A different answer fai
 import collections
 import multiprocessing
 import os
+import re
 import runpy
 import sys
 import tempfile
@@ -58,28 +59,30 @@ def observed(function, args):
     return sweep["plain"]([function(*args), paddle.rand([1])])
 
 
-def outcome(case):
+def outcome(case, reached):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             loaded, draw = saved(case, folder)
-            calls = [draw((n, 4), seed) for seed, n in enumerate((3, 3, 5, 6))]
-            expected = [observed(loaded, args) for args in calls]
+            rows = (3, 3) if re.search(r"\bn\b", case) else (3, 3, 5, 6)  # a number is saved as a constant
+            expected = [observed(loaded, draw((n, 4), seed)) for seed, n in enumerate(rows)]
         except Exception:
             return "skipped", ""
+        reached("sot")
         explained = sot.explain(loaded, backend="replay")
         try:
-            for args, wanted in zip(calls, expected):
-                sweep["assert_same"](observed(lambda *xs: explained(*xs).result, args), wanted, 1e-5)
+            for seed, (n, wanted) in enumerate(zip(rows, expected)):
+                sweep["assert_same"](observed(lambda *xs: explained(*xs).result, draw((n, 4), seed)), wanted, 1e-5)
         except Exception as error:
             return "FAILED", " ".join(str(error).split())[:200]
-        stops = [x for x in explained(*calls[0]).breaks if x.id in ("exported-model", "failing-op", "internal-error")]
+        breaks = explained(*draw((3, 4), 0)).breaks
+        stops = [x for x in breaks if x.id in ("exported-model", "failing-op", "internal-error")]
         return ("left to Paddle", stops[0].reason) if stops else ("same", "")
 
 
 def work(cases, pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     for case in cases:
-        pipe.send(outcome(case))
+        pipe.send(outcome(case, pipe.send))
 
 
 def main():
@@ -93,10 +96,14 @@ def main():
         theirs.close()
         is_alive = True
         while pending and is_alive:
+            died = "skipped", ""  # static Paddle crashes on some cases
             try:
-                kind, detail = ours.recv()
+                if (message := ours.recv()) == "sot":
+                    died = "FAILED", "the process died"
+                    message = ours.recv()
             except EOFError:
-                kind, detail, is_alive = "crashed", "the process died", False
+                message, is_alive = died, False
+            kind, detail = message
             counts[kind] += 1
             case = pending.pop(0)
             if detail:

@@ -21,11 +21,11 @@ _CPU = core.CPUPlace()
 
 
 class Speller:
-    """Notes the variables that it has mentioned in `used`. `weights` are the layer's names for the parameters."""
+    """Notes the variables that it has mentioned in `used`. `weights` gives Paddle's own names, as `param_0`."""
 
     def __init__(self, script: Script, weights: Mapping[str, str]) -> None:
         self.used: set[Variable] = set()
-        self._script, self._weights = script, weights
+        self.script, self._weights = script, weights
         self._literals: dict[tuple[type, str], str] = {}
 
     def expression(self, operation: Operation) -> str:
@@ -34,7 +34,7 @@ class Speller:
     def tensor(self, x: Variable | None) -> str:
         made = x and x.definition
         if made and made.op == "builtin.parameter":  # read where it is needed, so that no graph break carries it
-            return f"getattr(layer, {self.literal(self._weights[made.attributes['parameter_name']])})"
+            return f"layer.{self._weights[made.attributes['parameter_name']]}"
         if x is None:
             return "None"
         self.used.add(x)
@@ -57,10 +57,10 @@ class Speller:
             return repr(value)
         value = _CPU if isinstance(value, core.Place) else value
         key = (type(value), repr(value))
-        return self._literals.get(key) or self._literals.setdefault(key, self._script.constant(value))
+        return self._literals.get(key) or self._literals.setdefault(key, self.script.constant(value))
 
     def call(self, function: Callable[..., Any], *args: str) -> str:
-        return self._script.call(self._script.constant(function, function.__name__), args, {})
+        return self.script.call(self.script.constant(function, function.__name__), args, {})
 
     def op(self, operation: Operation, name: str = "", without: str = "", **given: str) -> str:
         """The eager op with the same arguments, but for those that are `given`, and those that it is `without`."""
@@ -106,13 +106,26 @@ def _array(s: Speller, operation: Operation) -> str:
     data = _data(operation)
     if data.dtype.kind == "i" and data.ndim < 2 and 0 < data.size <= _MOST_FOLDED and abs(data).max() < 1 << 24:
         return s.call(exported.from_sizes, *map(s.literal, (data.tolist(), operation.attributes["dtype"], _CPU)))
-    return s.copy(s._script.constant(paddle.to_tensor(data, place=_CPU)))
+    return s.copy(s.script.constant(paddle.to_tensor(data, place=_CPU)))
 
 
 def _arange(s: Speller, operation: Operation) -> str:
     bounds = map(s.numbers, operation.positional)
     dtype = s.literal(getattr(paddle, operation.results[0].dtype))
     return s.call(paddle.arange, *bounds, dtype)
+
+
+def _position(s: Speller, operation: Operation) -> str:
+    x, axis = operation.positional
+    options = (s.literal(operation.attributes[name]) for name in ("keepdims", "dtype"))
+    along = "None" if operation.attributes["flatten"] else s.numbers(axis)
+    return s.call(getattr(paddle, operation.op), s.tensor(x), along, *options)
+
+
+def _logsumexp(s: Speller, operation: Operation) -> str:
+    given = operation.attributes
+    axes = None if given["reduce_all"] else given["axis"]
+    return s.call(paddle.logsumexp, _first(s, operation), s.literal(axes), s.literal(given["keepdim"]))
 
 
 def _full_with_tensor(s: Speller, operation: Operation) -> str:
@@ -154,13 +167,16 @@ _SPECIAL: dict[str, Callable[[Speller, Operation], str]] = {
     "builtin.combine": lambda s, x: f"[{', '.join(map(s.tensor, x.positional))}]",
     "builtin.split": lambda s, x: _first(s, x) + "[0]" * (len(x.results) == 1),
     "builtin.slice": lambda s, x: f"{_first(s, x)}[{int(x.attributes['index'])}]",
-    **dict.fromkeys(("assign_out", "share_data", "memcpy"), _first),
+    **dict.fromkeys(("assign_out", "memcpy"), _first),
     **dict.fromkeys(("full_int_array", "assign_value"), _array),
     **{f"{kind}_interp": _interpolation for kind in "linear bilinear trilinear nearest bicubic".split()},
     "full": lambda s, x: s.op(x, without="output"),
     "full_like": lambda s, x: s.op(x, place=s.literal(_CPU)),
     "full_with_tensor": _full_with_tensor,
     "arange": _arange,
+    # Since Paddle 3.3 these take the arguments of the public function, and abort the process on others.
+    **dict.fromkeys(("argmax", "argmin"), _position),
+    "logsumexp": _logsumexp,
     "rnn": _rnn,
     "unique": lambda s, x: s.op(x, without="is_sorted" * x.attributes["is_sorted"]),
     "assert": lambda s, x: s.call(exported.check, _first(s, x)),

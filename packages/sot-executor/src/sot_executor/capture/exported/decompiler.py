@@ -14,7 +14,7 @@ from sot_executor.capture.exported.calls import CONSTANTS, Speller
 from sot_executor.capture.exported.operations import Block, Operation, Reader, UnreadableError, Variable
 from sot_executor.ops import OPS
 
-_DECLARATIONS = ("builtin.parameter", "data", "builtin.shadow_output", "cf.yield")
+_DECLARATIONS = ("builtin.parameter", "data", "share_data", "builtin.shadow_output", "cf.yield")
 _WITHOUT_EFFECT = (*CONSTANTS, "builtin.combine")
 
 
@@ -26,7 +26,7 @@ class Decompiled:
 
 def decompile(holder: Any, weights: Mapping[str, str]) -> Decompiled:
     """`holder` has one method of a loaded layer. Raises `UnreadableError`."""
-    reader, script = Reader(), Script("exported")
+    reader, script = Reader(), Script("forward")
     body = reader.block(holder.infer_program.global_block())
     inputs, outputs = ([*map(reader.variable, values)] for values in (holder.input_vars, holder.output_vars))
     writer = _Writer(Speller(script, weights))

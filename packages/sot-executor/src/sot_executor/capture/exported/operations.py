@@ -81,7 +81,9 @@ class Reader:
         operation.blocks = [*map(self.block, blocks)]
         for result in operation.results:
             result.definition = operation
-        if name.endswith("_") and name not in _IN_PLACE_ONLY_BY_NAME:
+        if name == "share_data_":
+            self._variables[shown[0].id] = operation.positional[0]
+        elif name.endswith("_") and name not in _IN_PLACE_ONLY_BY_NAME:
             self._overwrite(operation, shown[0], operands[_WRITTEN.get(name) or next(iter(operands))])
         return operation
 
@@ -90,7 +92,6 @@ class Reader:
         assert target is not None
         if target.definition and target.definition.op in ("builtin.parameter", "data"):
             raise UnreadableError(f"writes to an argument or a weight, with {operation.op}_")
-        self._variables[f"{result.id} before"] = operation.results[0]  # which keeps the numbering
         self._variables[result.id] = operation.results[0] = target
         target.is_written = True
 

@@ -143,8 +143,11 @@ def slice_axes(
     flags: object,
     dropped: Sequence[int],
 ) -> View:
-    need(not dropped, "it drops axes")
-    bounds = {axis_of(x, axis): slice(start, end) for axis, start, end in zip(axes, starts, ends, strict=True)}
+    bounds: dict[int, slice | Size] = {
+        axis_of(x, axis): start if axis in dropped else slice(start, end)
+        for axis, start, end in zip(axes, starts, ends, strict=True)
+    }
+    need(set(dropped) <= set(axes), "it drops an axis that it does not cut")
     return View(_select(context, x, [bounds.get(axis, slice(None)) for axis in range(len(x.shape))]).read)
 
 
