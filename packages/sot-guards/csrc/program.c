@@ -7,6 +7,7 @@
 #include "native.h"
 
 #define REGISTERS_ON_STACK 128
+#define AHEAD 64                /* registers that are being prefetched */
 
 struct Program {
     PyObject_HEAD
@@ -18,12 +19,26 @@ struct Program {
     PyObject **spare;           /* room for a run's registers, or NULL */
 };
 
+/* A large model evicts all that its guards read, and each read depends on the
+   one before. But most give the object that they gave in the last run, whose
+   address is still in the register. It may be dead, so it is only prefetched,
+   with the pointer to its dict that lies before it. */
+static inline void
+prefetch_stale(const PyObject *stale)
+{
+    __builtin_prefetch((const char *)((uintptr_t)stale - 24), 1);
+    __builtin_prefetch((const char *)((uintptr_t)stale + 31), 1);
+}
+
 static int
 run_steps(const Program *program, Frame *frame)
 {
     const Step *end = program->steps + program->length;
     for (const Step *step = program->steps; step < end; step++) {
         if (step->read != NULL) {
+            if (program->register_count > REGISTERS_ON_STACK) {
+                prefetch_stale(frame->registers[frame->filled + AHEAD]);
+            }
             PyObject *value = step->read(step, frame);
             if (value == NULL) {
                 return forgive_exception();
@@ -55,7 +70,8 @@ program_run(Program *program, const Call *call, Values *outputs)
         registers = program->spare;
         program->spare = NULL;
         if (registers == NULL) {
-            registers = PyMem_New(PyObject *, program->register_count);
+            registers = PyMem_Calloc(program->register_count + AHEAD,
+                                     sizeof(PyObject *));
         }
         if (registers == NULL) {
             PyErr_NoMemory();
@@ -69,7 +85,7 @@ program_run(Program *program, const Call *call, Values *outputs)
         verdict = -1;
     }
 
-    for (int i = 0; i < frame.filled; i++) {
+    for (int i = frame.filled; i--;) {      /* the last are still cached */
         Py_DECREF(registers[i]);
     }
     if (registers != on_stack) {
