@@ -231,6 +231,16 @@ def _contract(conditions: Conditions, operands: Sequence[Type], row_axes: int) -
     return _matmul(conditions, [Type(dtype, matrices), right])
 
 
+def _strided(conditions: Conditions, operands: Sequence[Type], axes: tuple[tuple[Size, Size], ...]) -> Type:
+    """Flat memory, with a length and a stride for each axis."""
+    dtype, shape = operands[0]
+    require(len(shape) == 1 and bool(axes), "expected flat memory, and at least one axis")
+    for _, stride in axes:
+        conditions.at_most(0, stride)
+    conditions.at_most(1 + sum((length - 1) * stride for length, stride in axes), shape[0])
+    return Type(dtype, tuple(length for length, _ in axes))
+
+
 def _windows(conditions: Conditions, operands: Sequence[Type], slides: tuple[Slide, ...]) -> Type:
     dtype, shape = operands[0]
     require(0 < len(slides) <= len(shape), "expected a slide for each of the last few axes")
@@ -411,6 +421,7 @@ PRIMITIVES: dict[str, Primitive] = {
         lambda conditions, xs, window: Type(xs[0].dtype, conditions.inside(window, xs[0].shape)),
         lambda xs, window: xs[0][_positions(window)],
     ),
+    "strided": _view(_strided, lambda xs, axes: xs[0][sum(np.ix_(*(np.arange(n) * stride for n, stride in axes)))]),
     "windows": _view(_windows, lambda xs, slides: _patches(xs[0], slides)),
     "contiguous": _stored(lambda _, xs: xs[0], lambda xs: xs[0], addressed=slice(1)),  # a copy from memory to memory
     "update": _stored(_update, _updated),

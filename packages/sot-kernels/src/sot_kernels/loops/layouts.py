@@ -42,6 +42,8 @@ def _view_strides(op: str, attr: Any, source: Shape, shape: Shape, strides: Shap
     if op == "slice":
         offset = inner_product((span.start for span in attr), strides)
         return offset, tuple(span.step * stride for span, stride in zip(attr, strides, strict=True))
+    if op == "strided":
+        return 0, tuple(stride * strides[0] for _, stride in attr)
     if op == "windows":
         slid = list(zip(attr, strides[-len(attr) :], strict=True))
         steps = [slide.stride * step for slide, step in slid] + [slide.dilation * step for slide, step in slid]
