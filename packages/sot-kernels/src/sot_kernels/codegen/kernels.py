@@ -13,6 +13,7 @@ from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.few_rows import emit_dots, emit_streamed
 from sot_kernels.codegen.gemm import emit_gemm
 from sot_kernels.codegen.indirect import emit_indirect
+from sot_kernels.codegen.key_value import emit_key_tiles
 from sot_kernels.codegen.nest import Frame, computed
 from sot_kernels.codegen.packed import emit_packed, emit_rounding
 from sot_kernels.codegen.paired import emit_paired
@@ -22,6 +23,7 @@ from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dims
 from sot_kernels.loops.steps import Access, Buffer, Loop
+from sot_kernels.schedule.key_value import KeyTiles
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.packed import Rounding
 from sot_kernels.schedule.plan import Depthwise, Dots, Gemm, Indirect, Packed, Paired, Product, Stencil, Streamed
@@ -34,6 +36,7 @@ _PRODUCTS: dict[type, Callable[[Frame, Product, Any], None]] = {
     Paired: emit_paired,
     Streamed: emit_streamed,
     Dots: emit_dots,
+    KeyTiles: emit_key_tiles,
     Stencil: emit_stencil,
     Indirect: emit_indirect,
     Depthwise: emit_depthwise,

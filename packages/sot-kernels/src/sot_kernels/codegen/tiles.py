@@ -150,7 +150,7 @@ class DotTile:
         results = []
         for i, totals in enumerate(sums):
             place = block.at(i * pitch, kind)
-            for part in _across_lanes([total.get() for total in totals]):
+            for part in across_lanes([total.get() for total in totals]):
                 results.append((place, part))
                 place = place.at(part.lanes, kind)
         with fn.when(adds.ne(0)):
@@ -232,7 +232,7 @@ def _name(*parts: object) -> str:
     return "_".join(str(int(part) if isinstance(part, bool) else part) for part in parts)
 
 
-def _across_lanes(vectors: Sequence[Reg]) -> list[Reg]:
+def across_lanes(vectors: Sequence[Reg]) -> list[Reg]:
     """The sum of each vector's lanes, side by side in a few shorter vectors. Two vectors share each addition."""
     count = min(1 << len(vectors).bit_length() - 1, vectors[0].lanes)
     merged, width = vectors[:count], vectors[0].lanes  # each sum is spread over `width` lanes
@@ -242,4 +242,4 @@ def _across_lanes(vectors: Sequence[Reg]) -> list[Reg]:
         low = [lane for lane in range(merged[0].lanes * min(len(merged), 2)) if not lane & width]
         high = [lane + width for lane in low]
         merged = [a.shuffled(low, b) + a.shuffled(high, b) if len(low) > 1 else a.lane(0) + a.lane(1) for a, b in pairs]
-    return [*merged, *(_across_lanes(vectors[count:]) if vectors[count:] else ())]
+    return [*merged, *(across_lanes(vectors[count:]) if vectors[count:] else ())]
