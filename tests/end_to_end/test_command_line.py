@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -148,11 +149,15 @@ def test_config_gives_each_value_and_its_origin(sot_command, tmp_path):
 
 
 @pytest.mark.needs_paddle_3_3("has small graphs replayed")
-def test_cache_is_shown_and_cleared(sot_command, run, tmp_path):
+def test_cache_is_shown_pruned_and_cleared(sot_command, run, tmp_path):
     folder = tmp_path / "kernels"
     run(MODEL, "run", SOT_CACHE_DIR=str(folder))
     (folder / "notes.txt").write_text("mine")
     assert ": 0 files" not in sot_command("cache", SOT_CACHE_DIR=str(folder))[1]
+    for path in (folder / "notes.txt", next(folder.glob("*.sot-kernel"))):
+        os.utime(path, (0, time.time() - 3 * 24 * 3600))
+    assert "removed 0 files" in sot_command("cache", "prune")[1]
+    assert "removed 1 files" in sot_command("cache", "prune", "--days", "2")[1]
     assert sot_command("cache", "clear")[0] == 0
     assert ": 0 files" in sot_command("cache")[1]
     assert (folder / "notes.txt").read_text() == "mine"
@@ -167,6 +172,7 @@ def test_cache_is_shown_and_cleared(sot_command, run, tmp_path):
         (["explian", "x.py"], {}, "invalid choice"),
         (["explain", "--html", "no/such/page.html", "x.py"], {}, "cannot write the page"),
         (["explain", "--html", "model.py", "argument"], {}, "would overwrite 'model.py'"),
+        (["cache", "prune", "--days", "nan"], {}, "--days"),
         (["config"], {"SOT_BACKEND": "fast"}, "SOT_BACKEND"),
     ],
 )

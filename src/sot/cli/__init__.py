@@ -53,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         help="say instead how far the outputs of the script's layers move when they are frozen at this precision",
     )
     add(commands.config)
-    add(commands.cache).add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    cache = add(commands.cache)
+    cache.add_argument("action", nargs="?", choices=["show", "clear", "prune"], default="show")
+    cache.add_argument("--days", type=float, default=30, help="prune keeps what was used this lately (default: 30)")
     return parser
 
 

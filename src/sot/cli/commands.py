@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sot_executor.tools.drift import Drift
     from sot_executor.tools.explain.report import Report
 
+_SECONDS_A_DAY = 24 * 60 * 60
 _NO_PADDLE = "sot: the script did not import paddle, so nothing was translated\n"
 
 
@@ -108,19 +109,26 @@ def config(options: argparse.Namespace) -> int:
 
 
 def cache(options: argparse.Namespace) -> int:
-    """Show or clear the cache of compiled kernels."""
-    from sot_kernels import DiskCache
+    """Show or clear the cache of compiled code, or prune what has not been used lately.
 
+    Other files in its folder are left alone.
+    """
+    from sot_kernels.runtime.disk_cache import DiskCache
+
+    if not options.days >= 0:
+        raise UsageError(f"--days must be 0 or more, not {options.days}")
     folder = sot_env.settings().cache_dir
     kernels = DiskCache(folder)
     files, size = kernels.usage()
-    if options.action == "clear":
-        kernels.clear()
-        if left := kernels.usage()[0]:
-            raise UsageError(f"{left} of the {files} files in {folder} could not be removed")
-        _print(f"{folder}: removed {files} files, {size / 2**20:.1f} MiB")
-    else:
+    if options.action == "show":
         _print(f"{folder}: {files} files, {size / 2**20:.1f} MiB of at most {kernels.limit / 2**20:.0f} MiB")
+        return 0
+    try:
+        kernels.clear() if options.action == "clear" else kernels.prune(options.days * _SECONDS_A_DAY)
+    except OSError as error:
+        raise UsageError(f"cannot remove files from {folder}: {error.strerror}") from None
+    files_left, size_left = kernels.usage()
+    _print(f"{folder}: removed {files - files_left} files, {(size - size_left) / 2**20:.1f} MiB")
     return 0
 
 
