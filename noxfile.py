@@ -128,6 +128,14 @@ def export(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def loaded(session: nox.Session) -> None:
+    """Save each case of the sweep, and compare sot on the loaded model with Paddle. Arguments go to the runner."""
+    install_tools(session, "test")
+    install_project(session)
+    session.run("python", "tests/export/loaded.py", *session.posargs)
+
+
+@nox.session(default=False)
 def dist(session: nox.Session) -> None:
     """Build every package's sdist and wheel for release, into dist/."""
     build_distributions(session)
@@ -139,9 +147,12 @@ def bench(session: nox.Session) -> None:
     install_tools(session, "bench")
     install_project(session, "pip")
     install_libraries(session)
-    session.install("onnx", "onnxruntime", "openvino", "packaging")
+    session.install("onnx", "onnxruntime", "openvino", "packaging", "gguf")
+    session.install("huggingface-hub", "safetensors", "tokenizers")
     session.install("--no-deps", "paddle2onnx==2.1.0")  # it asks for a build of Paddle that no index has
-    session.run("python", "benchmarks/performance.py", *session.posargs)
+    session.run(
+        "python", "benchmarks/performance.py", f"--llama-cpp={session.cache_dir / 'llama.cpp'}", *session.posargs
+    )
 
 
 @nox.session(python=PYTHONS[0], default=False)

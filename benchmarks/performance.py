@@ -23,13 +23,15 @@ def main() -> int:
     choices = f"from {', '.join(SECTIONS)}; by default all"
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=choices)
     parser.add_argument("--page", type=Path, default=PAGE, help="a copy of the page, to write to instead")
+    parser.add_argument("--results", type=Path, metavar="DIR", help="keep each run's results here, and reuse them")
+    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="where llama.cpp is, or is to be, built")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown section {min(unknown)!r}; choose {choices}")
 
     page = Page(args.page)
     with tempfile.TemporaryDirectory() as scratch:
-        lab = Laboratory(Path(scratch), args.page.parent)
+        lab = Laboratory(args.results or Path(scratch), args.page.parent, args.llama_cpp or Path(scratch, "llama.cpp"))
         page.replace("machine", machine())
         for name in args.sections or SECTIONS:
             start = time.perf_counter()

@@ -13,11 +13,11 @@ from typing import Any
 
 from report import chart
 from report.laboratory import Laboratory, Results
-from report.page import FAILED, table, times
+from report.page import FAILED, figure, table, times
 
 _CHART = "performance.svg"
 _ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-_FEW_MODELS = ("infer_resnet50", "infer_sentence_embedding")  # for the sections that need each one twice
+_LLAMA_CPP_FORMATS = {"float32": "f32", "bfloat16": "bf16", "int8": "q8_0", "int4": "q4_0"}
 
 
 def machine() -> str:
@@ -41,7 +41,11 @@ def inference(lab: Laboratory) -> str:
 
 
 def generation(lab: Laboratory) -> str:
-    return _comparison(lab.measure("deployed", ["llm_", "generate_"], ["sot"]), {})
+    return _comparison(lab.measure("deployed", ["generate_"], ["sot"]), {})
+
+
+def decoder(lab: Laboratory) -> str:
+    return _comparison(_beside_llama_cpp(lab, ""), {"llama.cpp": "llama.cpp"})
 
 
 def training(lab: Laboratory) -> str:
@@ -53,19 +57,56 @@ def small(lab: Laboratory) -> str:
 
 
 def threads(lab: Laboratory) -> str:
-    one, two = (lab.measure("deployed", _FEW_MODELS, ["sot"], threads=count) for count in (1, 2))
-    rows = [[name, *(times(_ms(one[name], who) / _ms(two[name], who)) for who in ("eager", "sot"))] for name in one]
-    return table(["Speed-up from a second thread", "eager", "sot"], rows)
+    return _comparison(lab.measure("deployed", ["infer_"], [*_ENGINES, "sot"], threads=2), _ENGINES)
+
+
+def frozen(lab: Laboratory) -> str:
+    rivals = {"float32": [*_ENGINES], "int8": ["onnxruntime"]}
+    runs = {x: lab.measure("deployed", ["infer_"], [*rivals.get(x, ()), "sot"], freeze=x) for x in _LLAMA_CPP_FORMATS}
+    rows: list[list[str | float]] = []
+    for name, exact in runs["float32"].items():
+        engine, int8 = min(_ms(exact, who) for who in _ENGINES), runs["int8"][name]
+        ratios = engine / _ms(exact, "sot"), _ms(int8, "onnxruntime") / _ms(int8, "sot")
+        rows.append([name, *(_ms(run[name], "sot") for run in runs.values()), *map(times, ratios)])
+    over = ["float32 over the faster engine", "int8 over ONNX Runtime's int8"]
+    return table(["", *(f"{precision} ms" for precision in runs), *over], rows)
+
+
+def precisions(lab: Laboratory) -> str:
+    quality, rows = lab.run("quality", "quality.py", [])["precisions"], []
+    for precision, form in _LLAMA_CPP_FORMATS.items():
+        found, results = quality[precision], _beside_llama_cpp(lab, precision)
+        over = _speedups(results, "sot", over="llama.cpp")
+        speeds = [f"{figure(_ms(row, 'sot'))} ({times(over[name])})" for name, row in results.items()]
+        answers = f"{found['perplexity_ratio'] - 1:+.1%}", f"{found['least_cosine']:.4f}"
+        rows.append([f"{precision} (`{form}`)", *speeds, f"{found['stored_share']:.2f}", *answers])
+    return table(["", *(f"{name} ms" for name in results), "Size", "Perplexity", "Least cosine"], rows)
 
 
 def startup(lab: Laboratory) -> str:
-    rows = []
-    for name in _FEW_MODELS:
-        cache = lab.new_folder()
-        cold, warm = (lab.measure("deployed", [name], ["sot"], cache=cache)[name] for _ in range(2))
-        seconds = [each.get("ready_s", FAILED) for each in (cold["eager"], cold["sot"], warm["sot"])]
-        rows.append([name, *seconds, *(cold[who].get("peak_mib", FAILED) for who in ("eager", "sot"))])
-    return table(["", "eager, s", "sot, empty cache, s", "sot, full cache, s", "eager, MiB", "sot, MiB"], rows)
+    usual = lab.run("waiting", "waiting.py", [])
+    background = lab.run("waiting-background", "waiting.py", [], {"SOT_BACKGROUND_COMPILE": "1"})
+
+    def seconds(figures: Callable[[Any], list[float]]) -> list[float]:
+        (cold, _, warm, _), (_, stall, _, _) = map(figures, (usual, background))
+        return [cold * usual["unit_s"], warm * usual["unit_s"], stall * background["unit_s"]]
+
+    rows = [[name, *seconds(lambda run, name=name: run["workloads"][name])] for name in usual["workloads"]]
+    rows.append(["**geometric mean**", *seconds(lambda run: run["means"])])
+    headings = ["", "Empty cache, s", "Full cache, s", "Longest stall with `background_compile`, s"]
+    return f"{table(headings, rows)}\n\n`import paddle` takes {figure(usual['unit_s'])} s."
+
+
+def memory(lab: Laboratory) -> str:
+    results = lab.measure("deployed", ["infer_"], [*_ENGINES, "sot"]) | lab.measure("deployed", ["train_"], ["sot"])
+    rows = [[name, *(row[who].get("peak_mib", FAILED) for who in ("eager", "sot"))] for name, row in results.items()]
+    return table(["", "eager, MiB", "sot, MiB"], rows)
+
+
+def _beside_llama_cpp(lab: Laboratory, precision: str) -> Results:
+    results = lab.measure("deployed", ["llm_"], ["sot"], freeze=precision)
+    theirs = lab.time_llama_cpp(_LLAMA_CPP_FORMATS[precision or "float32"])
+    return {name: row | {"llama.cpp": {"ms": theirs[name]}} for name, row in results.items()}
 
 
 def _ms(row: Mapping[str, Any], contender: str) -> float:
@@ -95,5 +136,6 @@ def _comparison(results: Results, rivals: Mapping[str, str]) -> str:
 
 
 SECTIONS: dict[str, Callable[[Laboratory], str]] = {
-    section.__name__: section for section in (inference, generation, training, small, threads, startup)
+    section.__name__: section
+    for section in (inference, threads, decoder, generation, frozen, precisions, training, small, startup, memory)
 }

@@ -75,4 +75,4 @@ def test_a_failure_of_sot_spoils_the_mean(report):
 def test_published_models_need_their_libraries(report, tmp_path, monkeypatch):
     monkeypatch.delenv("MODEL_LIBRARIES", raising=False)
     with pytest.raises(SystemExit, match="MODEL_LIBRARIES"):
-        report.sections.training(report.sections.Laboratory(tmp_path, tmp_path))
+        report.sections.training(report.sections.Laboratory(tmp_path, tmp_path, tmp_path))

@@ -54,6 +54,13 @@ def test_excerpts_paths_and_sessions_exist(page):
         assert f"def {session}(" in (ROOT / "noxfile.py").read_text(encoding="utf-8")
 
 
+def test_the_exported_ocr_model_gives_paddles_result(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["exported_ocr.py"])
+    runpy.run_path(str(ROOT / "examples" / "exported_ocr.py"), run_name="__main__")
+    differences = [float(found) for found in re.findall(r"at most (\S+)", capsys.readouterr().out)]
+    assert len(differences) == 3 and max(differences) < 1e-5
+
+
 def test_the_quickstart_prints_its_speed_up_and_its_difference(capsys):
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"), run_name="__main__")
     lines = dict(line.split(":") for line in capsys.readouterr().out.splitlines())
