@@ -302,7 +302,8 @@ def check_rows_of_zeros(fenced, compiled, rows, seed):
 )
 def test_rows_of_zeros_are_left_out_of_backward_products(fenced, target, rows, inputs, outputs, dtype):
     compiled = compile_program(backward_products(rows, inputs, outputs, dtype), target)
-    assert str(compiled).count("skips_zeros") == 2
+    assert "skips_zeros=right" in str(compiled)
+    assert "skips_zeros=left" in str(compiled) or "Paired" in str(compiled)
 
     @settings(max_examples=15, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from([rows] if isinstance(rows, int) else [1, 53, 130, 1100]), st.integers(0, 2**32))

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from sot_kernels.codegen.emitter import Int, Reg, Variable
-from sot_kernels.codegen.epilogue import block_access, emit_block, emit_epilogue
+from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
-from sot_kernels.codegen.paired_tiles import Ahead, PairedTile, ScaledPanel, ScaledRow
+from sot_kernels.codegen.paired_operands import KIND, BlockCopy, ScaledPanel, ScaledRows
+from sot_kernels.codegen.paired_tiles import CURSOR_WORDS, PairedTile
 from sot_kernels.codegen.prefetching import prefetch_epilogue
 from sot_kernels.codegen.threads import ceil_div
 from sot_kernels.codegen.tiles import Tile, row_ranges
-from sot_kernels.ir.sizes import Size, volume
-from sot_kernels.loops.steps import Access, Depth, copy_loop
-from sot_kernels.schedule import costs
+from sot_kernels.ir.sizes import volume
+from sot_kernels.loops.steps import Depth
 from sot_kernels.schedule.costs import LINE_BYTES
+from sot_kernels.schedule.pairing import LANES, PAIRED_PANEL, PAIRED_ROWS
 from sot_kernels.schedule.plan import Paired, Product
 
-_DTYPE, _KIND, _BYTES = "float32", "float", 4
+_BYTES = 4
+_LOW_TILE = 2  # rows
 
 
 class _Range(NamedTuple):
@@ -27,21 +28,27 @@ class _Range(NamedTuple):
     length: Int
 
 
+class _Panel(NamedTuple):
+    """One K block of some columns."""
+
+    columns: _Range
+    steps: _Range
+
+
 def emit_paired(frame: Frame, loop: Product, schedule: Paired) -> None:
     fn, paired = frame.fn, _Paired(frame, loop, schedule)
-    height, width, depth = map(frame.size, (*loop.shape[-2:], paired.depth.length))
+    height, width = map(frame.size, loop.shape[-2:])
     batches = frame.size(volume(loop.shape[:-2]))
     of_panels = of_rows = frame.share
     if isinstance(frame.share.threads, Reg):  # each thread scales the whole of the smaller operand
         by_panels = fn.reg(batches * width) > height
         of_panels, of_rows = frame.share.only_if(by_panels), frame.share.only_if(~by_panels)
-    top, bottom = of_rows.of(fn, height, schedule.rows)
+    top, bottom = of_rows.of(fn, height, PAIRED_ROWS)
     with frame.batches(loop.shape[:-2]) as (batch, number):
-        first, stop = of_panels.of_batch(fn, number, batches, width, paired.panel)
+        first, stop = of_panels.of_batch(fn, number, batches, width, PAIRED_PANEL)
         for rows in _ranges(frame, top, bottom, schedule.row_block):
             for columns in _ranges(frame, first, stop, schedule.column_block):
-                for steps in _ranges(frame, 0, depth, schedule.k_block):
-                    paired.emit_block(batch.moved(-2, rows.start), rows.length, columns, steps)
+                paired.emit_block(batch.moved(-2, rows.start), fn.reg(rows.length), columns)
 
 
 def _ranges(frame: Frame, start: Int, stop: Int, step: int) -> Iterator[_Range]:
@@ -54,110 +61,121 @@ class _Paired:
         self.fn, self.loop, self.schedule = frame.fn, loop, schedule
         self.left, self.right = loop.product.accesses
         self.depth: Depth = loop.product.attr
-        self.lanes, self.panel = costs.lanes(frame.target, _DTYPE), schedule.panel
-        self.is_dense = self.right.strides[-1] == 1
-        self.block = self.fn.stack(_KIND, self.schedule.rows * self.panel)
-        self.cursor = self.fn.stack("i64", len(Ahead))
+        self.is_transposed = self.right.strides[-1] != 1 and not self.depth.packing
+        self.block = self.fn.stack(KIND, PAIRED_ROWS * PAIRED_PANEL)
+        self.cursor = self.fn.stack("i64", CURSOR_WORDS)
 
-    def emit_block(self, frame: Frame, rows: Int, columns: _Range, steps: _Range) -> None:
-        """One K block, for the rows from the frame's origin on."""
-        self._scale_rows(frame, rows, steps)
-        stop = columns.start + columns.length
-        for panel in self._panels(frame, columns.start, stop):
-            is_last = self.fn.reg(panel.start + self.panel) >= stop
-            following = is_last.select(self.fn.reg(columns.start), panel.start + self.panel)
-            self._aim(frame, following, is_last.select(self.fn.reg(steps.start + steps.length), steps.start))
-            self._emit_panel(frame, rows, panel, steps, (panel.start - columns.start) * self.schedule.row_block)
+    def emit_block(self, frame: Frame, rows: Reg, columns: _Range) -> None:
+        fn, k_block, depth = self.fn, self.schedule.k_block, frame.size(self.depth.length)
+        stop = fn.reg(columns.start + columns.length)
+        for steps in _ranges(frame, 0, depth, k_block):
+            self._scale_rows(frame, rows, steps)
+            for some in _ranges(frame, columns.start, stop, PAIRED_PANEL):
+                self._scale_panel(frame, panel := _Panel(some, steps))
+                # After the last panel comes the first again: for the next K block, or else for the next rows.
+                goes_on, deeper = stop > some.start + PAIRED_PANEL, fn.reg(steps.start + steps.length) % depth
+                column, step = (
+                    goes_on.select(some.start + PAIRED_PANEL, columns.start),
+                    goes_on.select(steps.start, deeper),
+                )
+                self._aim(frame, _Panel(_Range(column, PAIRED_PANEL), _Range(step, fn.minimum(depth - step, k_block))))
+                for known in self._widths(frame, panel):
+                    self._emit_tiles(frame, rows, known, (some.start - columns.start) * self.schedule.row_block)
 
-    def _panels(self, frame: Frame, first: Int, stop: Int) -> Iterator[_Range]:
-        """If the whole width is known, so is each panel's."""
-        fn, width = self.fn, frame.size(self.loop.shape[-1])
+    def _widths(self, frame: Frame, panel: _Panel) -> Iterator[_Panel]:
+        """If the whole width is known, a branch for each width that a panel can have."""
+        width = frame.size(self.loop.shape[-1])
         if isinstance(width, Reg):
-            yield from _ranges(frame, first, stop, self.panel)
+            yield panel
             return
-        rest = width % self.panel
-        with fn.loop(fn.minimum(stop, width - rest), first, self.panel) as start:
-            yield _Range(start, self.panel)
-        if rest:
-            with fn.loop(stop, fn.maximum(first, width - rest), self.panel):
-                yield _Range(width - rest, rest)
+        for length in filter(None, (PAIRED_PANEL, width % PAIRED_PANEL)):
+            with self.fn.when(self.fn.reg(panel.columns.length).eq(length)):
+                yield panel._replace(columns=panel.columns._replace(length=length))
 
-    def _scale_rows(self, frame: Frame, rows: Int, steps: _Range) -> None:
-        """The last row is repeated, to fill the last tile."""
-        fn, scaled, pitch = self.fn, frame.scratch["rows"], self.schedule.pitch
-        source, down = self._left_at(frame, steps), frame.size(self.left.strides[-2])
-        if self.depth.left_stride != 1:
-            strides = self.left.strides[-2], self.depth.left_stride
-            copy = scaled.at(self.schedule.rows * pitch + self.lanes, _KIND)
-            _copy(frame, self.left._replace(strides=strides), source, copy, pitch, rows, steps.length)
-            source, down = copy, pitch
-        with fn.loop(ceil_div(rows, self.schedule.rows) * self.schedule.rows) as row:
-            line = source.at(fn.minimum(row, rows - 1) * down, _KIND)
-            frame.call(ScaledRow(), line, steps.length, scaled.at(row * pitch, _KIND))
-
-    def _emit_panel(self, frame: Frame, rows: Int, panel: _Range, steps: _Range, place: Int) -> None:
-        fn, scaled, pitch = self.fn, frame.scratch["panel"], self.schedule.pitch
-        width = panel.length if isinstance(panel.length, int) else self.panel
-        vectors, ragged = -(-width // self.lanes), isinstance(panel.length, Reg) or width % self.lanes != 0
-        source, stride = self._right_at(frame, panel.start, steps.start), frame.size(self.depth.right_stride)
-        if not self.is_dense:
-            source, stride = self._pack(frame, panel, steps), self.panel
-        frame.call(ScaledPanel(vectors, ragged), source, stride, steps.length, panel.length, scaled)
-        is_packed = Variable(fn.reg(not self.is_dense, "i1"))
-        is_last = fn.reg(steps.start + steps.length).eq(frame.size(self.depth.length))
-        frame.tiles.add(tile := PairedTile(self.schedule.rows, vectors, self.schedule.lines_ahead))
-        with fn.loop(rows, step=self.schedule.rows) as row:
-            here, height = frame.moved(-1, panel.start).moved(-2, row), fn.minimum(rows - row, self.schedule.rows)
-            sums = frame.scratch["sums"].at(place + row * self.panel, _KIND) if "sums" in frame.scratch else self.block
-            with fn.when(is_last):
-                prefetch_epilogue(here, self.loop, self.schedule.rows, width)
-            left = frame.scratch["rows"].at(row * pitch, _KIND)
-            is_done = fn.call(
-                tile.name, "i32", left, pitch, scaled, steps.length, sums, self.panel, steps.start, self.cursor
+    def _aim(self, frame: Frame, panel: _Panel) -> None:
+        """Have the tiles prefetch a panel. A run that starts within a line shares that line with the one before it."""
+        (stride, gap), steps = self._strides(frame), panel.steps.length
+        if self.depth.packing:
+            count, length, spacing = PAIRED_PANEL // LANES, steps * LANES, gap
+        else:
+            count, length, spacing = (
+                (PAIRED_PANEL, steps, gap // LANES) if self.is_transposed else (steps, PAIRED_PANEL, stride)
             )
-            with fn.when(is_done.eq(0)):
-                with fn.when(~is_packed.get()):
-                    self._pack(frame, panel, steps)
-                    is_packed.set(fn.reg(True, "i1"))
-                self._directly(here, height, vectors, steps, sums)
-            with fn.when(is_last):
-                emit_epilogue(here, self.loop, sums, self.panel, height, panel.length)
+        first = self._right_at(frame, panel).at(LINE_BYTES - 1).convert("ptrtoint", "i64")
+        for word, value in enumerate(
+            (first, 0, length * _BYTES, spacing * _BYTES, first + (count - 1) * spacing * _BYTES)
+        ):
+            self.cursor.at(word, "i64").store(value)
 
-    def _directly(self, frame: Frame, rows: Int, vectors: int, steps: _Range, sums: Reg) -> None:
+    def _scale_panel(self, frame: Frame, panel: _Panel) -> None:
+        source = (
+            (self._pack(frame, panel), PAIRED_PANEL, LANES)
+            if self.is_transposed
+            else (self._right_at(frame, panel), *self._strides(frame))
+        )
+        frame.call(ScaledPanel(), *source, panel.steps.length, panel.columns.length, frame.scratch["panel"])
+
+    def _scale_rows(self, frame: Frame, rows: Reg, steps: _Range) -> None:
+        scaled, pitch = frame.scratch["rows"], self.schedule.pitch
+        source, down = self._left_at(frame, steps), frame.size(self.left.strides[-2])
+        if self.depth.left_stride != 1:  # a row further on, so that the last can be repeated
+            along, copy = frame.size(self.depth.left_stride), scaled.at(pitch + LANES, KIND)
+            frame.call(BlockCopy(transposes=True), source, along, rows, steps.length, copy, pitch)
+            source, down = copy, pitch
+        frame.call(ScaledRows(), source, down, rows, rows + rows % _LOW_TILE, steps.length, scaled, pitch)
+
+    def _emit_tiles(self, frame: Frame, rows: Reg, panel: _Panel, place: Int) -> None:
+        fn, pitch, (columns, steps) = self.fn, self.schedule.pitch, panel
+        vectors = -(-(columns.length if isinstance(columns.length, int) else PAIRED_PANEL) // LANES)
+        is_last = fn.reg(steps.start + steps.length).eq(frame.size(self.depth.length))
+        is_packed, is_done = Variable(fn.reg(self.is_transposed, "i1")), Variable(fn.reg(0, "i32"))
+        full = (rows + 1) // PAIRED_ROWS
+        with fn.loop(full + ceil_div(rows - full * PAIRED_ROWS, _LOW_TILE)) as number:
+            row = number * _LOW_TILE + fn.minimum(number, full) * (PAIRED_ROWS - _LOW_TILE)
+            height = (full > number).select(PAIRED_ROWS, _LOW_TILE)
+            here, count = frame.moved(-1, columns.start).moved(-2, row), fn.minimum(rows - row, height)
+            sums = frame.scratch["sums"].at(place + row * PAIRED_PANEL, KIND) if "sums" in frame.scratch else self.block
+            with fn.when(is_last):
+                prefetch_epilogue(here, self.loop, PAIRED_ROWS, vectors * LANES)
+            operands = frame.scratch["rows"].at(row * pitch, KIND), pitch, frame.scratch["panel"], steps.length
+            for tile in (PairedTile(PAIRED_ROWS, vectors), PairedTile(_LOW_TILE, vectors)):
+                frame.tiles.add(tile)
+                with fn.when(height.eq(tile.rows)):
+                    is_done.set(fn.call(tile.name, "i32", *operands, sums, steps.start, self.cursor))
+            with fn.when(is_done.get().eq(0)):
+                with fn.when(~is_packed.get()):
+                    self._pack(frame, panel)
+                    is_packed.set(fn.reg(True, "i1"))
+                self._directly(here, count, steps, sums)
+            with fn.when(is_last):
+                emit_epilogue(here, self.loop, sums, PAIRED_PANEL, count, columns.length)
+
+    def _directly(self, frame: Frame, rows: Int, steps: _Range, sums: Reg) -> None:
         """Columns past the end of the packed panel give sums that nothing reads."""
         down, along = frame.size(self.left.strides[-2]), frame.size(self.depth.left_stride)
-        for height, row in row_ranges(self.fn, rows, (self.schedule.rows, 1)):
-            left, right = self._left_at(frame, steps).at(row * down, _KIND), frame.scratch["packed"]
-            operands = left, down, along, right, self.panel, steps.length, vectors * self.lanes
-            results = sums.at(row * self.panel, _KIND), self.panel, steps.start
-            frame.call(Tile(_DTYPE, height, vectors), *operands, *results, right, 0, 0)
+        for height, row in row_ranges(self.fn, rows, (PAIRED_ROWS, 1)):
+            left, right = self._left_at(frame, steps).at(row * down, KIND), frame.scratch["packed"]
+            operands = left, down, along, right, PAIRED_PANEL, steps.length, PAIRED_PANEL
+            results = sums.at(row * PAIRED_PANEL, KIND), PAIRED_PANEL, steps.start
+            frame.call(Tile("float32", height, PAIRED_PANEL // LANES), *operands, *results, right, 0, 0)
 
-    def _pack(self, frame: Frame, panel: _Range, steps: _Range) -> Reg:
-        source = self.right._replace(strides=(self.depth.right_stride, self.right.strides[-1]))
-        origin, packed = self._right_at(frame, panel.start, steps.start), frame.scratch["packed"]
-        _copy(frame, source, origin, packed, self.panel, steps.length, panel.length)
+    def _pack(self, frame: Frame, panel: _Panel) -> Reg:
+        source, packed, (stride, gap) = self._right_at(frame, panel), frame.scratch["packed"], self._strides(frame)
+        for columns in _ranges(frame, 0, panel.columns.length, LANES):
+            block = source.at(columns.start // LANES * gap, KIND), gap // LANES if self.is_transposed else stride
+            place = packed.at(columns.start, KIND), PAIRED_PANEL
+            frame.call(BlockCopy(self.is_transposed), *block, panel.steps.length, columns.length, *place)
         return packed
 
-    def _aim(self, frame: Frame, column: Int, step: Int) -> None:
-        """Point the cursor at a K block of a panel. After the last one comes the first, for the next rows."""
-        fn, depth = self.fn, frame.size(self.depth.length)
-        step = (fn.reg(step) < depth).select(fn.reg(step), 0)
-        steps = fn.minimum(depth - step, self.schedule.k_block)
-        runs, length = (steps, self.panel) if self.is_dense else (self.panel, steps)
-        stride = frame.size(self.depth.right_stride if self.is_dense else self.right.strides[-1]) * _BYTES
-        # A run that starts within a line shares that line with the run before it.
-        first = self._right_at(frame, column, step).at(LINE_BYTES - 1).convert("ptrtoint", "i64")
-        for field, word in zip(Ahead, (first, 0, length * _BYTES, stride, first + (runs - 1) * stride), strict=True):
-            self.cursor.at(field, "i64").store(word)
+    def _strides(self, frame: Frame) -> tuple[Int, Int]:
+        """Of the right operand: from one step to the next, and from one vector of columns to the next."""
+        return LANES if self.depth.packing else frame.size(self.depth.right_stride), LANES * frame.size(
+            self.right.strides[-1]
+        )
 
     def _left_at(self, frame: Frame, steps: _Range) -> Reg:
-        return frame.origins[self.left].at(steps.start * frame.size(self.depth.left_stride), _KIND)
+        return frame.origins[self.left].at(steps.start * frame.size(self.depth.left_stride), KIND)
 
-    def _right_at(self, frame: Frame, column: Int, step: Int) -> Reg:
-        origin = frame.advance(self.right, frame.origins[self.right], -1, column)
-        return origin.at(step * frame.size(self.depth.right_stride), _KIND)
-
-
-def _copy(frame: Frame, source: Access, origin: Reg, target: Reg, pitch: Size, rows: Int, columns: Int) -> None:
-    origins = {source: origin, block_access(_DTYPE, pitch): target}
-    emit_block(replace(frame, origins=origins), copy_loop((), *origins), rows, columns)
+    def _right_at(self, frame: Frame, panel: _Panel) -> Reg:
+        origin = frame.advance(self.right, frame.origins[self.right], -1, panel.columns.start)
+        return origin.at(panel.steps.start * self._strides(frame)[0], KIND)

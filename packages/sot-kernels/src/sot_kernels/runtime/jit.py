@@ -127,6 +127,7 @@ def _optimised(text: str, target: Target) -> Any:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 

@@ -44,9 +44,8 @@ PANELS_EACH, ROWS_EACH = 6, 32  # the least that is worth giving to a thread
 
 # Winograd's inner product.
 WORTH_PAIRING = 24, 96, 96  # the least rows, columns and depth
-PAIRED_TILE, PAIRED_GROUP = (6, 3), 6  # rows and vectors; and the steps of the depth that a tile takes together
 PAIRED_ROW_BLOCK, PAIRED_COLUMN_BLOCK = 256, 3072
-PAIRED_L2 = 0.7
+_DEEPEST_PAIRED_BLOCK = 384  # more rows of a wide matrix would not fit in the sets of L2 that they share
 _SEPARATE_ADDERS = frozenset({"znver4", "znver5"})  # LLVM's names for such cores: no feature bit tells
 
 # Products with few rows, which are bound by reading the right operand.
@@ -129,9 +128,9 @@ def has_idle_adders(target: Target) -> bool:
     return target.vector_bytes == 64 and target.cpu in _SEPARATE_ADDERS
 
 
-def paired_k_block(target: Target, rows: int) -> int:
-    """The depth at which some scaled rows, a scaled panel and the next panel share L2."""
-    return int(PAIRED_L2 * target.l2_bytes) // (4 * (rows + 2 * panel_width(target, "float32")))
+def paired_k_block(target: Target, lines: int) -> int:
+    """The depth at which so many rows and columns take two thirds of L2."""
+    return min(target.l2_bytes // (6 * lines), _DEEPEST_PAIRED_BLOCK)
 
 
 def deepest_packed_block(target: Target) -> int:

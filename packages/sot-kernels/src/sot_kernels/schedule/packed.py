@@ -11,7 +11,8 @@ from sot_kernels.loops.steps import Access, Buffer, Instr, Loop, Store
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, with_unit_axis
 from sot_kernels.schedule.instructions import STEPS, Instruction, best_instruction
-from sot_kernels.schedule.plan import Packed, Product, Step
+from sot_kernels.schedule.pairing import as_paired
+from sot_kernels.schedule.plan import If, Packed, Product, Step
 from sot_kernels.schedule.tiling import count_users
 from sot_kernels.target import Target
 
@@ -31,6 +32,16 @@ def schedule_packed(loop: Loop, target: Target) -> Iterator[Step]:
     packing: Packing = loop.dot.attr.packing
     if packing.columns == 1:
         loop = with_unit_axis(loop, len(loop.shape))  # lowering drops every axis of length 1
+    paired = as_paired(_with_rows(loop), target)
+    if paired is None:
+        yield from _directly(loop, packing, target)
+    elif isinstance(spare := paired.shape[-2] - costs.WORTH_PAIRING[0], int):
+        yield paired
+    else:
+        yield If(spare, (paired,), tuple(_directly(loop, packing, target)))
+
+
+def _directly(loop: Loop, packing: Packing, target: Target) -> Iterator[Step]:
     instruction = best_instruction(target, packing, may_exceed(volume(loop.shape[:-1]), costs.MATRIX_ROWS - 1))
     if instruction.operand != "float32" or packing.depth % packing.traits.block:
         rounding, loop = _with_left_rounded(loop, packing, instruction)

@@ -2,51 +2,73 @@
 
 from __future__ import annotations
 
-from sot_kernels.ir.sizes import Size, estimate, may_exceed
-from sot_kernels.loops.steps import Buffer, Depth, Loop
+import enum
+import functools
+from collections.abc import Sequence
+
+from sot_kernels.ir.sizes import Size, may_exceed
+from sot_kernels.loops.steps import Access, Body, Buffer, Depth, Instr, Loop, Store
 from sot_kernels.schedule import costs
-from sot_kernels.schedule.costs import PAIRED_GROUP
-from sot_kernels.schedule.plan import Paired, Product
+from sot_kernels.schedule.plan import If, Paired, Product, Step
 from sot_kernels.target import Target
 
-_HEADER_ROWS = 3  # of a scaled panel
+LANES = 16
+PAIRED_ROWS, PAIRED_PANEL = 6, 48  # of a tile: 18 sums leave registers for two steps of each operand, and their sums
+PAIRED_GROUP = 6  # steps of the depth that a tile takes together
+
+# The first rows of a scaled panel. A scaled row has the first two, in a vector before its elements.
+Header = enum.IntEnum("Header", "OFFSET SCALE NORM", start=0)
 
 
 def as_paired(loop: Loop, target: Target) -> Product | None:
     """None, unless that beats the direct way. The loop ends with the product's rows and columns."""
     assert loop.dot is not None
     depth: Depth = loop.dot.attr
-    sizes = rows, columns, steps = *loop.shape[-2:], depth.length
-    if (
-        not costs.has_idle_adders(target)
-        or loop.dot.dtype != "float32"
-        or depth.patches
-        or depth.folds
-        or depth.is_packed
+    (left, right), (rows, columns) = loop.dot.accesses, loop.shape[-2:]
+    if not costs.has_idle_adders(target) or loop.dot.dtype != "float32" or depth.patches or depth.folds:
+        return None
+    is_readable = (
+        depth.packing.precision == "float32" if depth.packing else 1 in (right.strides[-1], depth.right_stride)
+    )
+    if not is_readable or depth.is_packed or 1 not in (left.strides[-2], depth.left_stride):
+        return None
+    if not all(
+        may_exceed(n, least - 1) for n, least in zip((rows, columns, depth.length), costs.WORTH_PAIRING, strict=True)
     ):
         return None
-    if not all(may_exceed(size, least - 1) for size, least in zip(sizes, costs.WORTH_PAIRING, strict=True)):
-        return None
-    lanes, (height, vectors) = costs.lanes(target, "float32"), costs.PAIRED_TILE
-    panel = vectors * lanes
-    row_block = _block(rows, costs.PAIRED_ROW_BLOCK, height)
-    k_block = _block(steps, costs.paired_k_block(target, row_block), PAIRED_GROUP)
-    is_deep = may_exceed(steps, k_block)
-    column_block = _block(columns, costs.PAIRED_COLUMN_BLOCK, panel)
-    pitch = lanes + k_block + -k_block % (3 * lanes)
-    tiles = min(estimate(rows), row_block) // height
-    lines_ahead = next(
-        (n for n in range(1, vectors) if vectors % n == 0 and n * tiles >= PAIRED_GROUP * vectors), vectors
-    )
+    row_block = _block(rows, costs.PAIRED_ROW_BLOCK, PAIRED_ROWS)
+    k_block = _block(depth.length, costs.paired_k_block(target, row_block + 2 * PAIRED_PANEL), PAIRED_GROUP)
+    column_block = _block(columns, costs.PAIRED_COLUMN_BLOCK, PAIRED_PANEL)
+    pitch = LANES + k_block + -k_block % (3 * LANES)
     scratch = {
-        "rows": (row_block + height) * pitch,
-        "panel": (k_block + _HEADER_ROWS) * panel,
-        "packed": k_block * panel,
-        "sums": row_block * column_block * is_deep,
+        "rows": (row_block + 1) * pitch,
+        "panel": (k_block + len(Header)) * PAIRED_PANEL,
+        "packed": k_block * PAIRED_PANEL,
+        "sums": row_block * column_block * may_exceed(depth.length, k_block),
     }
     buffers = tuple((name, Buffer("scratch", "float32", length)) for name, length in scratch.items() if length)
-    schedule = Paired(height, panel, row_block, column_block, k_block, pitch, lines_ahead)
+    schedule = Paired(row_block, column_block, k_block, pitch)
     return Product(loop.shape, loop.body, loop.stores, schedule=schedule, scratch=buffers)
+
+
+def unless_sparse(paired: Product, direct: Sequence[Step]) -> tuple[Step, ...]:
+    """For `x.T @ g`. The direct way leaves out the rows of zeros in `g`, so a few columns of that are sampled first."""
+    right, depth = paired.product.accesses[1], paired.product.attr
+    count, flag, body = Buffer("temporary", "int64", 1), Buffer("temporary", "bool", 1), Body()
+    zero = body.add(Instr("const", "float32", attr=bytes(4)))
+    samples = (Access(right.buffer, right.offset + column, (depth.right_stride,)) for column in range(0, LANES, 3))
+    tests = [body.add(Instr("eq", "bool", (body.add(Instr("load", "float32", (), (x,))), zero))) for x in samples]
+    is_zero = functools.reduce(lambda a, b: body.add(Instr("and", "bool", (a, b))), tests)
+    total = Store(Access(count, 0, (0,)), body.add(Instr("cast", "int64", (is_zero,))), "add")
+    counting = Loop((depth.length,), body.finish(), (total,), frozenset({0}))
+    verdict = (
+        Instr("load", "int64", (), (total.access,)),
+        Instr("index", "int64", accesses=(Access(None, 4, (0,)),)),
+        Instr("mul", "int64", (0, 1)),
+        Instr("index", "int64", accesses=(Access(None, depth.length, (0,)),)),
+        Instr("lt", "bool", (2, 3)),
+    )
+    return counting, Loop((1,), verdict, (Store(Access(flag, 0, (0,)), 4),)), If(flag, (paired,), tuple(direct))
 
 
 def _block(length: Size, most: int, granule: int) -> int:

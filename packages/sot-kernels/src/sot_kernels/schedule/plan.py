@@ -32,13 +32,10 @@ class Gemm:
 class Paired:
     """Winograd's inner product. A K block of rows is scaled into the scratch "rows", and each panel into "panel"."""
 
-    rows: int  # of a tile
-    panel: int
     row_block: int
     column_block: int  # whose sums wait in the scratch "sums" for the next K block
     k_block: int
     pitch: int  # of the scaled rows
-    lines_ahead: int  # of the next panel, that a tile prefetches in each group of steps
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from sot_kernels.ir.sizes import Size, dense_strides, estimate, may_exceed, volu
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, copy_loop
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, with_unit_axis
-from sot_kernels.schedule.pairing import as_paired
+from sot_kernels.schedule.pairing import as_paired, unless_sparse
 from sot_kernels.schedule.plan import Depthwise, Dots, Gemm, If, Indirect, Product, Stencil, Step, Streamed
 from sot_kernels.target import Target
 
@@ -83,7 +83,9 @@ def _for_many_rows(loop: Loop, target: Target) -> tuple[Step, ...]:
     *copies, general = _with_left_transposed(loop)
     side, paired = _gradient_side(loop, target), as_paired(loop, target)
     direct = (*copies, as_gemm(general, target, side))
-    return (paired,) if paired and not side else direct
+    if paired is None:
+        return direct
+    return unless_sparse(paired, direct) if side == "right" else (paired,)
 
 
 def _for_few_rows(loop: Loop, target: Target) -> tuple[int, Product] | None:
