@@ -18,7 +18,7 @@ from sot_kernels.schedule.plan import walk
 
 HOST = Target.host()
 ROWS = dim("rows")
-ERRORS = {"float32": 0, "bfloat16": 2**-8, "int8": 1 / 253, "int4": 1 / 13}  # as a fraction of a column's largest
+ERRORS = {"float32": 0, "bfloat16": 2**-8, "int8": 1 / 253, "int4": 1 / 8}  # as a fraction of a column's largest
 
 
 def only(instruction):

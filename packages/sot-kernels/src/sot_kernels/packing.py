@@ -12,10 +12,12 @@ import numpy as np
 from sot_kernels.arrays import lasting
 from sot_kernels.ir.precisions import CODE_ZERO, GROUP, LEAST_PEAK, PRECISIONS, STRIP, Packing, bfloat16_bits, unpacked
 from sot_kernels.ir.primitives import Array
+from sot_kernels.trials import try_instructions
 
 FORMAT = 1  # of the stored state
 _CHUNK = 1 << 16  # weights that are packed together, so that NumPy's temporaries stay in the cache
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
+_INT4_RANGE = 15.5  # steps that a group may span: its extremes are clipped a little
 _PEAKS = LEAST_PEAK, float.fromhex("0x1.fffp127")  # of a column, so that its scale is normal and no weight overflows
 
 
@@ -25,6 +27,9 @@ class PackedMatrix:
 
     packing: Packing
     words: Array = field(repr=False)
+
+    def __post_init__(self) -> None:
+        try_instructions(self.packing.traits.operand)
 
     @staticmethod
     def pack(matrix: Array, precision: str) -> PackedMatrix:
@@ -129,8 +134,20 @@ def _codes(weights: Array) -> tuple[Array, Array]:
 def _levels(codes: Array) -> tuple[Array, Array]:
     """The step and the lowest of sixteen codes that suit each group, along the middle axis."""
     low, high = codes.min(1, keepdims=True), codes.max(1, keepdims=True)
-    steps = np.clip(np.ceil((high - low) / 15), 1, 16)
-    return steps, np.clip(np.rint((low + high) / 2 - 7.5 * steps), 1, 255 - 15 * steps)
+    finer = np.floor((high - low) * (1 / _INT4_RANGE)).clip(1, 15)
+    (steps, lowest, errors), coarser = (_fitted(codes, (low + high) / 2, steps) for steps in (finer, finer + 1))
+    return np.where(errors <= coarser[2], steps, coarser[0]), np.where(errors <= coarser[2], lowest, coarser[1])
+
+
+def _fitted(codes: Array, middle: Array, steps: Array) -> tuple[Array, Array, Array]:
+    """The steps, the lowest code that leaves no error on average, and the sum of the squared errors."""
+    lowest = middle - 7.5 * steps
+    errors = (codes - lowest) * (1 / steps)
+    errors -= np.rint(errors).clip(0, 15)
+    mean = errors.mean(1, keepdims=True)
+    best = np.rint(lowest + mean * steps).clip(1, 255 - 15 * steps)
+    errors -= (best - lowest) / steps
+    return steps, best, np.einsum("gkc,gkc->gc", errors, errors)[:, None] * steps**2
 
 
 def _nearest(codes: Array, steps: Array, lowest: Array) -> Array:

@@ -14,6 +14,8 @@ ALIGNMENT = 64  # of arenas and of the buffers in them, in bytes
 _USUAL_L2_BYTES = 512 << 10
 _L2_RANGE = 128 << 10, 2 << 20  # a larger cache is shared between cores
 
+_trusted: set[str] = set()
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,15 +23,15 @@ class Target:
     cpu: str
     features: str  # as LLVM spells them: "+avx2,+fma"
     l2_bytes: int = _USUAL_L2_BYTES  # of one core
+    trusted: tuple[str, ...] = ()  # the instructions that have passed their trial on it
 
     @staticmethod
-    @functools.cache
     def host() -> Target:
-        try:
-            features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM cannot ask every operating system
-            features = ""
-        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes())
+        return _host(tuple(sorted(_trusted)))
+
+    @staticmethod
+    def trust(instruction: str) -> None:
+        _trusted.add(instruction)
 
     @property
     def is_x86(self) -> bool:
@@ -53,6 +55,15 @@ class Target:
     @property
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+
+@functools.cache
+def _host(trusted: tuple[str, ...]) -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot ask every operating system
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes(), trusted)
 
 
 def _l2_bytes() -> int:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.epilogue import block_access, emit_epilogue
+from sot_kernels.codegen.matrix_tiles import MatrixTile
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.packed_tiles import PackedTile, Widening
 from sot_kernels.codegen.prefetching import prefetch_epilogue
@@ -24,7 +25,7 @@ from sot_kernels.ir.sizes import volume
 from sot_kernels.loops.steps import Access
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.costs import LINE_BYTES
-from sot_kernels.schedule.instructions import STEPS
+from sot_kernels.schedule.instructions import STEPS, best_instruction
 from sot_kernels.schedule.packed import PANEL, Rounding
 from sot_kernels.schedule.plan import Packed, Product
 
@@ -51,10 +52,10 @@ def emit_packed(frame: Frame, loop: Product, schedule: Packed) -> None:
         here = batch.moved(-2, chunk * each)
         first, stop = frame.share.of_batch(fn, number * chunks + chunk, batches * chunks, width, PANEL)
         end = fn.minimum(stop, whole)
-        for _ in _when(height <= product.height) if whole else ():
+        for _ in _when(height <= product.streamed_rows) if whole else ():
             with fn.loop(end, first, _SPAN) as column:
                 product.stream(here.moved(-1, column), rows, column, fn.minimum(end - column, _SPAN))
-        for _ in _when(height > product.height) if whole else ():
+        for _ in _when(height > product.streamed_rows) if whole else ():
             with fn.loop(end, first, PANEL) as column:
                 product.panel(here.moved(-1, column), rows, column, PANEL)
         if width > whole:
@@ -77,6 +78,7 @@ class _Operands(NamedTuple):
 
     precision: str
     left: Reg
+    down: Int
     weights: _Strips
     blocks: Int
     sums: _Strips
@@ -86,26 +88,34 @@ class _Operands(NamedTuple):
     ahead: Int  # from there to what is prefetched
     gap: Int
 
+    def at(self, column: int) -> tuple[Int, ...]:
+        """The arguments of the tile that starts there."""
+        results = *self.sums.at(column), 4 * self.pitch, self.adds
+        factors = self.left, self.down, *self.weights.at(column), self.blocks
+        return *factors, *results, *self.stored.at(column), self.ahead, self.gap
+
 
 class _Product:
     def __init__(self, frame: Frame, loop: Product, schedule: Packed) -> None:
         self.fn, self.loop, self.schedule, self.instruction = frame.fn, loop, schedule, schedule.instruction
         self.left, self.right = loop.product.accesses
+        self.down = _down(frame, self.left)
         self.packing: Packing = loop.product.attr.packing
         self.traits, self.strip_bytes = self.packing.traits, self.packing.words[1] * LINE_BYTES
         self.header_bytes = self.traits.has_scales * LINE_BYTES
         self.ratio = self.traits.block // self.instruction.block  # of the weights' block to the activations'
-        self.height = self.instruction.height(frame.target)
+        self.of_vectors = best_instruction(frame.target, self.packing)  # as a matrix unit is no use to few rows
+        self.height, self.streamed_rows = self.instruction.height(frame.target), self.of_vectors.height(frame.target)
 
     def stream(self, frame: Frame, rows: Int, column: Int, columns: Int) -> None:
         """Whole panels, for the rows of one tile."""
         run, pitch = columns // PANEL, min(self.packing.columns, _SPAN) // PANEL * PANEL + STRIP
-        sums = self.fn.stack("float", pitch * (rows if isinstance(rows, int) else self.height))
-        for height in self._heights(rows, rows):
+        sums = self.fn.stack("float", pitch * (rows if isinstance(rows, int) else self.streamed_rows))
+        for height in self._heights(rows, rows, self.streamed_rows):
             with self.fn.loop(run) as strip:
                 stored = _Strips(frame.origins[self.right].at(strip * self.strip_bytes), run * self.strip_bytes)
                 weights = stored._replace(start=stored.start.at(self.header_bytes))
-                given = self.packing.precision, frame.origins[self.left], weights, self.packing.blocks
+                given = self.packing.precision, frame.origins[self.left], self.down, weights, self.packing.blocks
                 results = _Strips(sums.at(strip * LINE_BYTES), run * LINE_BYTES), pitch, 0
                 operands = _Operands(*given, *results, stored, _LEAD, LINE_BYTES)
                 self._tiles(frame, operands, height, PANEL, is_streamed=True)
@@ -128,10 +138,13 @@ class _Product:
                 sums = frame.scratch["sums"].at(row * PANEL, "float") if step < total else block
                 left = here.origins[self.left].at(first * (self.ratio * self.instruction.block_bytes))
                 results, ahead = (_Strips(sums, LINE_BYTES), PANEL, first), following + row // self.height * lines * gap
-                operands = _Operands(precision, left, weights, count, *results, stored, ahead, gap)
+                operands = _Operands(precision, left, self.down, weights, count, *results, stored, ahead, gap)
                 prefetch_epilogue(here, self.loop, self.height, columns)
-                for known in self._heights(rows, height):
-                    self._tiles(frame, operands, known, columns)
+                if self.instruction.form == "matrix":
+                    frame.call(MatrixTile(self.instruction, ceil_div(columns, STRIP)), *operands.at(0), height)
+                else:
+                    for known in self._heights(rows, height, self.height):
+                        self._tiles(frame, operands, known, columns)
                 with fn.when(is_last):
                     self._finish(here, sums, PANEL, height, column, columns)
 
@@ -145,24 +158,19 @@ class _Product:
             frame.call(Widening(self.packing.precision, self.instruction), *places, blocks)
         return self.instruction.operand, _Strips(widened, across), blocks * self.ratio
 
-    def _heights(self, rows: Int, height: Int) -> Iterator[int]:
+    def _heights(self, rows: Int, height: Int, tallest: int) -> Iterator[int]:
         """A branch for each height that a tile of these rows may have."""
-        possible = {min(rows, self.height), rows % self.height} if isinstance(rows, int) else range(self.height + 1)
+        possible = {min(rows, tallest), rows % tallest} if isinstance(rows, int) else range(tallest + 1)
         heights = sorted({*possible} - {0})
         for known in heights:
             with self.fn.when(self.fn.reg(height).eq(known)) if len(heights) > 1 else nullcontext():
                 yield known
 
     def _tiles(self, frame: Frame, given: _Operands, rows: int, columns: int, is_streamed: bool = False) -> None:
-        lanes, most = self.instruction.lanes(frame.target), self.instruction.vectors(frame.target, rows, is_streamed)
+        lanes, most = self.of_vectors.lanes(frame.target), self.of_vectors.vectors(frame.target, rows, is_streamed)
         for start in range(0, columns, most * lanes):
             vectors = min(most, ceil_div(columns - start, lanes))
-            frame.call(
-                PackedTile(given.precision, self.instruction, rows, vectors, is_streamed),
-                *(given.left, _down(frame, self.left), *given.weights.at(start), given.blocks),
-                *(*given.sums.at(start), 4 * given.pitch, given.adds),
-                *(*given.stored.at(start), given.ahead, given.gap),
-            )
+            frame.call(PackedTile(given.precision, self.of_vectors, rows, vectors, is_streamed), *given.at(start))
 
     def _finish(self, frame: Frame, sums: Reg, pitch: int, rows: Int, column: Int, columns: Int) -> None:
         if (reader := self.schedule.rounds_for) is None:

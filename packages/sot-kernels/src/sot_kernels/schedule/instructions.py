@@ -43,6 +43,8 @@ class Instruction:
 
     def height(self, target: Target) -> int:
         """Of a full tile. One more row of registers holds the weights, and one register an activation."""
+        if self.form == "matrix":
+            return STEPS
         return min(costs.TILE_ROWS, (target.registers - 1 - self.temporaries) // 2 - 1)
 
     def vectors(self, target: Target, rows: int, is_streamed: bool) -> int:
@@ -82,6 +84,6 @@ def available(target: Target) -> list[Instruction]:
 
 def best_instruction(target: Target, packing: Packing, matrices: bool = False) -> Instruction:
     """A matrix unit is chosen only if `matrices` allows it: it needs many rows."""
-    usable = (x for x in available(target) if not x.needs_trial)
+    usable = (x for x in available(target) if not x.needs_trial or x.name in target.trusted)
     fitting = (x for x in usable if x.operand in (packing.traits.operand, "float32"))
     return next(x for x in fitting if matrices or x.form != "matrix")
