@@ -84,10 +84,10 @@ def test_strided_arguments_are_read_natively_and_written_by_paddle(compiled):
     assert compiled(writes_to_the_argument).check(strided) == 0
 
 
-def test_only_the_part_of_a_strided_argument_that_is_read_is_copied(compiled):
+def test_a_crop_of_a_strided_argument_is_compiled(compiled):
     subject = compiled(lambda x: x.T[:2, :3] * 2)
     assert subject.check(lambda: [block(128, 128).T]) == 1
-    assert subject.replayed[-1] == "Tensor._getitem_dygraph"
+    assert subject.replayed == []
 
 
 def test_a_write_through_views_updates_only_its_window():

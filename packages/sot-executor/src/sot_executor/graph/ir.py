@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 from sot_executor.base.locations import Location
 from sot_executor.graph.sizes import Poly, Size, Symbol
 
+# A tensor's axes, the innermost first. Each says whether its stride is free, or follows from the axis before it.
+Layout: TypeAlias = tuple[tuple[int, bool], ...]
+
 
 @dataclass(eq=False, slots=True)
 class Var:
@@ -19,7 +22,7 @@ class Var:
     shape: tuple[Size, ...]
     stop_gradient: bool = True
     device: str = "cpu"
-    was_strided: bool = False  # a hint: when it was traced, it was not contiguous
+    layout: Layout = ()  # a hint: how it lay when it was traced, unless it was dense
 
     def __str__(self) -> str:
         return self.name

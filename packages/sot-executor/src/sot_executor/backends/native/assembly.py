@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
-from sot_executor.backends.native.binding import Bound, on_dense_copies
+from sot_executor.backends.native.binding import Bound
 from sot_executor.backends.native.constants import bind_with_constants
 from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.planning import plan
@@ -15,7 +14,6 @@ from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph import FunctionGraph, Input, Node, Var
 from sot_executor.graph.replay import mentions, write_node
 from sot_executor.paddle_abi import bridge, engine
-from sot_executor.paddle_abi.tensors import dense
 
 
 def assemble(graph: FunctionGraph) -> Script:
@@ -32,7 +30,7 @@ def assemble(graph: FunctionGraph) -> Script:
         if isinstance(part, Region) and part.grad_nodes:
             parts[position], calls[position] = compile_training(part)
         elif isinstance(part, Region):
-            calls[position] = bind_with_constants(part.program, len(part.numbers))
+            calls[position] = bind_with_constants(part.program, len(part.numbers), part.layouts)
 
     if any(region.grad_nodes for region in regions) or (lowered is not graph and bridge.is_available()):
         _write_check_for_hooks(script, graph)
@@ -67,20 +65,12 @@ def _locals(part: Region | Node) -> list[Var]:
 
 
 def _write_region(script: Script, region: Region, call: Bound, others: Sequence[Input]) -> None:
-    program = region.program
-    scalars = [*program.size_names, *map(str, region.numbers)]
+    scalars = [*region.program.size_names, *map(str, region.numbers)]
     arguments = ", ".join([*scalars, *map(str, region.tensors)])
     inputs = [*others, *region.tensors]
     replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")
 
-    given = arguments
-    if not (program.updates or region.grad_nodes):  # a call that is likely to be declined is not worth making
-        copied = [f"{script.constant(dense, 'dense')}({x})" if x.was_strided else x.name for x in region.tensors]
-        given = ", ".join([*scalars, *copied])
-    script.line(f"results_ = {script.constant(call, 'region')}({given})")
-    if not program.updates:
-        with script.block("if results_ is None"):
-            script.line(f"results_ = {script.constant(partial(on_dense_copies, call), 'retry')}({arguments})")
+    script.line(f"results_ = {script.constant(call, 'region')}({arguments})")
     with script.block("if results_ is None"):
         replayed = f"{script.constant(replay, 'replay')}({', '.join(map(str, inputs))})"
         script.line(f"{tuple_of(map(str, region.escaping))} = {replayed}")

@@ -4,33 +4,43 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from sot_executor.backends.native import background, loading
-from sot_executor.backends.native.loading import Signature, on_dense_copies
+from sot_executor.backends.native.loading import Signature
+from sot_executor.backends.native.strided import with_strided_params
 from sot_executor.backends.native.threads import paddle_team
 from sot_executor.base import store
+from sot_executor.graph.ir import Layout
 from sot_executor.paddle_abi.tensors import Bound, Operand
 from sot_executor.reporting import timing
 from sot_kernels import DiskCache, Program, Target
 from sot_kernels.host import Profiler, Request, Worker, spare_cores
 
-__all__ = ["Bound", "bind_program", "on_dense_copies"]
+__all__ = ["Bound", "bind_program"]
 
 _MOST_WORKERS = 3  # this process could not write LLVM's text fast enough for more
 
 
-def bind_program(program: Program, numbers: int, *, must_run: bool = False) -> Bound:
-    """The first `numbers` parameters are given as Python floats. If it `must_run`, a lack of memory raises."""
+def bind_program(program: Program, numbers: int, layouts: Sequence[Layout] = (), *, must_run: bool = False) -> Bound:
+    """The first `numbers` parameters are given as Python floats. If it `must_run`, a lack of memory raises.
+
+    `layouts` are those that the first tensors are likely to have. A tensor with another is copied for the call.
+    """
+    tensors, laps = program.params[numbers:], timing.laps.get()
+    likely = zip(tensors, layouts if laps is None else (), strict=False)  # the profiler knows no strides
+    strided = {x: layout for x, layout in likely if layout and x not in program.updates}
     signature = Signature(
         scalars=(len(program.size_names), numbers),
-        tensors=[Operand(x.dtype, len(x.shape), x in program.updates) for x in program.params[numbers:]],
+        tensors=[Operand(x.dtype, len(x.shape), x in program.updates, strided.get(x, ())) for x in tensors],
         outputs=[Operand(x.dtype, len(x.shape), False) for x in program.outputs],
         must_run=must_run,
         name=_name_of(program, must_run),
     )
+    program = with_strided_params(program, strided)
     with store.disk_cache().in_use():
-        if (laps := timing.laps.get()) is not None:
+        if laps is not None:
             profiler = Profiler(program, team=paddle_team())
             call = loading.bind(profiler.executable.binary, profiler.executable.entries, signature)
             return functools.partial(_timed, call, profiler, laps)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import paddle
-
 from sot_executor.backends.native.threads import paddle_team
 from sot_executor.paddle_abi import tensors
 from sot_executor.paddle_abi.tensors import Bound, Operand
@@ -45,9 +43,3 @@ def load(binary: Binary, signature: Signature) -> Bound:
 def bind(binary: Binary, entries: Entries, signature: Signature) -> Bound:
     functions = [function.address if function else 0 for function in entries]
     return tensors.bind(functions=functions, owner=entries, measured=binary.measured, **signature._asdict())
-
-
-def on_dense_copies(call: Bound, *args: Any) -> tuple[Any, ...] | None:
-    """Kernels read dense memory. Paddle's own ops copy any other tensor first, too."""
-    copies = [tensors.dense(x) if isinstance(x, paddle.Tensor) else x for x in args]
-    return call(*copies) if any(new is not old for new, old in zip(copies, args, strict=True)) else None

@@ -13,7 +13,6 @@ from sot_executor.backends.native.rules import RULES
 from sot_executor.backends.native.rules.context import Context, Float, Lowered, View, need
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
-from sot_executor.graph.sizes import hint, product
 from sot_executor.weights.packed import value_of
 from sot_executor.weights.stored import Stored
 from sot_kernels import Dim, Size, Value, dim, param
@@ -172,9 +171,6 @@ class Lowering:
                 source = self.aliases[tensors_of(node)[0]]
                 need(len(source.lineage()) < _LONGEST_VIEW_CHAIN, "it ends a long chain of views")
                 defined[var] = source.viewed(item, node)
-                whole = source.storage.var  # an argument is copied if it is not dense
-                is_small = 4 * hint(product(var.shape)) < hint(product(whole.shape)) - _CHEAP_TO_COPY
-                need(not (whole.was_strided and is_small), "it takes a small part of a tensor that is not contiguous")
             else:
                 defined[var] = Alias(Storage(var, item))
             _confirm(context, defined[var].read(), var)

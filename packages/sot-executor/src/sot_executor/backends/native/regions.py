@@ -14,6 +14,7 @@ from sot_executor.backends.native.autograd.whole_step import WholeStep
 from sot_executor.backends.native.lowering import Liveness, Lowering, records_gradient, tensors_of
 from sot_executor.backends.native.rules.context import UnsupportedError, need
 from sot_executor.graph import FunctionGraph, Node, Poly, Symbol, Var
+from sot_executor.graph.ir import Layout
 from sot_executor.graph.sizes import hint, product
 from sot_executor.ops.autograd import BACKWARD, CLEAR, GRAD
 from sot_executor.ops.modes import grad_enabled_after
@@ -39,6 +40,10 @@ class Region:
     epilogue: Mapping[Node, Sequence[Node]]
     tape: Tape
     grad_nodes: list[GradNode]
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [var.layout for var in self.tensors]
 
     def afterwards(self) -> list[Node]:
         """The epilogue in the graph's order. Of changes to a mode with no op between them, only the last matters."""

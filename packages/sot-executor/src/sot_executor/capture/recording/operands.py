@@ -17,6 +17,7 @@ from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import TensorRef, Value
 from sot_executor.graph import Opaque, Poly, Size, Var
+from sot_executor.graph.ir import Layout
 from sot_executor.graph.sizes import hint
 from sot_executor.ops import Op
 from sot_executor.ops.autograd import Context
@@ -29,7 +30,7 @@ _has_storage = vars(paddle.Tensor)["_is_initialized"]
 _has_allocation = vars(paddle.Tensor)["_is_dense_tensor_hold_allocation"]
 _shares_buffer = vars(paddle.Tensor)["_is_shared_buffer_with"]
 _is_cpu = core.Place.is_cpu_place  # a bound method of pybind11 unbalances the stack of cProfile on Python 3.12 and 3.13
-_GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "place", "stop_gradient")}
+_GETTERS = {name: vars(paddle.Tensor)[name].__get__ for name in ("dtype", "shape", "strides", "place", "stop_gradient")}
 
 
 def describe(tensor: paddle.Tensor) -> tuple[str, tuple[int, ...], str]:
@@ -108,7 +109,17 @@ def _new_input(t: Trace, tensor: Value) -> Var:
         return size
 
     sizes = [symbolic(axis) if free else shape[axis] for axis, free in enumerate(varying)]
-    return t.tape.var(dtype, sizes, stops_gradient(obj), device, not paddle.Tensor.is_contiguous(obj))
+    return t.tape.var(dtype, sizes, stops_gradient(obj), device, layout_of(obj))
+
+
+def layout_of(tensor: Any) -> Layout:
+    if paddle.Tensor.is_contiguous(tensor):
+        return ()
+    shape, strides = _GETTERS["shape"](tensor), _GETTERS["strides"](tensor)
+    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, strides[axis] == 0, strides[axis]))
+    steps = [1, *(strides[axis] * shape[axis] for axis in order)]
+    layout = tuple((axis, shape[axis] > 1 and strides[axis] != step) for axis, step in zip(order, steps, strict=False))
+    return layout if min(strides, default=-1) >= 0 else ()  # a tensor that runs backwards is copied
 
 
 def operand(t: Trace, op: Op, value: Value, tensors: dict[Var, Value]) -> Any:

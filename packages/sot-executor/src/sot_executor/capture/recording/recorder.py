@@ -13,7 +13,7 @@ from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break
 from sot_executor.capture.recording import contents, modes
 from sot_executor.capture.recording.numbers import may_be_refused
-from sot_executor.capture.recording.operands import VOID, describe, is_tensor, operand, stops_gradient
+from sot_executor.capture.recording.operands import VOID, describe, is_tensor, layout_of, operand, stops_gradient
 from sot_executor.capture.recording.shape_inference import predict_shapes, size_tensors
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.literals import is_literal
@@ -190,5 +190,4 @@ class _Recording:
             shape = None
         if shape is None:
             return self.t.tape.var(VOID, (), stops_gradient(tensor), "cpu")
-        is_strided = self.op.view and not paddle.Tensor.is_contiguous(tensor)
-        return self.t.tape.var(dtype, shape, stops_gradient(tensor), device, is_strided)
+        return self.t.tape.var(dtype, shape, stops_gradient(tensor), device, layout_of(tensor) if self.op.view else ())

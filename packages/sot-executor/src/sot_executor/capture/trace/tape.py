@@ -11,7 +11,7 @@ from typing import Any
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.value import Value
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
-from sot_executor.graph.ir import inputs_of, leaves, map_leaves
+from sot_executor.graph.ir import Layout, inputs_of, leaves, map_leaves
 from sot_executor.ops.frozen import with_constant_weights
 from sot_guards import Source
 
@@ -54,10 +54,8 @@ class Tape:
         self._vars: list[Var] = []
         self._bases: dict[Var, frozenset[Var]] = {}
 
-    def var(
-        self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str, was_strided: bool = False
-    ) -> Var:
-        self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device, was_strided))
+    def var(self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str, layout: Layout = ()) -> Var:
+        self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device, layout))
         return self._vars[-1]
 
     def set_mode(self, node: Node, affects_ops: bool) -> None:

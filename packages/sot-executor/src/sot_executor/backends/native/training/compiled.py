@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
-from sot_executor.backends.native.binding import Bound, on_dense_copies
+from sot_executor.backends.native.binding import Bound
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.backends.native.training.passes import BackwardPass, compile_passes
@@ -51,8 +51,6 @@ class _Forward:
         if self.is_retired:
             return None
         results = passes.forward(*args)
-        if results is None and not passes.program.updates:  # here, since the backward pass reads the originals
-            results = on_dense_copies(passes.forward, *args)
         if results is None:
             return None
         tensors = [*map(bridge.with_current_history, args[self._first_tensor :])]
@@ -109,7 +107,7 @@ class _Backward:
     def _compute(self, inputs: Inputs, args: Sequence[Any]) -> Sequence[Tensor]:
         for variant in self._compiled.variants:
             call, given = variant.call, (*map(inputs.scalars.__getitem__, variant.sizes), *args)
-            if gradients := call(*given) or on_dense_copies(call, *given):
+            if gradients := call(*given):
                 return gradients
         raise RuntimeError("a gradient or a saved tensor no longer has its dtype, shape or device")
 

@@ -74,7 +74,7 @@ def compile_passes(region: Region) -> Passes:
         # Now, while a failure can still be answered by replay; and all of them, if no later call may wait.
         _ = [variant.call for variant in (lazy[:1] if background.collecting.get() is None else lazy)]
         backwards.append(BackwardPass(lazy, flags, [at for at, value in enumerate(readable) if value in read]))
-    return Passes(forward, bind_program(forward, len(region.numbers)), backwards)
+    return Passes(forward, bind_program(forward, len(region.numbers), region.layouts), backwards)
 
 
 def _gradients(
