@@ -193,3 +193,13 @@ def test_packed_products_around_a_softmax_are_not_taken_for_attention():
     program = Program([x, a, b], [ops.softmax(x @ keys, 1) @ values])
     arrays = normal(300, 64), first.words, second.words
     assert_near(compile_program(program)(*arrays)[0], evaluate(program, *arrays)[0], 1e-4)
+
+
+def test_gelu_after_an_int8_product_is_nearly_exact_and_vanishes_far_out():
+    matrix = PackedMatrix.pack(np.zeros((64, 4001), "float32"), "int8")
+    x, words, bias = param("float32", (1, 64)), param("int32", matrix.packing.words), param("float32", (4001,))
+    program = Program([x, words, bias], [ops.apply("erf", ops.packed_matmul(x, words, matrix.packing) + bias)])
+    arrays = normal(1, 64), matrix.words, np.r_[np.linspace(-4, 4, 3998), -np.inf, 1e30, np.nan].astype("float32")
+    (result,) = compile_program(program)(*arrays)
+    assert_near(result[:, :-1], evaluate(program, *arrays)[0][:, :-1], 5e-4)
+    np.testing.assert_array_equal(result[0, [0, -4, -3, -2, -1]], [-1, 1, -1, 1, np.nan])

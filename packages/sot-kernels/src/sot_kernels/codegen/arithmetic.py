@@ -71,6 +71,7 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "log1p": vector_math.log1p,
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
+    "rough_erf": vector_math.rough_erf,  # no primitive: a schedule puts it in
     "pow": vector_math.power,
     "atan": vector_math.atan,
     "sin": vector_math.sin,

@@ -30,7 +30,6 @@ from sot_kernels.schedule.packed import PANEL, Rounding
 from sot_kernels.schedule.plan import Packed, Product
 
 _STRIPS = PANEL // STRIP
-_SPAN, _LEAD = 1536, 1536
 
 
 def emit_rounding(frame: Frame, loop: Rounding) -> None:
@@ -53,8 +52,8 @@ def emit_packed(frame: Frame, loop: Product, schedule: Packed) -> None:
         first, stop = frame.share.of_batch(fn, number * chunks + chunk, batches * chunks, width, PANEL)
         end = fn.minimum(stop, whole)
         for _ in _when(height <= product.streamed_rows) if whole else ():
-            with fn.loop(end, first, _SPAN) as column:
-                product.stream(here.moved(-1, column), rows, column, fn.minimum(end - column, _SPAN))
+            with fn.loop(end, first, costs.PACKED_SPAN) as column:
+                product.stream(here.moved(-1, column), rows, column, fn.minimum(end - column, costs.PACKED_SPAN))
         for _ in _when(height > product.streamed_rows) if whole else ():
             with fn.loop(end, first, PANEL) as column:
                 product.panel(here.moved(-1, column), rows, column, PANEL)
@@ -109,7 +108,7 @@ class _Product:
 
     def stream(self, frame: Frame, rows: Int, column: Int, columns: Int) -> None:
         """Whole panels, for the rows of one tile."""
-        run, pitch = columns // PANEL, min(self.packing.columns, _SPAN) // PANEL * PANEL + STRIP
+        run, pitch = columns // PANEL, min(self.packing.columns, costs.PACKED_SPAN) // PANEL * PANEL + STRIP
         sums = self.fn.stack("float", pitch * (rows if isinstance(rows, int) else self.streamed_rows))
         for height in self._heights(rows, rows, self.streamed_rows):
             with self.fn.loop(run) as strip:
@@ -117,7 +116,7 @@ class _Product:
                 weights = stored._replace(start=stored.start.at(self.header_bytes))
                 given = self.packing.precision, frame.origins[self.left], self.down, weights, self.packing.blocks
                 results = _Strips(sums.at(strip * LINE_BYTES), run * LINE_BYTES), pitch, 0
-                operands = _Operands(*given, *results, stored, _LEAD, LINE_BYTES)
+                operands = _Operands(*given, *results, stored, costs.PACKED_LEAD, LINE_BYTES)
                 self._tiles(frame, operands, height, PANEL, is_streamed=True)
         self._finish(frame, sums, pitch, rows, column, columns)
 

@@ -55,6 +55,8 @@ _ERF = _OddRational(
     (1.128379167, 0.1891604108, 0.05260181412, 0.003716577118, 0.0002845642438, 2.070410455e-06),
     (1.0, 0.500972019, 0.113610116, 0.01487105053, 0.001152060601, 3.828442422e-05),
 )
+_ROUGH_ERF_LIMIT = 2.5
+_ROUGH_ERF = (1.126075, -0.364894628, 0.0968597916, -0.0165603518, 0.00159094023, -6.43396184e-05)
 
 
 def exp(target: Target, x: Reg) -> Reg:
@@ -102,6 +104,12 @@ def erf(target: Target, x: Reg) -> Reg:
     far = _clamped(x.intrinsic("fabs"), 1, 6)
     tail = exp(target, -(far * far)) * _polynomial(((far - 3) / (far + 3) + 1 / 12) * 2.4, _scaled_erfc())
     return (x.intrinsic("fabs") < 1).select(x * _polynomial(x * x, series), (1 - tail).intrinsic("copysign", x))
+
+
+def rough_erf(_: Target, x: Reg) -> Reg:
+    """Within 5e-4, and exactly 1 or -1 far out, in half the instructions."""
+    x = _clamped(x, -_ROUGH_ERF_LIMIT, _ROUGH_ERF_LIMIT)
+    return _clamped(x * _polynomial(x * x, _ROUGH_ERF), -1, 1)
 
 
 def power(target: Target, x: Reg, y: Reg) -> Reg:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sot_kernels.ir.composites import clamp
-from sot_kernels.ir.precisions import CODE_ZERO, STRIP, Packing
+from sot_kernels.ir.precisions import CODE_ZERO, STRIP, Packing, Precision
 from sot_kernels.ir.primitives import require
-from sot_kernels.ir.values import Value, bitcast, cast, const, iota, make, reshape, take
+from sot_kernels.ir.sizes import Size
+from sot_kernels.ir.values import Value, bitcast, cast, const, iota, make, reshape, take, transpose
 
 
 def packed_matmul(x: Value, words: Value, packing: Packing) -> Value:
@@ -22,12 +25,26 @@ def packed_columns(words: Value, packing: Packing, indices: Value) -> Value:
     def line(numbers: Value) -> Value:
         return take(reshape(words, [words.size]), starts + cast(numbers, "int64") * STRIP)
 
-    weights = packing.traits.read(line, cast(iota(packing.depth), "int32"))
-    if not packing.traits.has_scales:
-        return bitcast(weights, "float32")
-    return cast(weights - CODE_ZERO, "float32") * bitcast(line(const(0, "int32")), "float32")
+    return _weights(packing.traits, line, iota(packing.depth))
+
+
+def decode(words: Value, traits: Precision, depth: Size) -> Value:
+    """Every weight, as `[depth, strips, 16]`, in ordinary primitives."""
+    lines = transpose(words, (1, 0, 2))
+
+    def line(numbers: Value) -> Value:
+        return take(lines, cast(reshape(numbers, [numbers.size]), "int64"))
+
+    return _weights(traits, line, reshape(iota(depth), (depth, 1, 1)))
 
 
 def unpack(words: Value, packing: Packing) -> Value:
     """The rounded weights, as `[depth, columns]`. A product with them is compiled as `packed_matmul`."""
     return make("unpack", [words], packing)
+
+
+def _weights(traits: Precision, line: Callable[[Value], Value], steps: Value) -> Value:
+    weights = traits.read(line, cast(steps, "int32"))
+    if not traits.has_scales:
+        return bitcast(weights, "float32")
+    return cast(weights - CODE_ZERO, "float32") * bitcast(line(const(0, "int32")), "float32")

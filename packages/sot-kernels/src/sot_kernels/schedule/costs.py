@@ -57,8 +57,8 @@ STREAMED_SUMS = 16384  # elements
 
 # Products with a packed matrix.
 PACKED_ROWS = 240  # that go through all the panels before the next rows do
-DECODED_ROWS = 4  # up to here, tiles decode the weights in registers
-MATRIX_ROWS = 8  # the least for which a matrix unit beats vectors
+PACKED_SPAN = 1536  # columns whose sums wait for the epilogue, if one tile holds all the rows
+PACKED_LEAD = 1536  # bytes by which that tile prefetches ahead of itself
 
 # Attention.
 WIDEST_HEAD = 256  # a deeper product takes long enough to hide the traffic of its result

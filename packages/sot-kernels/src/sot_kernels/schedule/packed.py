@@ -42,21 +42,32 @@ def schedule_packed(loop: Loop, target: Target) -> Iterator[Step]:
 
 
 def _directly(loop: Loop, packing: Packing, target: Target) -> Iterator[Step]:
-    instruction = best_instruction(target, packing, may_exceed(volume(loop.shape[:-1]), costs.MATRIX_ROWS - 1))
+    instruction = best_instruction(target, packing, matrices=may_exceed(volume(loop.shape[:-1]), costs.TILE_ROWS))
     if instruction.operand != "float32" or packing.depth % packing.traits.block:
         rounding, loop = _with_left_rounded(loop, packing, instruction)
         yield rounding
     loop = _with_rows(loop)
     lines = STEPS * packing.traits.block // instruction.block  # of a block, once it is widened
     blocks = costs.even_part(packing.blocks, costs.deepest_packed_block(target) // lines)
-    widens = instruction.operand != packing.precision and may_exceed(loop.shape[-2], costs.DECODED_ROWS)
+    streamed = best_instruction(target, packing).height(target)  # so few rows decode the weights in registers
+    widens = instruction.operand != packing.precision and may_exceed(loop.shape[-2], streamed)
     scratch = {
         "sums": costs.PACKED_ROWS * PANEL * (blocks < packing.blocks),
         "widened": blocks * lines * PANEL * widens,
     }
     buffers = tuple((name, Buffer("scratch", "float32", length)) for name, length in scratch.items() if length)
     schedule = Packed(instruction, blocks * packing.traits.block, widens)
-    yield Product(loop.shape, loop.body, loop.stores, schedule=schedule, scratch=buffers)
+    body = _roughly(loop.body) if instruction.operand == "int8" else loop.body
+    yield Product(loop.shape, body, loop.stores, schedule=schedule, scratch=buffers)
+
+
+def _roughly(body: Sequence[Instr]) -> tuple[Instr, ...]:
+    """What follows from a product of 8-bit codes has errors near 1%, which hide those of a cheaper GELU."""
+    inexact: set[int] = set()
+    for position, instr in enumerate(body):
+        if instr.op == "dot" or (instr.op in ("add", "sub", "mul") and inexact.intersection(instr.args)):
+            inexact.add(position)
+    return tuple(x._replace(op="rough_erf") if x.op == "erf" and x.args[0] in inexact else x for x in body)
 
 
 def _with_rows(loop: Loop) -> Loop:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sot_kernels.ir.packed import packed_columns, packed_matmul
+from sot_kernels.ir.packed import decode, packed_columns, packed_matmul
 from sot_kernels.ir.precisions import STRIP, Packing
 from sot_kernels.ir.primitives import Span
 from sot_kernels.ir.program import Program, rebuild, with_operands
-from sot_kernels.ir.values import Value, iota, make, narrow, transpose
+from sot_kernels.ir.values import Value, make, narrow, reshape
 
 
 class _Matrix(NamedTuple):
@@ -30,7 +30,8 @@ def read_packed(program: Program) -> Program:
         if value.op == "unpack":
             packing: Packing = value.attrs[0]
             matrices[value] = _Matrix(operands[0], packing)
-            return transpose(packed_columns(operands[0], packing, iota(packing.columns)), (1, 0))
+            padded = decode(operands[0], packing.traits, packing.depth)
+            return narrow(reshape(padded, (packing.depth, packing.words[0] * STRIP)), 1, 0, packing.columns)
         if value.op == "matmul" and (right := matrices.get(value.operands[1])) and not right.is_transposed:
             return packed_matmul(operands[0], right.words, right.packing)
         if value.op == "recurrence" and (right := matrices.get(value.operands[1])) and not right.is_transposed:
