@@ -17,6 +17,7 @@ from sot_kernels.ir.values import Value
 from sot_kernels.loops.steps import Buffer, Loop
 from sot_kernels.runtime.jit import Code
 from sot_kernels.runtime.thread_pool import Team
+from sot_kernels.schedule.flash import Flash
 from sot_kernels.schedule.parallel import THREADS
 from sot_kernels.schedule.plan import SIZE_FUNCTIONS, For, If, Let, Step, walk
 from sot_kernels.schedule.printing import headline
@@ -105,7 +106,7 @@ def _tally(step: Step, sizes: Mapping[str, int]) -> tuple[int, int]:
     flops, touched = 0, Counter[Buffer]()
     for loop, known, times in _runs([step], {**sizes, str(THREADS): 1}, 1):
         depth = resolve(loop.dot.attr.length, known) if loop.dot else 0
-        flops += 2 * depth * resolve(volume(loop.shape), known) * times
+        flops += 2 * (2 if isinstance(loop, Flash) else depth) * resolve(volume(loop.shape), known) * times
         for access in set(loop.accesses):
             if access.buffer and access.buffer.role != "scratch":
                 moving = volume(n for n, stride in zip(loop.shape, access.strides, strict=True) if stride != 0)

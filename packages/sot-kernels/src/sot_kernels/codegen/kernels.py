@@ -11,6 +11,7 @@ from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.depthwise import emit_depthwise
 from sot_kernels.codegen.emitter import Function, Int
 from sot_kernels.codegen.few_rows import emit_dots, emit_streamed
+from sot_kernels.codegen.flash import emit_flash
 from sot_kernels.codegen.gemm import emit_gemm
 from sot_kernels.codegen.indirect import emit_indirect
 from sot_kernels.codegen.key_value import emit_key_tiles
@@ -23,6 +24,7 @@ from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dims
 from sot_kernels.loops.steps import Access, Buffer, Loop
+from sot_kernels.schedule.flash import Flash
 from sot_kernels.schedule.key_value import KeyTiles
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.packed import Rounding
@@ -112,6 +114,8 @@ def emit_kernel(kernel: Loop, target: Target) -> tuple[Function, set[AnyTile]]:
         _PRODUCTS[type(kernel.schedule)](frame, kernel, kernel.schedule)
     elif isinstance(kernel, Rounding):
         emit_rounding(frame, kernel)
+    elif isinstance(kernel, Flash):
+        emit_flash(frame, kernel)
     else:
         emit_loop_or_transposition(frame, kernel)
     return fn, frame.tiles

@@ -1,7 +1,7 @@
 """Attention that never stores its scores.
 
-Nothing here knows a softmax. Two products, and whatever works row by row between them, take turns on a tile of rows.
-So any mask, scale, bias or dropout may stand there, and each keeps its exact meaning.
+Two products, and whatever works row by row between them, take turns on a tile of rows. So any mask, scale, bias or
+dropout may stand there, and each keeps its exact meaning. A plain softmax first tries the kernel in `flash.py`.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from sot_kernels.loops.fusion import must_precede
 from sot_kernels.loops.steps import Access, Buffer, Loop, Lowered, copy_loop
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import ordered
+from sot_kernels.schedule.flash import as_flash, may_flash
 from sot_kernels.schedule.plan import Nest, Step
 from sot_kernels.schedule.products import as_gemm
+from sot_kernels.schedule.softmax import as_softmax
 from sot_kernels.schedule.tiling import count_users, local_buffers, tile_rows
 from sot_kernels.target import Target
 
@@ -36,19 +38,60 @@ def tile_attention(steps: Sequence[Lowered], target: Target) -> Iterator[Step]:
     users, position = count_users(steps), 0
     while position < len(steps):
         members, others = _between_products(steps[position : position + _LOOK_AHEAD], target)
+        end = position + len(members) + len(others)
         if members and (chain := _as_chain(members, users)):
-            yield from others
-            yield _tiled(chain, users, target)
-            position += len(members) + len(others)
-        else:
-            yield steps[position]
-            position += 1
+            direct = _storing_for(chain, steps[end], users) if end < len(steps) else None
+            if scheduled := _scheduled(direct or chain, members[0], users, target):
+                yield from (*others, *scheduled)
+                position = end + bool(direct)
+                continue
+        yield steps[position]
+        position += 1
+
+
+def _scheduled(chain: _Chain, scores: Loop, users: Counter[Buffer], target: Target) -> list[Step] | None:
+    first, *_, last = chain.loops
+    is_private = all(buffer in chain.row_lengths for loop in chain.loops[:-1] for buffer in loop.writes)
+    is_private &= not any(last.writes & loop.reads for loop in chain.loops)
+    logits = as_softmax(chain.loops, len(chain.leading)) if is_private and may_flash(scores) else None
+    if logits is None and not _has_large_scores(scores, target):
+        return None
+    tiled = [_tiled(chain, users, target)]
+    return (logits and as_flash(first, last, logits, tiled, target)) or tiled
+
+
+def _storing_for(chain: _Chain, copy: Lowered, users: Counter[Buffer]) -> _Chain | None:
+    """The chain with its result put where the next step would copy it, as when that joins the heads again."""
+    last = chain.loops[-1]
+    if not (isinstance(copy, Loop) and len(copy.body) == len(copy.stores) == len(last.stores) == 1):
+        return None
+    if not copy.body[0].is_plain_load or copy.reduced or copy.is_scatter:
+        return None
+    (source, target), (store,) = copy.accesses, last.stores
+    result = store.access.buffer
+    if result is None or source.buffer is not result or result.role != "temporary" or users[result] != 2:
+        return None
+    is_whole = volume(copy.shape) == volume(last.shape) == result.length and source.offset == store.access.offset == 0
+    if not is_whole or 0 in source.strides or any(target.buffer in loop.reads for loop in chain.loops):
+        return None
+
+    def moved(length: Size, stride: Size) -> Size | None:
+        for size, old, new in zip(copy.shape, source.strides, target.strides, strict=True):
+            if (steps := quotient(stride, old)) and quotient(size, steps * length):
+                return steps * new
+        return None
+
+    strides = tuple(filter(None, map(moved, last.shape, store.access.strides)))
+    if len(strides) != len(last.shape) or strides[-1] != 1:
+        return None
+    last = replace(last, stores=(store._replace(access=target._replace(strides=strides)),))
+    return chain._replace(loops=[*chain.loops[:-1], last])
 
 
 def _between_products(steps: Sequence[Lowered], target: Target) -> tuple[list[Loop], list[Lowered]]:
     """The loops from a product with large scores to the next that reads them, and the steps that can go before."""
     first = steps[0]
-    if not (isinstance(first, Loop) and _has_large_scores(first, target)):
+    if not (isinstance(first, Loop) and (_has_large_scores(first, target) or may_flash(first))):
         return [], []
     members = [first]
     others: list[Lowered] = []

@@ -72,13 +72,17 @@ def _split(loop: Loop) -> Iterator[Loop]:
     before = {position: staged(position) for position in sorted(early & {*read, *(s.value for s in loop.stores)})}
     after = {store.value: staged(store.value) for store in late}
     if before:
-        yield _part(loop, list(before.values()), {})
-    yield _part(loop, [*(store for store in loop.stores if store not in late), *after.values()], before)
+        yield _flat_part(loop, list(before.values()), {})
+    yield _flat_part(loop, [*(store for store in loop.stores if store not in late), *after.values()], before)
     if late:
-        yield _part(loop, late, after)
+        yield _flat_part(loop, late, after)
 
 
-def _part(loop: Loop, stores: Sequence[Store], known: Mapping[int, Store]) -> Loop:
+def _flat_part(loop: Loop, stores: Sequence[Store], known: Mapping[int, Store]) -> Loop:
+    return collapsed(part_of(loop, stores, known))
+
+
+def part_of(loop: Loop, stores: Sequence[Store], known: Mapping[int, Store]) -> Loop:
     """The loop that does only these stores. It loads each instruction in `known` from that instruction's store."""
     needed = {store.value for store in stores}
     for position in reversed(range(len(loop.body))):
@@ -94,4 +98,4 @@ def _part(loop: Loop, stores: Sequence[Store], known: Mapping[int, Store]) -> Lo
             moved[position] = body.add(instr._replace(args=tuple(moved[arg] for arg in instr.args)))
     reduced = loop.reduced if any(store.combine for store in stores) else frozenset()
     stores = tuple(store._replace(value=moved[store.value]) for store in stores)
-    return collapsed(replace(loop, body=body.finish(), stores=stores, reduced=reduced))
+    return replace(loop, body=body.finish(), stores=stores, reduced=reduced)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
 from sot_kernels.loops.steps import Access, Buffer, Check, Loop, Sort
+from sot_kernels.schedule.flash import Flash
 from sot_kernels.schedule.plan import For, If, Let, Product, Step
 
 
@@ -15,6 +16,8 @@ def format_steps(steps: Sequence[Step]) -> str:
 
 def headline(loop: Loop) -> str:
     """What a loop is, without its body."""
+    if isinstance(loop, Flash):
+        return f"attention {list(loop.shape)} as Flash(scale={loop.scale:.3g})"
     if not isinstance(loop, Product):
         return f"loop {list(loop.shape)}" + (f" reducing {sorted(loop.reduced)}" if loop.reduced else "")
     values = {field.name: getattr(loop.schedule, field.name) for field in fields(loop.schedule)}
