@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from sot_kernels import DiskCache, Program, Target, compile_program, dim, ops, param
-from sot_kernels.building import Request
+from sot_kernels.building import Request, scheduled
+from sot_kernels.codegen.driver import Driver
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.ir.records import from_record, to_record
 from sot_kernels.runtime import batch, jit, workers
@@ -112,6 +113,8 @@ def test_a_hit_runs_no_pass(tmp_path, monkeypatch):
 
 
 def test_more_layers_add_only_rows_to_the_drivers_table():
-    few, many = (Request(layers(count), HOST, is_threaded=False).build().objects for count in (4, 40))
-    assert len(few) == len(many)
-    assert len(many["run"]) - len(few["run"]) < 36 * 400
+    def lines(program):
+        steps, work = scheduled(program, HOST, is_threaded=False)
+        return Driver(steps, program, work, lambda _: "kernel").fn.text("run").count("\n")
+
+    assert lines(layers(40)) < 1.1 * lines(layers(10))

@@ -10,15 +10,16 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import TypeAlias
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import computed
 from sot_kernels.codegen.sorting import Sorter
-from sot_kernels.codegen.table import TableFunction
+from sot_kernels.codegen.table import Sum, TableFunction, Word
 from sot_kernels.codegen.threads import LINE_WORDS, Member, Share, ceil_div
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.program import Program
@@ -34,6 +35,9 @@ from sot_kernels.target import ALIGNMENT
 
 _LARGEST_STACK_ARENA = 4096
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
+_PART, _EACH, _HOLDS = dim("part of this step"), dim("parts for each thread"), dim("condition of this step")
+_ROW = dim("row to sort")
+_Range: TypeAlias = tuple[Size, Size]
 _SIZE_FUNCTIONS: dict[str, Callable[[Function, Int, Int], Int]] = {
     "min": Function.minimum,
     "max": Function.maximum,
@@ -50,27 +54,37 @@ class Status(enum.IntEnum):
 class SizeReader:
     """Gives sizes to the rows of a table. What depends only on the program's named sizes is computed once a run."""
 
-    def __init__(self, fn: TableFunction, array: Reg, names: Sequence[str]) -> None:
+    def __init__(self, fn: TableFunction, array: Reg, names: Sequence[str], threads: Int = 1) -> None:
         named = {name: array.at(position, "i64").load("i64") for position, name in enumerate(names)}
+        named[str(THREADS)] = fn.reg(threads)
         self._fn = fn
-        self._local: dict[str, Reg] = {}
+        self._local: dict[str, Word] = {}
+        self._depth = 0  # the words that hold local sizes
         self.outside_rows: Callable[[Size], Int] = functools.cache(lambda size: computed(size, named))
 
     def __call__(self, size: Size) -> Reg:
-        if isinstance(size, int):
-            return self._fn.number(size)
-        if not any(name in self._local for names, _ in size.terms for name in names):
-            return self._fn.computed(size, lambda: self.outside_rows(size))
-        terms = (
-            functools.reduce(operator.mul, map(self._local.__getitem__, names), self(factor))
-            for names, factor in _by_monomial(size, frozenset(self._local))
-        )
-        return functools.reduce(operator.add, terms)
+        return self._fn.evaluate(self.terms(size))
 
-    def knowing(self, more: Mapping[Dim, Int]) -> SizeReader:
+    def terms(self, size: Size) -> Sum:
+        if isinstance(size, int):
+            return [[self._fn.word(size)]]
+        return [
+            [*map(self._local.__getitem__, names), *[self._word(factor)] * (factor != 1 or not names)]
+            for names, factor in _by_monomial(size, frozenset(self._local))
+        ]
+
+    def with_locals(self, *names: Dim) -> SizeReader:
+        """A reader that has words for these sizes too. They hide any of the same name."""
         reader = copy.copy(self)
-        reader._local = {**self._local, **{str(name): self._fn.reg(size) for name, size in more.items()}}
+        words = {str(name): self._fn.word(("local", depth)) for depth, name in enumerate(names, self._depth)}
+        reader._local, reader._depth = self._local | words, self._depth + len(names)
         return reader
+
+    def __setitem__(self, name: Dim, value: Int) -> None:
+        self._fn.assign(self._local[str(name)], value)
+
+    def _word(self, size: Size) -> Word:
+        return self._fn.word(size, None if isinstance(size, int) else lambda: self.outside_rows(size))
 
 
 @functools.lru_cache(1024)
@@ -159,7 +173,8 @@ class Driver:
             memory.at(word, "i64").store(0)
         leave(fn.call("fork_join", "i32", fn.symbol("task"), threads, *fn.parameters, memory))
         _, sizes, board, *place = task.parameters
-        size, member = SizeReader(task, sizes, names), Member(board, *place)
+        member = Member(board, *place)
+        size = SizeReader(task, sizes, names, member.threads)
         memory = board.at(_board_bytes(member.threads))
         _Calls(task, symbol, size, arenas, memory, member, task.ret).emit(steps, size, laps)
 
@@ -192,15 +207,13 @@ class _Calls:
     def emit(self, steps: Sequence[Step], size: SizeReader, laps: Mapping[int, int]) -> None:
         self._laps = laps
         if any(map(looks_ahead, walk(steps))):
-            self._lookahead = Lookahead(self.fn, steps, size, lambda buffer: self._address(buffer, size))
-        self._stages(steps, size.knowing({THREADS: self._threads}), self.fn.row)
+            self._lookahead = Lookahead(self.fn, steps, size, lambda buffer: self._start(buffer, size))
+        self._stages(steps, size)
         self.fn.run_rows(self.fn.parameters[0])
         self._leave(Status.DONE)
 
-    def _stages(
-        self, steps: Sequence[Step], size: SizeReader, row: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> None:
-        """Steps that all threads come to. Each outermost one is a `row` of the table."""
+    def _stages(self, steps: Sequence[Step], size: SizeReader) -> None:
+        """Steps that all threads come to."""
         fn, member, has_serial = self.fn, self._member, False
         barriers = waits(steps, self._arena.overlap) if member else [False] * len(steps)
         for step, must_wait in zip(steps, barriers, strict=True):
@@ -209,117 +222,174 @@ class _Calls:
                 continue
             is_serial = not (step.is_parallel or is_shared(step))
             if member and (must_wait or (has_serial and not is_serial)):
-                with row():
+                with fn.row():
                     if has_serial:
                         member.pass_serial_steps()
                     if must_wait:
                         member.wait()
             has_serial = is_serial
-            with row(), fn.when(member.thread.eq(0)) if member and is_serial else nullcontext():
-                if self._laps:
-                    with fn.when(self._thread.eq(0)):
-                        fn.call("lap", "void", size(self._laps[id(step)]))
+            if self._laps:
+                with fn.row(), fn.when(self._thread.eq(0)):
+                    fn.call("lap", "void", size(self._laps[id(step)]))
+            with fn.rows_if(lambda: self._thread.eq(0)) if member and is_serial else nullcontext():
                 if self._lookahead and looks_ahead(step):
-                    self._lookahead.prepare(step, self._threads.eq(1))
+                    with fn.row():
+                        self._lookahead.prepare(step, self._threads.eq(1))
                 self._stage(step, size)
         if member and has_serial:
-            with row():
+            with fn.row():
                 member.pass_serial_steps()
 
     def _stage(self, step: Step, size: SizeReader) -> None:
         fn, member = self.fn, self._member
         if isinstance(step, Check):
-            with fn.when(~self._holds(step.flag, size)):
+            with fn.row(), fn.when(~self._holds(step.flag, size)):
                 self._leave(Status.CHECK_FAILED)
         elif isinstance(step, If):
-            for branch in self._branches(step, size):
-                self._stages(branch, size)
+            for branch, inner in self._branches(step, size):
+                self._stages(branch, inner)
         elif member and step.is_parallel:
-            work, worth = map(size, part_size(step))
-            each = fn.maximum(fn.minimum(work // (worth * member.threads), costs.PARTS_EACH), 1)
-            with member.parts(member.threads.eq(1).select(1, each)) as share:
-                self._step(step, size, share)
+            with self._parts(step, size, member) as inner:
+                self._step(step, inner, is_part=True)
         elif member and isinstance(step, For) and is_shared(step):
-            with fn.loop(ceil_div(size(step.extent), step.step)) as turn:
-                self._stages(step.body, size.knowing({step.start: turn * step.step}))
-                member.wait()
+            with self._turns(step, size, None) as (inner, _):
+                self._stages(step.body, inner)
+                with fn.row():
+                    member.wait()
         else:
             self._step(step, size)
 
-    def _step(self, step: Step, size: SizeReader, share: Share | None = None) -> None:
-        """All of a step, or one part, on this thread."""
+    def _step(self, step: Step, size: SizeReader, is_part: bool = False) -> None:
+        """All of a step, or the part that this thread has claimed."""
         if isinstance(step, If):
-            for branch in self._branches(step, size):
-                for inner in branch:
-                    self._step(inner, size)
+            for branch, inner in self._branches(step, size):
+                for each in branch:
+                    self._step(each, inner)
         elif isinstance(step, For):
-            self._for(step, size, share and share.of(self.fn, _turns(step, size)))
+            size = self._range(size, lambda: _all_turns(step, size), 1) if is_part else size
+            self._for(step, size, (_FIRST, _FIRST + _ROWS) if is_part else None)
         elif isinstance(step, Sort):
-            self._sort(step, size, *(share or Share()).of(self.fn, size(step.rows)))
-        elif isinstance(step, Loop) and share and not isinstance(step, Product):
-            start, stop = share.of(self.fn, size(step.shape[0]), granule(step))
+            size = self._range(size, lambda: size(step.rows), 1) if is_part else size
+            self._sort(step, size, (_FIRST, _FIRST + _ROWS) if is_part else None)
+        elif isinstance(step, Loop) and is_part and not isinstance(step, Product):
+            size = self._range(size, lambda: size(step.shape[0]), granule(step))
             rows = step.map_accesses(lambda access: access.moved(0, _FIRST))
             rows = replace(rows, shape=(_ROWS, *step.shape[1:]), is_parallel=False)
-            self._call(rows if rows.reduced else collapsed(rows), size.knowing({_FIRST: start, _ROWS: stop - start}))
+            self._call(rows if rows.reduced else collapsed(rows), size)
         elif isinstance(step, Loop):
-            self._call(step, size, share)
+            self._call(step, size, *(_PART, _EACH * THREADS) * is_part)
 
-    def _branches(self, step: If, size: SizeReader) -> Iterator[Sequence[Step]]:
-        holds = self._holds(step.condition, size)
-        for condition, branch in ((holds, step.then), (~holds, step.otherwise)):
-            with self.fn.when(condition):
-                yield branch
+    @contextmanager
+    def _parts(self, step: Step, outer: SizeReader, member: Member) -> Iterator[SizeReader]:
+        """The rows of the block run for each part that this thread can claim."""
+        fn, size = self.fn, outer.with_locals(_PART, _EACH)
+        with fn.row():
+            work, worth = map(size, part_size(step))
+            each = fn.maximum(fn.minimum(work // (worth * member.threads), costs.PARTS_EACH), 1)
+            size[_EACH] = member.threads.eq(1).select(1, each)
 
-    def _knowing(self, step: Let, size: SizeReader) -> SizeReader:
-        return size.knowing({step.name: _SIZE_FUNCTIONS[step.function](self.fn, *map(size, step.operands))})
+        def claims() -> Reg:
+            size[_PART] = part = member.next_part(size(_EACH))
+            return part >= 0
 
-    def _sort(self, step: Sort, size: SizeReader, first: Int, stop: Int) -> None:
-        kernel = self.fn.function(self._symbol(Sorter(step.keys.dtype, step.method)))
-        with self.fn.loop(stop, first) as row:
-            size = size.knowing({_FIRST: row})
-            starts = (step.keys, _FIRST * step.length), (step.positions, _FIRST * step.count), (step.scratch, 0)
-            places = [self._address(buffer, size, start) for buffer, start in starts]
-            self.fn.call(kernel, "void", *places, size(step.length), size(step.count))
+        with fn.rows_while(claims):
+            yield size
 
-    def _for(self, loop: For, size: SizeReader, turns: tuple[Int, Int] | None) -> None:
-        """`turns` is this thread's range, among those of the innermost loop that is divided with this one."""
-        fn, count = self.fn, ceil_div(size(loop.extent), loop.step)
-        each = _turns(loop.inner, size) if turns and loop.inner else 1
-        first, stop = (
-            (fn.maximum(turns[0], 0) // each, fn.minimum(ceil_div(turns[1], each), count)) if turns else (0, count)
-        )
-        with fn.loop(stop, first) as turn:
-            size = size.knowing({loop.start: turn * loop.step})
+    def _range(self, outer: SizeReader, length: Callable[[], Int], granule: int) -> SizeReader:
+        """A reader that knows the `_FIRST` and the `_ROWS` of the part that this thread has claimed."""
+        size = outer.with_locals(_FIRST, _ROWS)
+        with self.fn.row():
+            start, stop = Share(size(_PART), size(_EACH) * self._threads).of(self.fn, length(), granule)
+            size[_FIRST], size[_ROWS] = start, stop - start
+        return size
+
+    def _branches(self, step: If, outer: SizeReader) -> Iterator[tuple[Sequence[Step], SizeReader]]:
+        size = outer.with_locals(_HOLDS)
+        with self.fn.row():
+            size[_HOLDS] = self._holds(step.condition, size).convert("zext", "i64")
+        for holds, branch in ((1, step.then), (0, step.otherwise)):
+            with self.fn.rows_if(lambda: size(_HOLDS).eq(holds)):  # noqa: B023 - it is called at once
+                yield branch, size
+
+    def _knowing(self, step: Let, outer: SizeReader) -> SizeReader:
+        size = outer.with_locals(step.name)
+        with self.fn.row():
+            size[step.name] = _SIZE_FUNCTIONS[step.function](self.fn, *map(outer, step.operands))
+        return size
+
+    def _sort(self, step: Sort, size: SizeReader, part: _Range | None) -> None:
+        with self._turns(For(_ROW, step.rows, 1, (step,)), size, part) as (inner, _), self.fn.row():
+            starts = (step.keys, _ROW * step.length), (step.positions, _ROW * step.count), (step.scratch, 0)
+            places = [self._address(buffer, inner, start) for buffer, start in starts]
+            kernel = self._symbol(Sorter(step.keys.dtype, step.method))
+            self.fn.invoke(kernel, [*places, *map(inner.terms, (step.length, step.count))])
+
+    def _for(self, loop: For, outer: SizeReader, part: _Range | None) -> None:
+        with self._turns(loop, outer, part) as (size, inner_part):
             for step in loop.body:
                 if isinstance(step, Let):
-                    size = self._knowing(step, size)
-                elif turns and isinstance(step, For) and step is loop.inner:
-                    self._for(step, size, (turns[0] - turn * each, turns[1] - turn * each))
+                    size = self._knowing(step, size)  # noqa: PLW2901
+                elif isinstance(step, For):
+                    self._for(step, size, inner_part if step is loop.inner else None)
                 else:
                     self._step(step, size)
 
-    def _call(self, loop: Loop, size: SizeReader, share: Share | None = None) -> None:
-        call = as_call(loop)
+    @contextmanager
+    def _turns(self, loop: For, outer: SizeReader, part: _Range | None) -> Iterator[tuple[SizeReader, _Range | None]]:
+        """`part` is a range among the turns of the innermost loop that is divided with this one.
+
+        The rows of the block run for each turn that has some of those, and get the range as counted from that turn.
+        """
+        turn, stop, each = (dim(f"{word} of {loop.start}") for word in ("turn", "stop", "each"))
+        fn, size = self.fn, outer.with_locals(loop.start, turn, stop, each)
+        with fn.row():
+            first: Int = 0
+            count = _count(loop, outer)
+            if part:
+                size[each] = inside = _all_turns(loop.inner, outer) if loop.inner else fn.reg(1)
+                first = fn.maximum(outer(part[0]), 0) // inside
+                count = fn.minimum((outer(part[1]) + inside - 1) // inside, count)
+            size[turn], size[stop] = first - 1, count
+
+        def advances() -> Reg:
+            size[turn] = number = size(turn) + 1
+            size[loop.start] = number * size(loop.step)
+            return number < size(stop)
+
+        with fn.rows_while(advances):
+            yield size, part and (part[0] - turn * each, part[1] - turn * each)
+
+    def _call(self, loop: Loop, size: SizeReader, *part: Size) -> None:
+        call, cursor = as_call(loop), []
         places = [self._address(place.buffer, size, place.offset) for place in call.places if place.buffer]
-        cursor = [self._lookahead.cursor] if self._lookahead and looks_ahead(loop) else []
-        part = (share.thread, share.threads) if share else ()
-        kernel = self.fn.function(self._symbol(call.kernel))
-        self.fn.call(kernel, "void", *places, *cursor, *map(size, call.sizes), *part)
+        if (lookahead := self._lookahead) and looks_ahead(loop):
+            cursor = [[[self.fn.word("cursor", lambda: lookahead.cursor)]]]
+        with self.fn.row():
+            self.fn.invoke(self._symbol(call.kernel), [*places, *cursor, *map(size.terms, (*call.sizes, *part))])
 
     def _holds(self, condition: Dim | Buffer, size: SizeReader) -> Reg:
         if isinstance(condition, Buffer):
-            return self._address(condition, size).load("i8").ne(0)
+            return self._start(condition, size).load("i8").ne(0)
         return size(condition) >= 0
 
-    def _address(self, buffer: Buffer, size: SizeReader, element: Size = 0) -> Reg:
-        offset = element * DTYPES[buffer.dtype].itemsize
-        if buffer.role not in self._places:
-            return self.fn.pointer(buffer.position).at(size(offset))
-        memory, offsets = self._places[buffer.role]
-        slot = offsets.slots.get(buffer, 0)
-        start = self.fn.computed((buffer.role, slot), lambda: memory.at(slot), "ptr")
-        return start.at(size(offset + offsets.arena.offsets.get(buffer, 0)))
+    def _start(self, buffer: Buffer, size: SizeReader) -> Reg:
+        return self.fn.evaluate(self._address(buffer, size)).convert("inttoptr", "ptr")
+
+    def _address(self, buffer: Buffer, size: SizeReader, element: Size = 0) -> Sum:
+        start, offset = buffer.position, element * DTYPES[buffer.dtype].itemsize
+        if buffer.role in self._places:
+            memory, offsets = self._places[buffer.role]
+            slot = offsets.slots.get(buffer, 0)
+            start = self.fn.word((buffer.role, slot), lambda: memory.at(slot))
+            offset += offsets.arena.offsets.get(buffer, 0)
+        return [[start], *(size.terms(offset) if offset != 0 else ())]
 
 
-def _turns(loop: For, size: SizeReader) -> Int:
-    return ceil_div(size(loop.extent), loop.step) * (_turns(loop.inner, size) if loop.inner else 1)
+def _all_turns(loop: For, size: SizeReader) -> Int:
+    return _count(loop, size) * (_all_turns(loop.inner, size) if loop.inner else 1)
+
+
+def _count(loop: For, size: SizeReader) -> Int:
+    if isinstance(loop.extent, int):
+        return size(-(-loop.extent // loop.step))
+    return ceil_div(size(loop.extent), loop.step)

@@ -1,35 +1,45 @@
-"""A long sequence of steps as a loop over a table, so that LLVM sees each kind of step once."""
+"""A program's steps as a loop over a table, so that LLVM sees each kind of step once."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
 
 _CASE = "#"  # in the names of a row's registers, until its case has a number
 _MOST_OPTIMISED_LINES = 12_000  # beyond this, LLVM would take seconds to save microseconds
+_FEWEST_ARGUMENTS = 6
+
+Word: TypeAlias = int  # a position in the array of words
+Sum: TypeAlias = Sequence[Sequence[Word]]  # of products
 
 
 class TableFunction(Function):
     """A function whose `row` blocks run, in order, where `run_rows` is called.
 
-    A row reads its numbers and addresses from an array of *words*, at indices that stand in the table. Rows that are
+    A row's numbers and addresses are in an array of *words*, at positions that stand in the table. Rows that are
     otherwise equal share one case of a switch. A row may use what was computed before `run_rows`, but can pass a value
     to later rows only through memory.
+
+    Arithmetic on words is data too: a *formula* is a count, and that many steps `words[d] = words[a] + words[b] *
+    words[c]`. So the code for a call does not depend on its arguments.
     """
 
     def __init__(self, result: str, parameters: Sequence[str], pointers: int = 0) -> None:
         """The first `pointers` words are given to `run_rows`."""
         super().__init__(result, parameters)
         self._pointers = pointers
-        self._indices: dict[Hashable, int] = {}
+        self._positions: dict[Hashable, Word] = {}
         self._words: list[int | str | Callable[[], Int]] = []
         self._cases: dict[tuple[str, str, int], int] = {}  # by its variables, its code and the length of its rows
         self._table: list[int] = []
         self._row: list[int] = []
+        self._formulas: list[int] = []
+        self._arguments: list[Word] = []
+        self._zero, self._one, self._product, self._total = self.word(0), self.word(1), *map(self.word, ("*", "+"))
 
     @contextmanager
     def row(self) -> Iterator[None]:
@@ -41,21 +51,46 @@ class TableFunction(Function):
         self._table += [self._cases.setdefault(case, len(self._cases)), *self._row]
         self._entry, self._lines, self._serials = outer
 
-    def pointer(self, position: int) -> Reg:
-        return self._word_at(position, "ptr")
+    @contextmanager
+    def rows_if(self, condition: Callable[[], Reg]) -> Iterator[None]:
+        """The rows of the block run only if the condition, which is a row too, holds."""
+        self._jump(lambda: ~condition(), 0)
+        target = len(self._table) - 1
+        yield
+        self._table[target] = len(self._table)
+
+    @contextmanager
+    def rows_while(self, condition: Callable[[], Reg]) -> Iterator[None]:
+        with self.rows_if(condition):
+            first = len(self._table)
+            yield
+            self._jump(condition, first)
+
+    def word(self, key: Hashable, compute: Callable[[], Int] | None = None) -> Word:
+        """There is one for each key. It starts as what `compute` gives before the first row, or as an int key."""
+        return self._word(key, compute or (key if isinstance(key, int) else 0))
 
     def number(self, number: int) -> Reg:
-        return self._word(number, number, "i64")
+        return self.evaluate([[self.word(number)]])
 
-    def computed(self, key: Hashable, compute: Callable[[], Int], kind: str = "i64") -> Reg:
-        """A word that is computed once for each `key`, before the first row."""
-        return self._word(key, compute, kind)
+    def evaluate(self, terms: Sum) -> Reg:
+        if len(terms) == len(terms[0]) == 1:
+            return self._address_of(terms[0][0]).load("i64")
+        self._follow("compute", [(self._total, terms)])
+        return self._address_of(self._total).load("i64")
 
-    def function(self, name: str) -> Reg:
-        """The table holds a distance, since an address would need memory that the linker can write."""
-        self._declarations.setdefault(name, f"@{name} = external hidden global i8")
-        distance = f"sub (i64 ptrtoint (ptr @{name} to i64), i64 ptrtoint (ptr @words to i64))"
-        return Reg(self, "ptr", 1, ("@words",)).at(self._word(name, distance, "i64"))
+    def assign(self, word: Word, value: Int) -> None:
+        self._address_of(word).store(value)
+
+    def invoke(self, symbol: str, arguments: Sequence[Sum]) -> None:
+        """Call a function of pointers and integers that returns nothing."""
+        self._declarations.setdefault(symbol, f"@{symbol} = external hidden global i8")
+        # A distance, since an address would need memory that the linker can write.
+        callee = self._word(symbol, f"sub (i64 ptrtoint (ptr @{symbol} to i64), i64 ptrtoint (ptr @words to i64))")
+        while len(self._arguments) < len(arguments):
+            known = len(self._arguments)
+            self._arguments += (self.word(("argument", n)) for n in range(known, 2 * known or _FEWEST_ARGUMENTS))
+        self._follow("invoke", list(zip(self._arguments, arguments, strict=False)), callee, len(arguments))
 
     def constants(self, name: str, kind: str, entries: Sequence[int | str]) -> Reg:
         items = ", ".join(f"{kind} {entry}" for entry in entries)
@@ -67,7 +102,7 @@ class TableFunction(Function):
 
     def run_rows(self, pointers: Reg) -> None:
         words, count = Reg(self, "ptr", 1, ("%words",)), len(self._words)
-        self._entry.append(f"%words = alloca i64, i64 {self._pointers + count}")
+        self._entry.append(f"%next = alloca ptr\n%words = alloca i64, i64 {self._pointers + count}")
         self.copy(words, pointers, self._pointers)
         initial = self.constants("words", "i64", [0 if callable(word) else word for word in self._words])
         self.copy(words.at(self._pointers, "i64"), initial, count)
@@ -75,35 +110,86 @@ class TableFunction(Function):
             if callable(word):
                 words.at(index, "i64").store(word())
         self.constants("table", "i32", [*self._table, len(self._cases)])
+        self.constants("formulas", "i32", self._formulas)
+        for name, function in {"compute": _emit_compute(), "invoke": _emit_invoke(self._arguments)}.items():
+            self._declarations[name] = "define private" + function.text(name).partition("define")[2]
         numbers = range(len(self._cases))
         self._lines += [
-            "br label %first\nfirst:\nbr label %dispatch\ndispatch:",
-            "%row = phi ptr [@table, %first]" + "".join(f", [%next{n}, %done{n}]" for n in numbers),
-            "%case = load i32, ptr %row",
+            "store ptr @table, ptr %next\nbr label %dispatch",
+            "dispatch:\n%row = load ptr, ptr %next\n%case = load i32, ptr %row",
             f"switch i32 %case, label %last [{' '.join(f'i32 {n}, label %case{n}' for n in numbers)}]",
         ]
         for (variables, code, length), n in self._cases.items():
             self._entry.append(variables.replace(_CASE, f"c{n}"))
             self._lines += [
-                f"case{n}:",
+                f"case{n}:\n%next{n} = getelementptr i32, ptr %row, i64 {length}\nstore ptr %next{n}, ptr %next",
                 code.replace(_CASE, f"c{n}"),
-                f"br label %done{n}\ndone{n}:",
-                f"%next{n} = getelementptr i32, ptr %row, i64 {length}\nbr label %dispatch",
+                "br label %dispatch",
             ]
         self._lines.append("last:")
         self.is_optimised = sum(line.count("\n") + 1 for line in self._lines) <= _MOST_OPTIMISED_LINES
 
-    def _word(self, key: Hashable, word: int | str | Callable[[], Int], kind: str) -> Reg:
-        if (index := self._indices.get(key)) is None:
-            index = self._indices[key] = self._pointers + len(self._words)
-            self._words.append(word)
-        return self._word_at(index, kind)
+    def _word(self, key: Hashable, initial: int | str | Callable[[], Int]) -> Word:
+        if (word := self._positions.get(key)) is None:
+            word = self._positions[key] = self._pointers + len(self._words)
+            self._words.append(initial)
+        return word
 
-    def _word_at(self, index: int, kind: str) -> Reg:
+    def _jump(self, condition: Callable[[], Reg], target: int) -> None:
+        """A row whose last entry is the target."""
+        with self.row(), self.when(condition()):
+            self._lines.append(f"store ptr {self._indexed('i32', '@table', target)}, ptr %next")
+
+    def _follow(self, function: str, assignments: Sequence[tuple[Word, Sum]], *header: int) -> None:
+        steps: list[int] = []
+        for target, terms in assignments:
+            total, rest = (terms[0][0], terms[1:] or [[self._zero]]) if len(terms[0]) == 1 else (self._zero, terms)
+            for first, *others in rest:
+                while len(others) > 1:
+                    steps += self._product, self._zero, first, others.pop()
+                    first = self._product  # noqa: PLW2901
+                steps += target, total, first, others[0] if others else self._one
+                total = target
+        formula = self._indexed("i32", "@formulas", len(self._formulas))
+        self._formulas += *header, len(steps) // 4, *steps
+        self._lines.append(f"call void @{function}(ptr {formula}, ptr %words)")
+
+    def _address_of(self, word: Word) -> Reg:
+        return Reg(self, "ptr", 1, (self._indexed("i64", "%words", word),))
+
+    def _indexed(self, kind: str, array: str, index: int) -> str:
+        """The address of an element whose index stands in the row."""
         self._row.append(index)
         name = f"%w{_CASE}.{len(self._row)}"
         self._lines.append(
             f"{name}a = getelementptr i32, ptr %row, i64 {len(self._row)}\n{name}b = load i32, ptr {name}a\n"
-            f"{name}c = getelementptr i64, ptr %words, i32 {name}b\n{name} = load {kind}, ptr {name}c"
+            f"{name} = getelementptr {kind}, ptr {array}, i32 {name}b"
         )
-        return Reg(self, kind, 1, (name,))
+        return name
+
+
+def _emit_compute() -> Function:
+    fn = Function("void", ["ptr", "ptr"])
+    _compute(*fn.parameters)
+    return fn
+
+
+def _emit_invoke(arguments: Sequence[Word]) -> Function:
+    """Its formula comes after the callee's word and the count of its arguments. A callee ignores any more."""
+    fn = Function("void", ["ptr", "ptr"])
+    header, words = fn.parameters
+    _compute(header.at(2, "i32"), words)
+    callee = fn.symbol("words").at(words.at(header.load("i32"), "i64").load("i64"))
+    count = _FEWEST_ARGUMENTS
+    while count <= len(arguments):
+        with fn.when(header.at(1, "i32").load("i32") <= count):
+            fn.call(callee, "void", *(words.at(word, "i64").load("i64") for word in arguments[:count]))
+            fn.ret()
+        count *= 2
+    return fn
+
+
+def _compute(formula: Reg, words: Reg) -> None:
+    with formula.fn.loop(4 * formula.load("i32").convert("sext", "i64"), 1, 4) as step:
+        target, a, b, c = (words.at(formula.at(step + n, "i32").load("i32"), "i64") for n in range(4))
+        target.store(a.load("i64") + b.load("i64") * c.load("i64"))

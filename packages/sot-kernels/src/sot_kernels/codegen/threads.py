@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sot_kernels.codegen.emitter import Function, Int, Reg
@@ -31,12 +29,9 @@ class Member:
         for word, value in zip(Seat, (board, thread, threads, 0, 0), strict=True):
             self._seat.at(word, "i64").store(value)
 
-    @contextmanager
-    def parts(self, each: Reg) -> Iterator[Share]:
-        """Loop over the parts that it can claim, of a step that has `each` for each thread."""
-        with self.fn.repeat() as until:
-            until((part := self.fn.call("next_part", "i64", self._seat, each)) < 0)
-            yield Share(part, self.threads * each)
+    def next_part(self, each: Reg) -> Reg:
+        """Claim a part of a step that has `each` for each thread. It is negative if none is left."""
+        return self.fn.call("next_part", "i64", self._seat, each)
 
     def pass_serial_steps(self) -> None:
         self.fn.call("pass_serial_steps", "void", self._seat)
