@@ -49,7 +49,7 @@ class MatrixTile:
                 _unit(fn, self.instruction.intrinsics[0], [strip, _LEFT, weights])
             with fn.loop(STEPS) as line:
                 joined([stored.at(strip * apart) for strip in strips]).at(
-                    ahead + (block * STEPS + line) * gap
+                    ahead + (block * STEPS + line) * gap // 2
                 ).prefetch(2)
 
         def take_sums(tiles: Reg) -> None:

@@ -84,8 +84,8 @@ class _Operands(NamedTuple):
     pitch: int  # of the sums, in floats
     adds: Int
     stored: _Strips  # the start of each strip in the matrix
-    ahead: Int  # from there to what is prefetched
-    gap: Int
+    ahead: Int = 0  # from there to what is prefetched
+    gap: Int = 0
 
     def at(self, column: int) -> tuple[Int, ...]:
         """The arguments of the tile that starts there."""
@@ -116,7 +116,7 @@ class _Product:
                 weights = stored._replace(start=stored.start.at(self.header_bytes))
                 given = self.packing.precision, frame.origins[self.left], self.down, weights, self.packing.blocks
                 results = _Strips(sums.at(strip * LINE_BYTES), run * LINE_BYTES), pitch, 0
-                operands = _Operands(*given, *results, stored, costs.PACKED_LEAD, LINE_BYTES)
+                operands = _Operands(*given, *results, stored)
                 self._tiles(frame, operands, height, PANEL, is_streamed=True)
         self._finish(frame, sums, pitch, rows, column, columns)
 
@@ -130,13 +130,13 @@ class _Product:
             following = is_last.select(_STRIPS * self.strip_bytes, start + step * block_bytes)
             precision, weights, count = self._widened(frame, stored.start.at(start), blocks, columns)
             # The tiles share the prefetching of the next K block evenly.
-            lines = count * PRECISIONS[precision].lines
-            gap = ceil_div(blocks * block_bytes, ceil_div(rows, self.height) * lines)
+            pairs = count * (PRECISIONS[precision].block // self.instruction.block * STEPS // 2)
+            gap = ceil_div(blocks * block_bytes, ceil_div(rows, self.height) * pairs)
             with fn.loop(rows, step=self.height) as row:
                 here, height = frame.moved(-2, row), fn.minimum(rows - row, self.height)
                 sums = frame.scratch["sums"].at(row * PANEL, "float") if step < total else block
                 left = here.origins[self.left].at(first * (self.ratio * self.instruction.block_bytes))
-                results, ahead = (_Strips(sums, LINE_BYTES), PANEL, first), following + row // self.height * lines * gap
+                results, ahead = (_Strips(sums, LINE_BYTES), PANEL, first), following + row // self.height * pairs * gap
                 operands = _Operands(precision, left, self.down, weights, count, *results, stored, ahead, gap)
                 prefetch_epilogue(here, self.loop, self.height, columns)
                 if self.instruction.form == "matrix":

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from sot_kernels.codegen.emitter import BITS, Function, Int, Reg, Variable, joined, type_name
 from sot_kernels.ir.precisions import GROUP, PRECISIONS, STRIP
+from sot_kernels.schedule import costs
 from sot_kernels.schedule.costs import LINE_BYTES
 from sot_kernels.schedule.instructions import STEPS, Instruction
 from sot_kernels.target import Target
 
 SCALE_AT, OFFSET_AT = GROUP, GROUP + 4  # in a block of int8 activations
 TILE_PARAMETERS = ["ptr", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i64", "i64"]
-_UNROLL = 2
 
 _Lines: TypeAlias = Callable[[Int], Reg]  # loads the words in one line of a block
-_Steps: TypeAlias = Iterator[tuple[Int, Reg]]  # each step of a block, with its weights as an instruction takes them
+_Steps: TypeAlias = Iterator[tuple[Int, Sequence[Reg]]]  # every other step of a block; its weights, and the next one's
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class PackedTile:
     """`rows` by `vectors` sums over some blocks of the depth. They replace those in memory, or are added to them.
 
     The weights, the sums and the stored matrix each have a stride from one strip to the next. The stored strips hold
-    the scales. They are prefetched from the offset `ahead` on, by `gap` bytes for each line that the tile reads.
+    the scales. They are prefetched from the offset `ahead` on, by `gap` bytes for every two steps.
     """
 
     precision: str
     instruction: Instruction
     rows: int
     vectors: int
-    is_streamed: bool = False  # it prefetches for itself, and so into L1
+    is_streamed: bool = False  # it prefetches its own weights instead
 
     @property
     def name(self) -> str:
@@ -48,23 +48,32 @@ class PackedTile:
         def columns(start: Reg, stride: Reg) -> Reg:
             return joined([start.at(strip * stride).at(4 * column) for strip, column in firsts])
 
-        strips = joined([stored.at(strip * apart) for strip in range(firsts[-1][0] + 1)])
+        def strips(start: Reg) -> Reg:
+            return joined([start.at(strip * apart) for strip in range(firsts[-1][0] + 1)])
+
         if traits.has_scales:
-            strips.prefetch()
+            strips(stored).prefetch()
         # If integer sums fill the registers, their totals stay in memory.
         slot = _Slot if traits.has_scales and (2 * self.rows + 1) * self.vectors >= target.registers else Variable
         totals = [[slot(fn.reg(0, "float").splat(lanes)) for _ in firsts] for _ in range(self.rows)]
+        coming = Variable(stored.at(ahead))
+        cursors = [Variable(_opaque(left.at(row * down))) for row in range(self.rows)]
         with fn.loop(blocks) as block:
-            first = block * (instruction.block_bytes * traits.block // instruction.block)
-            rows = [left.at(row * down).at(first) for row in range(self.rows)]
+            rows = [row.get() for row in cursors]
             partial = [self._start(row, lanes) for row in rows] if traits.has_scales else totals
             starts = columns(right.at(block * (traits.lines * LINE_BYTES)), across)
-            lines = self._reader(starts, lanes, strips.at(ahead + block * (traits.lines * gap)), gap)
-            for step, weights in decoded(fn, self.precision, instruction, lines):
-                for row, variables in zip(rows, partial, strict=True):
-                    factors = row.at(step, "i32").load("i32").splat(lanes)
-                    for vector, variable in zip(weights.parts(), variables, strict=True):
-                        variable.set(_FORMS[instruction.form](instruction, variable.get(), vector, factors))
+            lines = functools.partial(_streamed_line if self.is_streamed else _line, starts, lanes)
+            for first, pair in decoded(fn, self.precision, instruction, lines):
+                for step, weights in enumerate(pair):
+                    for row, variables in zip(rows, partial, strict=True):
+                        factors = row.at(first, "i32").at(step, "i32").load("i32").splat(lanes)
+                        for vector, variable in zip(weights.parts(), variables, strict=True):
+                            variable.set(_FORMS[instruction.form](instruction, variable.get(), vector, factors))
+                if not self.is_streamed:
+                    strips(coming.get()).prefetch(2)
+                    coming.set(_opaque(coming.get().at(gap)))
+            for variable, row in zip(cursors, rows, strict=True):
+                variable.set(_opaque(row.at(instruction.block_bytes * traits.block // instruction.block)))
             for row, integers, floats in zip(rows, partial, totals, strict=True) if traits.has_scales else ():
                 scale = row.at(SCALE_AT).load("float")
                 for integer, total in zip(integers, floats, strict=True):
@@ -78,14 +87,6 @@ class PackedTile:
             fn.ret()
         places.store(results)
         return fn
-
-    def _reader(self, starts: Reg, lanes: int, coming: Reg, gap: Reg) -> _Lines:
-        def read(line: Int) -> Reg:
-            words = _line(starts, lanes, line)
-            coming.at(line * (LINE_BYTES if self.is_streamed else gap)).prefetch(1 if self.is_streamed else 2)
-            return words
-
-        return read
 
     def _start(self, row: Reg, lanes: int) -> list[Variable]:
         offset = row.fn.reg(0, "i32") if self.instruction.is_signed else row.at(OFFSET_AT).load("i32")
@@ -118,8 +119,8 @@ class Widening:
         with fn.loop(blocks) as block:
             lines = functools.partial(_line, source.at(block * (traits.lines * LINE_BYTES)), STRIP)
             first = block * (STEPS * traits.block // self.instruction.block)
-            for step, weights in decoded(fn, self.precision, self.instruction, lines):
-                widened.at((first + step) * LINE_BYTES).store(weights)
+            for step, pair in decoded(fn, self.precision, self.instruction, lines):
+                joined([widened.at((first + step + i) * LINE_BYTES) for i in range(2)]).store(joined(pair))
         return fn
 
 
@@ -127,21 +128,30 @@ def _line(starts: Reg, lanes: int, number: Int) -> Reg:
     return starts.at(number * LINE_BYTES).load("i32", lanes)
 
 
+def _streamed_line(starts: Reg, lanes: int, number: Int) -> Reg:
+    words = _line(starts, lanes, number)
+    starts.at(number * LINE_BYTES).at(costs.PACKED_LEAD).prefetch()
+    return words
+
+
+def _opaque(pointer: Reg) -> Reg:
+    """LLVM would otherwise derive each row's address from its neighbour's, in every step."""
+    return pointer.fn.op("ptr", 1, 'call ptr asm "", "=r,0"(ptr {})', pointer)
+
+
 def decoded(fn: Function, precision: str, instruction: Instruction, lines: _Lines) -> _Steps:
     return (_as_stored if precision == instruction.operand else _DECODERS[precision])(fn, lines)
 
 
 def _as_stored(fn: Function, lines: _Lines) -> _Steps:
-    with fn.loop(STEPS, step=_UNROLL) as first:
-        for step in range(_UNROLL):
-            yield first + step, lines(first + step)
+    with fn.loop(STEPS, step=2) as step:
+        yield step, (lines(step), lines(step + 1))
 
 
 def _bfloat16_as_float32(fn: Function, lines: _Lines) -> _Steps:
     with fn.loop(STEPS) as line:
         pairs = lines(line)
-        yield 2 * line, pairs << 16
-        yield 2 * line + 1, pairs & -1 << 16
+        yield 2 * line, (pairs << 16, pairs & -1 << 16)
 
 
 def _int4_as_int8(fn: Function, lines: _Lines) -> _Steps:
@@ -154,8 +164,7 @@ def _int4_as_int8(fn: Function, lines: _Lines) -> _Steps:
         lowest = recast(head.shuffled([word + 2 * half + 1 for word in words for _ in range(4)]), "i16")
         with fn.loop(4 * half + 4, 4 * half) as line:
             nibbles = recast(lines(1 + line), "i16")
-            for high in range(2):
-                yield 2 * line + high, recast((nibbles >> 4 * high & 0x0F0F) * steps + lowest, "i32")
+            yield 2 * line, [recast((nibbles >> bits & 0x0F0F) * steps + lowest, "i32") for bits in (0, 4)]
 
 
 _DECODERS: dict[str, Callable[[Function, _Lines], _Steps]] = {"bfloat16": _bfloat16_as_float32, "int4": _int4_as_int8}
