@@ -55,8 +55,8 @@ def linear(rows, depth, columns, is_transposed, dtype="float32", batch=()):
 @examples(5)
 @given(
     rows=st.integers(1, 8),
-    depth=st.sampled_from([37, 64, 130]),
-    columns=st.sampled_from([131, 192, 1100]),
+    depth=st.sampled_from([37, 130, 272]),
+    columns=st.sampled_from([131, 320, 1100]),
     is_transposed=st.booleans(),
     dtype=st.sampled_from(["float32", "float64"]),
     batch=st.sampled_from([(), (2,)]),

@@ -11,14 +11,13 @@ from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.threads import ceil_div
-from sot_kernels.codegen.tiles import DotTile, Gemv, Tile, row_ranges
-from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.codegen.tiles import DotTile, Gemv, Sweep, row_ranges
 from sot_kernels.ir.sizes import dim, volume
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.plan import Dots, Product, Streamed
 
 _PITCH = dim("pitch")
-_STRIP_VECTORS = 4  # one row of sums needs this many to hide the latency of its additions
+_STRIP_VECTORS = 4  # threads and chunks take multiples of this many
 _DOT_COLUMNS = 4
 
 
@@ -32,17 +31,16 @@ class _Chunk(NamedTuple):
 
 
 def emit_streamed(frame: Frame, loop: Product, schedule: Streamed) -> None:
-    fn, dot, most = frame.fn, loop.product, costs.gemv_rows(frame.target)
+    dot = loop.product
     (left, right), (depth, along, stride) = dot.accesses, map(frame.size, dot.attr[:3])
-    with _chunks(frame, loop, schedule.capacity) as chunk:
-        here, rows, columns, pitch = chunk
+    with _chunks(frame, loop, schedule.capacity) as (here, rows, columns, pitch):
         operands = here.origins[left], frame.size(left.strides[-2]), along, here.origins[right], stride
-        for count in range(1, most + 1):
+        arguments = *operands, depth, columns, frame.scratch["sums"], pitch
+        for count in range(1, costs.GEMV_ROWS + 1):
             for _ in _when(rows == count if isinstance(rows, int) else rows.eq(count)):
-                frame.call(Gemv(dot.dtype, count), *operands, depth, columns, frame.scratch["sums"], pitch)
-        for _ in _when(rows > most):
-            with fn.loop(depth, step=schedule.k_block) as k:
-                _add_k_block(loop, chunk, k, fn.minimum(depth - k, schedule.k_block))
+                frame.call(Gemv(dot.dtype, count), *arguments)
+        for _ in _when(rows > costs.GEMV_ROWS):
+            frame.call(Sweep(dot.dtype), *arguments, rows)
 
 
 def _when(condition: Reg | bool) -> Iterator[None]:
@@ -52,48 +50,6 @@ def _when(condition: Reg | bool) -> Iterator[None]:
             yield
     elif condition:
         yield
-
-
-def _add_k_block(loop: Product, chunk: _Chunk, k: Int, steps: Int) -> None:
-    (frame, rows, columns, pitch), dot = chunk, loop.product
-    fn, target, (left, right), kind = frame.fn, frame.target, dot.accesses, IN_MEMORY[dot.dtype]
-    down, along, stride = map(frame.size, (left.strides[-2], dot.attr.left_stride, dot.attr.right_stride))
-    factors, lines = frame.origins[left].at(k * along, kind), frame.origins[right].at(k * stride, kind)
-    lanes = costs.lanes(target, dot.dtype)
-    strip = _STRIP_VECTORS * lanes
-
-    def add_products(tile: Tile, row: Int, column: Int) -> None:
-        ahead = _next_k_block(chunk, tile, lines.at(steps * stride, kind), stride, steps, row, column)
-        operands = factors.at(row * down, kind), down, along, lines.at(column, kind), stride
-        sums = frame.scratch["sums"].at(row * pitch + column, kind)
-        frame.call(tile, *operands, steps, columns - column, sums, pitch, k, *ahead)
-
-    with fn.loop(columns & -strip, step=strip) as column:
-        for height, row in row_ranges(fn, rows, costs.tile_heights(target, loop.shape[-2], _STRIP_VECTORS)):
-            vectors = _STRIP_VECTORS if (height + 1) * _STRIP_VECTORS < target.registers else _STRIP_VECTORS // 2
-            for part in range(0, strip, vectors * lanes):
-                add_products(Tile(dot.dtype, height, vectors, prefetches="rows"), row, column + part)
-    if not isinstance(width := loop.shape[-1], int) or width % strip:
-        with fn.loop(columns, columns & -strip, lanes) as column:
-            for height, row in row_ranges(fn, rows, (costs.TILE_ROWS, 1)):
-                add_products(Tile(dot.dtype, height, 1, ragged=True, prefetches="rows"), row, column)
-
-
-def _next_k_block(
-    chunk: _Chunk, tile: Tile, start: Reg, stride: Int, steps: Int, row: Int, column: Int
-) -> tuple[Reg, Int, Int]:
-    """The part of the next K block that a tile prefetches. The first few tiles of a strip share its lines evenly.
-
-    Memory is fastest when it is read in order, so a block whose rows lie end to end is fetched as one run.
-    """
-    frame, rows, columns, _ = chunk
-    fn, itemsize, lines = frame.fn, DTYPES[tile.dtype].itemsize, tile.lines(frame.target)
-    tiles = fn.reg(ceil_div(rows, costs.TILE_ROWS))
-    gap = costs.LINE_BYTES // (tiles >= lines).select(lines, fn.minimum(tiles, 2))
-    each = gap * lines  # bytes of a row
-    skipped = fn.minimum(row // costs.TILE_ROWS * each, lines * costs.LINE_BYTES - each)
-    offset, is_run = column * itemsize + skipped, fn.reg(columns).eq(stride)
-    return start.at(is_run.select(offset * steps, offset)), is_run.select(each, stride * itemsize), gap
 
 
 def emit_dots(frame: Frame, loop: Product, schedule: Dots) -> None:

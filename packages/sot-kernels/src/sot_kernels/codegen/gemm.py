@@ -171,4 +171,4 @@ class _Gemm:
             ahead = next_k_block(frame, self.loop, self.schedule, k_block, done)
         elif tile.prefetches:
             ahead = take(frame.scratch["cursor"], depth)
-        frame.call(tile, left, down, along, *right, depth, k_block.columns, *sums, adds, *ahead, 0)
+        frame.call(tile, left, down, along, *right, depth, k_block.columns, *sums, adds, *ahead)

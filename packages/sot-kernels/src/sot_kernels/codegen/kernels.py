@@ -25,10 +25,20 @@ from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Dim, Size, constant_term, dim, dims_in, map_dims
 from sot_kernels.loops.steps import Access, Buffer, Loop
 from sot_kernels.schedule.flash import Flash
-from sot_kernels.schedule.key_value import KeyTiles
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.packed import Rounding
-from sot_kernels.schedule.plan import Depthwise, Dots, Gemm, Indirect, Packed, Paired, Product, Stencil, Streamed
+from sot_kernels.schedule.plan import (
+    Depthwise,
+    Dots,
+    Gemm,
+    Indirect,
+    KeyTiles,
+    Packed,
+    Paired,
+    Product,
+    Stencil,
+    Streamed,
+)
 from sot_kernels.target import Target
 
 _POINTER_REGISTERS = 12  # a loop with more accesses reaches neighbouring ones from one pointer

@@ -16,8 +16,7 @@ from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.sizes import dense_strides, estimate, volume
 from sot_kernels.loops.steps import Access
 from sot_kernels.schedule import costs
-from sot_kernels.schedule.key_value import KeyTiles
-from sot_kernels.schedule.plan import Product
+from sot_kernels.schedule.plan import KeyTiles, Product
 
 _KEYS_TOGETHER = 4  # their scores share the additions across lanes
 _MOST_VECTORS = 5  # in a strip of values

@@ -157,7 +157,7 @@ class _Paired:
             left, right = self._left_at(frame, steps).at(row * down, KIND), frame.scratch["packed"]
             operands = left, down, along, right, PAIRED_PANEL, steps.length, PAIRED_PANEL
             results = sums.at(row * PAIRED_PANEL, KIND), PAIRED_PANEL, steps.start
-            frame.call(Tile("float32", height, PAIRED_PANEL // LANES), *operands, *results, right, 0, 0)
+            frame.call(Tile("float32", height, PAIRED_PANEL // LANES), *operands, *results, right, 0)
 
     def _pack(self, frame: Frame, panel: _Panel) -> Reg:
         source, packed, (stride, gap) = self._right_at(frame, panel), frame.scratch["packed"], self._strides(frame)

@@ -19,6 +19,7 @@ PARTS_AHEAD = 4  # tiles that share the prefetching of the next panel
 _ROWS_AHEAD = 8  # of the left operand
 _STEPS_AHEAD = 6  # few, since lines that lie far apart may share one cache set
 _LAG = 32  # steps: rows 4 KiB apart share a cache set, so prefetching them level with the tile would evict its own
+_SWEPT_AHEAD = 512  # bytes, in each stream
 _BUSY_TILE = 12  # sums: with fewer, a step has no time to spare for a prefetch
 
 
@@ -28,8 +29,7 @@ class Tile:
 
     Each step of the depth may prefetch from the address `ahead`:
     - "bytes": one line of a plain run;
-    - "panel": one line of the next panel, and one of the next tile's left operand;
-    - "rows": as many addresses, `gap` bytes apart, as a row of the tile has lines.
+    - "panel": one line of the next panel, and one of the next tile's left operand.
     """
 
     dtype: str
@@ -39,7 +39,7 @@ class Tile:
     tabled: bool = False  # the left operand has a table of offsets in place of each stride
     pattern: tuple[int, ...] = ()  # the offset of each row from the first, if that is the same in every tile
     strided: bool = False  # each step reads another line of the left operand, as when that is transposed
-    prefetches: Literal["bytes", "panel", "rows"] | None = None
+    prefetches: Literal["bytes", "panel"] | None = None
 
     @property
     def name(self) -> str:
@@ -49,12 +49,9 @@ class Tile:
     def is_busy(self) -> bool:
         return self.rows * self.vectors >= _BUSY_TILE and self.vectors > 1
 
-    def lines(self, target: Target) -> int:
-        return -(-self.vectors * target.vector_bytes // LINE_BYTES)
-
     def emit(self, target: Target) -> Function:
         walk = "ptr" if self.tabled else "i64"
-        fn = Function("void", ["ptr", walk, walk, "ptr", "i64", "i64", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64"])
+        fn = Function("void", ["ptr", walk, walk, "ptr", "i64", "i64", "i64", "ptr", "i64", "i64", "ptr", "i64"])
         left, down, along, right, right_stride, depth, columns, block, pitch, adds, *ahead = fn.parameters
         kind, lanes = IN_MEMORY[self.dtype], costs.lanes(target, self.dtype)
         masks: list[Reg | None] = [None] * self.vectors
@@ -86,11 +83,8 @@ class Tile:
         places.store(results)
         return fn
 
-    def _prefetch_right(self, target: Target, step: Reg, ahead: Reg, stride: Reg, gap: Reg) -> None:
-        if self.prefetches == "rows":
-            for line in range(self.lines(target)):
-                ahead.at(step * stride).at(line * gap).prefetch(2)
-        elif self.prefetches == "bytes":
+    def _prefetch_right(self, target: Target, step: Reg, ahead: Reg, stride: Reg) -> None:
+        if self.prefetches == "bytes":
             ahead.at(step * stride).prefetch(2)
         elif self.prefetches == "panel" and not self.tabled:
             lines = -(-target.vector_bytes * target.registers // (8 * LINE_BYTES))
@@ -164,7 +158,7 @@ class DotTile:
 
 @dataclass(frozen=True)
 class Gemv:
-    """One row, or very few, times a whole matrix. Here the factors stay in registers, and the sums in memory.
+    """One row, or two, times a whole matrix. Here the factors stay in registers, and the sums in memory.
 
     The depth is cut into a few parts that are read side by side, each in the order of memory.
     """
@@ -205,6 +199,60 @@ class Gemv:
                 add_rows([k + stream * part for stream in range(costs.STREAMS)], has_gaps)
         with fn.loop(depth, part * costs.STREAMS) as k:
             add_rows([k], prefetches=False)
+        return fn
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A few rows times a whole matrix. A block of the matrix stays in registers, while the rows' sums pass by.
+
+    As in `Gemv`, the block's rows come from parts of the depth that are each read in the order of memory.
+    """
+
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return _name("sweep", self.dtype)
+
+    def emit(self, target: Target) -> Function:
+        fn = Function("void", ["ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i64"])
+        left, down, along, right, stride, depth, columns, block, pitch, rows = fn.parameters
+        kind, lanes, streams = IN_MEMORY[self.dtype], costs.lanes(target, self.dtype), costs.swept_rows(target)
+        factors, ahead = fn.stack(kind, costs.STREAMED_ROWS * streams), _SWEPT_AHEAD * lanes // target.vector_bytes
+        whole = columns & -2 * lanes
+
+        def add_block(lines: Sequence[Reg], column: Int, vectors: int, mask: Reg | None) -> None:
+            def spread(start: Reg) -> Reg:
+                return joined([start.at(column + vector * lanes, kind) for vector in range(vectors)])
+
+            weights = [spread(line).load(kind, lanes, mask) for line in lines]
+            distance = fn.reg(column + ahead < columns).select(ahead, stride - columns + ahead)
+            for line, offset in itertools.product(lines, range(0, vectors * target.vector_bytes, LINE_BYTES)):
+                line.at(column + distance, kind).at(offset).prefetch()
+            with fn.loop(rows) as row:
+                total = (sums := spread(block.at(row * pitch, kind))).load(kind, lanes)
+                for stream, weight in enumerate(weights):
+                    total = weight.intrinsic("fmuladd", factors.at(row * streams + stream, kind).load(kind), total)
+                sums.store(total)
+
+        def add_rows(steps: Sequence[Int]) -> None:
+            with fn.loop(rows) as row:
+                for stream, k in enumerate(steps):
+                    factors.at(row * streams + stream, kind).store(left.at(row * down + k * along, kind).load(kind))
+            lines = [right.at(k * stride, kind) for k in steps]
+            with fn.loop(whole, step=2 * lanes) as column:
+                add_block(lines, column, 2, None)
+            with fn.loop(columns, whole, lanes) as column:
+                add_block(lines, column, 1, lane_mask(fn, lanes, columns - column))
+
+        with fn.loop(rows) as row, fn.loop(columns, step=lanes) as column:
+            block.at(row * pitch + column, kind).store(fn.reg(0, kind).splat(lanes))
+        part = depth // streams
+        with fn.loop(part) as k:
+            add_rows([k + stream * part for stream in range(streams)])
+        with fn.loop(depth, part * streams) as k:
+            add_rows([k])
         return fn
 
 

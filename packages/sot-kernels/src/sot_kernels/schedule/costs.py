@@ -51,9 +51,8 @@ _SEPARATE_ADDERS = frozenset({"znver4", "znver5"})  # LLVM's names for such core
 # Products with few rows, which are bound by reading the right operand.
 STREAMED_ROWS, DOT_ROWS = 32, 8
 DEPTH_FOR_A_STREAMED_ROW = 4  # a shallower product is bound by writing its result
-STREAMED_K_BLOCK = 16
+GEMV_ROWS = 2  # with more, each vector of the matrix meets too many sums in memory
 STREAMS = 4  # that one core reads side by side, to have the most lines on their way
-STREAMED_SUMS = 16384  # elements
 
 # Products with a packed matrix.
 PACKED_ROWS = 240  # that go through all the panels before the next rows do
@@ -113,9 +112,14 @@ def tile_heights(target: Target, rows: Size, vectors: int, is_tabled: bool = Fal
     return tuple(filter(None, [taller, TILE_ROWS, *rest]))
 
 
-def gemv_rows(target: Target) -> int:
-    """The most rows whose factors for every stream fit in half of the registers."""
-    return target.registers // (2 * STREAMS)
+def swept_rows(target: Target) -> int:
+    """The rows of a matrix of which registers hold two vectors each. They are read side by side, so not too many."""
+    return min(8, target.registers // 2 - 2)
+
+
+def streamed_sums(target: Target, dtype: str) -> int:
+    """The sums of a product with few rows wait in L2, since whole rows of the matrix are fastest to read."""
+    return max(2 * cached_elements(target, dtype), 2 * STREAMED_ROWS * WIDEST_STRIP)
 
 
 def deepest_k_block(target: Target) -> int:

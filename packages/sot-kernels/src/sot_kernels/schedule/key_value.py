@@ -7,7 +7,6 @@ new cache takes over that copy, so each element comes from memory once.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, estimate, may_exceed, volume
@@ -17,20 +16,10 @@ from sot_kernels.loops.lowering import without_unit_axes
 from sot_kernels.loops.steps import Access, Body, Buffer, Instr, Loop, Store
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import with_unit_axis
-from sot_kernels.schedule.plan import Product, Step
+from sot_kernels.schedule.plan import KeyTiles, Product, Step
 from sot_kernels.target import Target
 
 _LOOK_BACK = 32  # steps from a product to the copy of its cache
-
-
-@dataclass(frozen=True)
-class KeyTiles:
-    """For few rows and a key-value cache, with no epilogue. A second store copies the cache as it is read."""
-
-    sums_keys: bool  # the keys are the depth and not the columns. Each part then has a result, after the one before.
-    heads: tuple[int, ...]  # the axes that lie between one key and the next
-    parts: int  # of the keys, for threads to divide
-    least_streamed: int  # bytes: a smaller copy may stay in the processor's cache until its next use
 
 
 class _Read(NamedTuple):

@@ -42,7 +42,6 @@ class Paired:
 class Streamed:
     """For few rows: the right operand is read once, in the order of memory, and added to the scratch "sums"."""
 
-    k_block: int
     capacity: int  # of the scratch, in elements
 
 
@@ -51,6 +50,16 @@ class Dots:
     """For few rows and a transposed right operand: lanes run along the depth, in which both operands are dense."""
 
     capacity: int  # of the scratch "sums", in elements
+
+
+@dataclass(frozen=True)
+class KeyTiles:
+    """For few rows and a key-value cache, with no epilogue. A second store copies the cache as it is read."""
+
+    sums_keys: bool  # the keys are the depth and not the columns. Each part then has a result, after the one before.
+    heads: tuple[int, ...]  # the axes that lie between one key and the next
+    parts: int  # of the keys, for threads to divide
+    least_streamed: int  # bytes: a smaller copy may stay in the processor's cache until its next use
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ class Packed:
 class Product(Loop):
     """A loop with a "dot", whose last two axes are the rows and the columns. The rest of its body is the epilogue."""
 
-    schedule: Gemm | Paired | Streamed | Dots | Stencil | Indirect | Depthwise | Packed
+    schedule: Gemm | Paired | Streamed | Dots | KeyTiles | Stencil | Indirect | Depthwise | Packed
     scratch: tuple[tuple[str, Buffer], ...] = ()
 
     @property

@@ -99,7 +99,7 @@ def _for_few_rows(loop: Loop, target: Target) -> tuple[int, Product] | None:
     schedule: Streamed | Dots
     if across == 1 and is_large:
         most = min(costs.STREAMED_ROWS, estimate(depth.length) // costs.DEPTH_FOR_A_STREAMED_ROW)
-        schedule = Streamed(costs.STREAMED_K_BLOCK, capacity := costs.STREAMED_SUMS)
+        schedule = Streamed(capacity := costs.streamed_sums(target, dot.dtype))
     elif across != 1 and depth.left_stride == depth.right_stride == 1:
         most, schedule = costs.DOT_ROWS, Dots(capacity := costs.DOT_ROWS * 4 * costs.WIDEST_STRIP)
     else:
