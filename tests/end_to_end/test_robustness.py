@@ -167,8 +167,10 @@ def test_translation_needs_memory_in_proportion_to_the_model():
 
 def spin(x):
     total = 0
-    for step in range(10_000_000):
-        total += step
+    for step in range(100):
+        x = x + 1
+        for _ in range(50):
+            total += step
     return x + 1, total
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any, Literal
@@ -26,6 +27,7 @@ class OpcodeExecutorCache(CacheBase):
         policy: Called on a miss. Once a table is full, it is called again only for another value of `context`.
         on_full: Called once for each table, at the first miss that finds it full, or once the policy's `patience`
             has left as many misses to the target as would have filled it. The default warns.
+        around_translation: Makes a context manager, within which the translator runs and its answer is stored.
     """
 
     def __init__(
@@ -35,12 +37,14 @@ class OpcodeExecutorCache(CacheBase):
         context: ContextVar[Any] | None = None,
         policy: Callable[[], CachePolicy] = CachePolicy,
         on_full: Callable[[Request], None] | None = None,
+        around_translation: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         super().__init__(context)
         self.translate_count = 0
         self._translator = translator
         self._policy = policy
         self._on_full = on_full or _warn_full
+        self._around_translation = around_translation
         self._registry = TableRegistry()
         # By id, because code objects with the same contents compare equal.
         self._by_code: dict[int, tuple[Table, weakref.ref[CodeType]]] = {}
@@ -95,11 +99,12 @@ class OpcodeExecutorCache(CacheBase):
             if not self._admits(request, policy):
                 return None
             self.translate_count += 1
-            translation = self._translator(request)
-            if translation.cacheable:
-                table._unused += len(translation.guards) > policy.trivial_guards
-                table._misses_to_skip = _back_off(table._unused, policy)
-                store(request, translation, policy)
+            with self._around_translation():
+                translation = self._translator(request)
+                if translation.cacheable:
+                    table._unused += len(translation.guards) > policy.trivial_guards
+                    table._misses_to_skip = _back_off(table._unused, policy)
+                    store(request, translation, policy)
         except BaseException as error:
             if translation is None or translation.interrupt is None:
                 raise

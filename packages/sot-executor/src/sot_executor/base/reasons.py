@@ -45,6 +45,14 @@ class LengthUnknown(Stop):
         self.axis = axis
 
 
+class LeftToRun(Stop):
+    """The interpreter finishes the frames from `depth` on; or of the frame at `depth`, only the offsets in `loop`."""
+
+    def __init__(self, stop: Stop, depth: int, loop: frozenset[int] | None) -> None:
+        super().__init__(stop.reason, str(stop))
+        self.depth, self.loop = depth, loop
+
+
 class StepFailed(Stop):
     """An op was run for real and raised. Running it once more could repeat what it did before failing."""
 
@@ -149,6 +157,11 @@ SHARED_QUEUE = _reason(
     frameless=True,
 )
 POLLING_LOOP = _reason("polling-loop", Scope.NOTHING, "another thread or a signal handler changes what this loop reads")
+PLAIN_PYTHON = _reason(
+    "plain-python",
+    Scope.NOTHING,
+    "this {what} runs for long with no tensor op, so the interpreter runs it between two graphs",
+)
 RESHAPED_INPUT = _reason(
     "reshaped-input",
     Scope.NOTHING,

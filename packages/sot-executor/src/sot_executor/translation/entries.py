@@ -13,7 +13,7 @@ from sot_executor.base.cpython import rechain, reraise, set_handled_exception
 from sot_executor.base.errors import GraphBreakError, InternalError
 from sot_executor.base.reasons import Scope
 from sot_executor.capture import probes
-from sot_executor.capture.bytecode.frame import NULL, Frame, flatten, unflatten
+from sot_executor.capture.bytecode.frame import NULL, Frame, Layout, flatten, unflatten
 from sot_executor.capture.models.recomputation import with_function_translated
 from sot_executor.capture.resume.resumer import Resumer, SideExit, raise_later
 from sot_executor.capture.trace import propagation
@@ -25,6 +25,7 @@ from sot_executor.capture.vm.locations import user_location
 from sot_executor.capture.vm.machine import Completion, Interrupted, Raised, Returned, Stopped
 from sot_executor.reporting import events
 from sot_executor.reporting.reporter import GUARDS, Reporter
+from sot_executor.translation import plain_loops
 from sot_executor.translation.emit import Emitter
 from sot_executor.translation.fast_steps import with_fast_path
 from sot_guards import CustomCode, Translation, interrupts
@@ -37,8 +38,9 @@ class _Abort(BaseException):
 
 
 class EntryBuilder:
-    def __init__(self, t: Trace, resumer: Resumer, history: dict[Any, Any]) -> None:
-        self.t, self.resumer, self.history = t, resumer, history
+    def __init__(self, t: Trace, resumer: Resumer, history: dict[Any, Any], start: tuple[Layout, ...] = ()) -> None:
+        """`start` is where the translation resumed, if it did."""
+        self.t, self.resumer, self.history, self._start = t, resumer, history, start
         self.reporter = Reporter(t.settings, t.options)
         self._abandoned: list[object] = []  # generators whose clean-up runs as soon as this is dropped
         self._take_frames()
@@ -106,7 +108,7 @@ class EntryBuilder:
         self.reporter.stop(stop if self.layouts else _at_the_root(stop), where, error, forbidden)
         if not self.layouts:
             return Translation(self.t.guards(), None)
-        side_exit = SideExit(self.resumer, self.layouts, self._frames_to_keep(stop.reason.scope))
+        side_exit = self._side_exit(stop)
         if step is not None and stop.reason is reasons.RECOMPUTE:
             step = with_function_translated(self.t, step, self.resumer)
         if step is not None:
@@ -141,12 +143,22 @@ class EntryBuilder:
 
         return self._entry(finish, [*self.values, step.callee, *step.args, *step.kwargs.values()], last_line)
 
-    def _frames_to_keep(self, scope: Scope) -> int:
-        """How many frames go on in a translation. A running generator is interpreted up to its next yield."""
+    def _side_exit(self, stop: reasons.Stop) -> SideExit:
+        """Decides how many frames go on in a translation. A running generator is interpreted up to its next yield."""
         frames = self.t.frames
         visible = [depth for depth, frame in enumerate(frames) if not frame.program.hidden]
-        keep = {Scope.CALL: 0, Scope.FRAME: visible[-1] if visible else 0}.get(scope, len(frames))
-        return min([keep, *(depth for depth, frame in enumerate(frames) if frame.running)])
+        keep = {Scope.CALL: 0, Scope.FRAME: visible[-1] if visible else 0}.get(stop.reason.scope, len(frames))
+        loop = None
+        if isinstance(stop, reasons.LeftToRun):
+            keep, loop = stop.depth, stop.loop
+        running = next((depth for depth, frame in enumerate(frames[: keep + 1]) if frame.running), None)
+        if running is not None:
+            keep, loop = running, None
+        side_exit = SideExit(self.resumer, self.layouts, keep, loop)
+        if stop.reason is not reasons.RECOMPUTE and all(node.stateful for node in self.t.tape.nodes):
+            return plain_loops.counting(side_exit, self._start)
+        plain_loops.note_graph(self.resumer, self._start, self.layouts)
+        return side_exit
 
     def _entry(
         self, finish: Callable[[], Any], needed: list[Value], last_line: Callable[[Emitter], str]

@@ -16,7 +16,7 @@ import paddle
 import sot_env
 import sot_executor.capture.models  # noqa: F401 - fills the registries
 import sot_hook
-from sot_executor.base import builtin_names, cpython, reasons
+from sot_executor.base import builtin_names, collector, cpython, reasons
 from sot_executor.base.locations import Location
 from sot_executor.capture.bytecode.frame import flatten, unflatten
 from sot_executor.capture.resume.resumer import Continuation, Resumer
@@ -115,7 +115,8 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
         ]
         call = Invoke(t.track(Callee(), target), args[:split], dict(zip(request.keywords, args[split:], strict=True)))
     completion = Machine(t, deadline).run(call)
-    return EntryBuilder(t, resumer, request.table.history).of(completion)
+    start = target.layouts if isinstance(target, Continuation) else ()
+    return EntryBuilder(t, resumer, request.table.history, start).of(completion)
 
 
 def _refusal(request: Request, settings: sot_env.Settings) -> reasons.Stop | None:
@@ -206,4 +207,6 @@ def _report_full(request: Request) -> None:
     warn(f"{_name_of(request)} {what} translations now run eagerly. {cause}.", _definition(request.target))
 
 
-cache = OpcodeExecutorCache(translate, context=sot_env.ACTIVE, policy=_policy, on_full=_report_full)
+cache = OpcodeExecutorCache(
+    translate, context=sot_env.ACTIVE, policy=_policy, on_full=_report_full, around_translation=collector.paused
+)

@@ -13,15 +13,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from sot_executor.capture.bytecode.expansions import JUMP_IF_NONE, NULL_ABOVE_CALLABLE
+from sot_executor.capture.bytecode.expansions import JUMP_IF_NONE, NULL_ABOVE_CALLABLE, SINCE_312
 from sot_executor.capture.bytecode.frame import NULL, Frame
-from sot_executor.capture.bytecode.program import Program
+from sot_executor.capture.bytecode.loop_exits import EXIT_BYTES, exits_of
+from sot_executor.capture.bytecode.program import Loop, Program
 
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _RESUME_UNCHECKED = 2  # it skips the check for signals, which would raise outside the frame's handlers
 _LONG_LOCATION = 14
 _UNITS_PER_LOCATION = 8
 _UNPACK_PAIR = [("UNPACK_SEQUENCE", 2), ("CACHE", 0)]
+_LOAD_CHECKED = "LOAD_FAST_CHECK" if SINCE_312 else "LOAD_FAST"
+_NO_LOCATION = bytes([0x80 | 15 << 3])  # for one code unit
+_LEFT_LOOP = object()
 
 
 def resume_code(program: Program, pc: int, bound: Sequence[bool], stack: Sequence[bool]) -> CodeType:
@@ -32,6 +36,49 @@ def resume_code(program: Program, pc: int, bound: Sequence[bool], stack: Sequenc
     prologue.fill_stack(stack)
     prologue.emit("JUMP_FORWARD", program.instrs[pc].offset // 2)
     return prologue.before_body()
+
+
+def loop_code(program: Program, pc: int, bound: Sequence[bool], stack: Sequence[bool], loop: Loop) -> CodeType:
+    """As `resume_code`, but on leaving `loop` it returns its frame, as a list that `frame_after_loop` reads."""
+    code = resume_code(program, pc, bound, stack)
+    body, constants, handlers = bytearray(code.co_code), [*code.co_consts, _LEFT_LOOP, NULL], bytearray()
+    shift, marker, null = len(body) - len(program.code.co_code), len(constants) - 2, len(constants) - 1
+
+    def append_slot(slot: int, depth: int) -> None:
+        """Only an exception tells that a slot is unbound."""
+        load, unbound = _encode([(_LOAD_CHECKED, slot)]), _encode([("POP_TOP", 0), ("LOAD_CONST", null)])
+        start = len(body) // 2
+        body.extend(load + _encode([("JUMP_FORWARD", len(unbound) // 2)]))
+        handlers.extend(_handler(start, len(load) // 2, len(body) // 2, depth << 1))
+        body.extend(unbound + _encode([("LIST_APPEND", 1)]))
+
+    for offset, depth in exits_of(program, loop).items() if code.co_nlocals else ():
+        end = shift + offset + EXIT_BYTES
+        high, low = divmod((len(body) - end) // 2, 256)
+        if high < 256:
+            body[end - EXIT_BYTES : end] = _encode([("EXTENDED_ARG", high), ("JUMP_FORWARD", low)])
+            body += _encode([("LOAD_CONST", marker), ("LOAD_CONST", len(constants)), ("BUILD_LIST", 2)])
+            constants.append(offset)
+            for slot in range(len(program.slot_names)):
+                append_slot(slot, depth + 1)
+            for below in range(depth, 0, -1):  # an item of the stack may be NULL too
+                body += _encode([("SWAP", 2), ("STORE_FAST", 0), ("NOP", 0)])
+                append_slot(0, below)
+            body += _encode([("RETURN_VALUE", 0)])
+    return code.replace(
+        co_code=bytes(body),
+        co_consts=tuple(constants),
+        co_linetable=code.co_linetable + _NO_LOCATION * ((len(body) - len(code.co_code)) // 2),
+        co_exceptiontable=code.co_exceptiontable + handlers,
+    )
+
+
+def frame_after_loop(program: Program, function: Any, result: Any) -> Frame[Any] | None:
+    """For what `loop_code` has returned. None if it is the function's own result."""
+    if type(result) is not list or not result or result[0] is not _LEFT_LOOP:
+        return None
+    end = 2 + len(program.slot_names)
+    return Frame(program, function, result[2:end], result[: end - 1 : -1], program.index_at[result[1]])
 
 
 def generator_code(program: Program) -> CodeType:
@@ -200,10 +247,13 @@ def _locations(units: int, code: CodeType, position: dis.Positions) -> bytes:
 def _shifted_handlers(program: Program, units: int) -> Iterator[int]:
     for entry in program.exception_entries:
         start, target = entry.start // 2 + units, entry.target // 2 + units
-        numbers = (start, (entry.end - entry.start) // 2, target, entry.depth << 1 | entry.lasti)
-        first, *rest = (byte for number in numbers for byte in _continued(_digits(number)[::-1]))
-        yield first | 0x80
-        yield from rest
+        yield from _handler(start, (entry.end - entry.start) // 2, target, entry.depth << 1 | entry.lasti)
+
+
+def _handler(*numbers: int) -> list[int]:
+    """An entry of the exception table: its start, length and target, and twice its depth plus `lasti`."""
+    first, *rest = (byte for number in numbers for byte in _continued(_digits(number)[::-1]))
+    return [first | 0x80, *rest]
 
 
 def _digits(number: int) -> list[int]:

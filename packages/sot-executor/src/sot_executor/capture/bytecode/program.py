@@ -12,7 +12,9 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+Loop: TypeAlias = frozenset[int]  # the offsets of its instructions
 
 
 class Op(enum.IntEnum):
@@ -119,6 +121,8 @@ class Program:
     hidden: bool  # one of our polyfills: users never see its frame
     try_blocks: TryBlocks = field(default_factory=TryBlocks)
     polling_loops: set[int] = field(default_factory=set)  # the backward jumps of loops that wait for another thread
+    long_loops: set[int] = field(default_factory=set)  # those of loops that have run for long with no tensor op
+    loops: dict[int, Loop] | None = None  # see `loop_exits`
     assembled: dict[object, CodeType] = field(default_factory=dict)
 
     def __repr__(self) -> str:

@@ -16,25 +16,27 @@ from sot_executor.base.cpython import is_instance, traceback_of
 from sot_executor.capture.bytecode.assembler import (
     generator_code,
     generator_plan,
+    loop_code,
     resume_code,
     shadow_code,
     traceback_code,
 )
 from sot_executor.capture.bytecode.frame import NULL, Frame, Layout, presence, unflatten
-from sot_executor.capture.bytecode.program import Program
+from sot_executor.capture.bytecode.program import Loop, Program
 from sot_executor.capture.polyfills.iterators import EmulatedIterator, materialise
 
 Action: TypeAlias = Callable[[], Any]
 
 
-def rest_of(frame: Frame[Any]) -> Action:
-    """Runs the frame from its `pc`: to its end, or if it is a generator's, to its next yield."""
+def rest_of(frame: Frame[Any], loop: Loop | None = None) -> Action:
+    """Runs the frame from its `pc`: to its end or that of `loop`, or if it is a generator's, to its next yield."""
     _materialise_iterators(frame)
     if frame.running:
         generator, plan_cell, handled, default = frame.running
         plan_cell.cell_contents = generator_plan(frame, handled)
         return functools.partial(next, generator) if default is NULL else functools.partial(next, generator, default)
-    code = _assembled(resume_code, frame.program, frame.pc, presence(frame.slots), presence(frame.stack))
+    place = (frame.program, frame.pc, presence(frame.slots), presence(frame.stack))
+    code = _assembled(loop_code, *place, loop) if loop else _assembled(resume_code, *place)
     return _instantiate(code, frame.function, _carriers(*frame.slots, *frame.stack))
 
 

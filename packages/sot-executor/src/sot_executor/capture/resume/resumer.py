@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from sot_executor.base.cpython import reraise, set_handled_exception, traceback_of
+from sot_executor.capture.bytecode.assembler import frame_after_loop
 from sot_executor.capture.bytecode.frame import NULL, Frame, Layout, flatten, unflatten
-from sot_executor.capture.bytecode.program import Literal, Op
+from sot_executor.capture.bytecode.program import Literal, Loop, Op
 from sot_executor.capture.polyfills.opcodes import leaving_generator
 from sot_executor.capture.resume.interrupts import is_cleaning_up, take_due
 from sot_executor.capture.resume.real_frames import Action, ShadowFrames, add_traceback, rest_of, under_shadow_frames
@@ -35,13 +36,15 @@ class Resumer:
     def dispatcher(self, layouts: tuple[Layout, ...]) -> Dispatcher:
         return self.cache.dispatcher(Continuation(self, layouts), self.table.child(layouts), self.options)
 
-    def run(self, frames: list[Frame[Any]], keep: int, action: Action | None = None) -> Any:
+    def run(self, frames: list[Frame[Any]], keep: int, action: Action | None = None, loop: Loop | None = None) -> Any:
         """Interpret until only `keep` frames are left, and hand those back to the translator.
 
-        `action` is the call that the innermost frame is waiting for, if it is waiting.
+        `action` is the call that the innermost frame is waiting for, if it is waiting. With `loop`, the outermost of
+        the other frames is handed back too, once it has left those offsets.
         """
+        looping = (frames[keep].program, frames[keep].function) if loop else None
         while action or len(frames) > keep:
-            action = action or functools.partial(interrupts.call, _next_action(frames))
+            action = action or functools.partial(interrupts.call, _next_action(frames, keep, loop))
             first = _first_that_fits(len(frames))
             call = under_shadow_frames(frames[first:], action)
             result, failed = _attempt(call, [frame for frame in frames if frame.running])
@@ -49,6 +52,9 @@ class Resumer:
             if failed:
                 _drop_traceback_entries(result[0], 1 + sum(not frame.program.hidden for frame in frames[first:]))
                 _unwind(frames, result.pop())
+            elif looping and len(frames) == keep and (frame := frame_after_loop(*looping, result[0])):
+                frames.append(frame)
+                break
             elif frames:
                 frames[-1].stack.append(result.pop())
             else:
@@ -56,9 +62,11 @@ class Resumer:
         layouts, values = flatten(frames)
         return TailCall(self.dispatcher(layouts), tuple(values))
 
-    def run_later(self, frames: list[Frame[Any]], keep: int, action: Action | None = None) -> TailCall:
+    def run_later(
+        self, frames: list[Frame[Any]], keep: int, action: Action | None = None, loop: Loop | None = None
+    ) -> TailCall:
         """As `run`, once the caller has let go of all that the frames do not hold."""
-        return TailCall(_RUN, (self, frames, keep, action))
+        return TailCall(_RUN, (self, frames, keep, action, loop))
 
     def throw(self, frames: list[Frame[Any]], keep: int, error: BaseException) -> Callable[[], Any]:
         """Raise `error` in the innermost frame. The rest is left to the result, to call outside any handler."""
@@ -94,11 +102,11 @@ class Continuation:
 class SideExit:
     """Where a translation hands over a call that is not finished. It serves the first run and every hit.
 
-    The outermost `keep` frames go on in a translation, and the interpreter finishes the others.
+    The outermost `keep` frames go on in a translation, and the interpreter finishes the others: see `Resumer.run`.
     """
 
-    def __init__(self, resumer: Resumer, layouts: tuple[Layout, ...], keep: int) -> None:
-        self.resumer, self.layouts, self.keep = resumer, layouts, keep
+    def __init__(self, resumer: Resumer, layouts: tuple[Layout, ...], keep: int, loop: Loop | None = None) -> None:
+        self.resumer, self.layouts, self.keep, self.loop = resumer, layouts, keep, loop
         self._call = interrupts.call_shielded if is_cleaning_up(layouts) else interrupts.call
 
     @functools.cached_property
@@ -117,7 +125,7 @@ class SideExit:
     def resume(self, values: tuple[Any, ...]) -> Any:
         if self.keep == len(self.layouts):
             return TailCall(self._here, values)
-        return self.resumer.run_later(unflatten(self.layouts, values), self.keep)
+        return self.resumer.run_later(unflatten(self.layouts, values), self.keep, loop=self.loop)
 
     def step(self, values: tuple[Any, ...], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (interrupt := take_due(self.layouts)) is not None:  # the step may wait for ever
@@ -215,7 +223,7 @@ def _raise(error: BaseException) -> NoReturn:
     raise error
 
 
-def _next_action(frames: list[Frame[Any]]) -> Action:
+def _next_action(frames: list[Frame[Any]], keep: int, loop: Loop | None) -> Action:
     """The next call of the instruction that is under way; or else the rest of the frame, which is popped."""
     frame = frames[-1]
     stack = frame.stack
@@ -241,4 +249,4 @@ def _next_action(frames: list[Frame[Any]]) -> Action:
                 stack.pop()
             case _:
                 raise AssertionError(f"{instr.op.name} cannot follow a call within one instruction")
-    return rest_of(frames.pop())
+    return rest_of(frames.pop(), loop if len(frames) == keep else None)

@@ -13,7 +13,7 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_guards import MISSING, Call, IsNot, Item, Length, LengthIs
 
-MAX_ITEMS = 100_000
+MAX_ITEMS = 10_000  # guarding more, one by one, would take longer than the interpreter takes over them
 
 
 @dataclass(slots=True)

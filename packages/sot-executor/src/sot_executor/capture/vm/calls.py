@@ -30,7 +30,7 @@ from sot_executor.capture.polyfills.iterators import EmulatedIterator
 from sot_executor.capture.polyfills.primitives import row_of
 from sot_executor.capture.polyfills.protocols import call_descriptor
 from sot_executor.capture.trace import classes, fields, mappings
-from sot_executor.capture.trace.sequences import items, new_tuple
+from sot_executor.capture.trace.sequences import MAX_ITEMS, items, new_tuple
 from sot_executor.capture.trace.trace import NO_KEYWORDS, Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm import emulated_iterators, generators, libraries, markers, sharing, variables
@@ -123,7 +123,9 @@ def opaque(obj: Any) -> reasons.Stop:
 def refuse_opaque_iterator(value: Value) -> None:
     """Before a polyfill loops over `value`: one break for the whole loop is far cheaper than one for each item."""
     cls = type(value.obj)
-    if cls is tuple or cls is list:
+    if cls is tuple or cls is list or cls is range:
+        if value.obj[MAX_ITEMS : MAX_ITEMS + 1]:
+            raise reasons.OPAQUE_OBJECT(what=f"a sequence of more than {MAX_ITEMS} items")
         return
     advance = cpython.class_attribute(cls, "__next__")
     followed = value.parts is not None if cls is GeneratorType else models.get(advance)

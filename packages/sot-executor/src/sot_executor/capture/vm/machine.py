@@ -16,6 +16,7 @@ from sot_executor.capture.trace.value import Thrown, Value, const
 from sot_executor.capture.vm import generators, lifetimes, raising, sharing
 from sot_executor.capture.vm.calls import call
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
+from sot_executor.capture.vm.plain_python import PlainPython
 from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
 from sot_guards import interrupts
 
@@ -64,6 +65,7 @@ class Machine:
         t.before_first_edit = self._finalisers.watch
         self._safe_points = SafePoints(t)
         self._loops = sharing.Loops(t)
+        self._plain_python = PlainPython(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
@@ -114,9 +116,8 @@ class Machine:
                     if has_handlers:
                         self._safe_points.before_instruction(frame)
                 frame.pc = pc + 1
-                if instr.jumps_back and not frame.program.hidden:
-                    self._safe_points.poll()
-                    self._loops.before_jump_back(frame)
+                if instr.jumps_back:
+                    self._before_jump_back(frame)
                 request = HANDLERS[instr.op](t, frame, instr.arg)
 
     def _serve(self, request: Invoke | Leave | Propagate) -> Completion | None:
@@ -149,6 +150,12 @@ class Machine:
         frames[-1].stack.append(result)
         return None
 
+    def _before_jump_back(self, frame: Frame[Value]) -> None:
+        self._plain_python.note_turn(frame)
+        if not frame.program.hidden:
+            self._safe_points.poll()
+            self._loops.before_jump_back(frame)
+
     def _check_limits(self) -> None:
         if self._count > MAX_INSTRUCTIONS:
             raise reasons.LIMIT(limit=f"{MAX_INSTRUCTIONS:,} instructions")
@@ -156,6 +163,7 @@ class Machine:
             raise reasons.LIMIT(limit=f"{MAX_OPS:,} ops")
         if time.thread_time() > self._deadline:
             raise reasons.LIMIT(limit="time")
+        self._plain_python.check(self._count)
 
     def _stopped(self, stop: Stop) -> Stopped:
         if stop.reason.scope is Scope.STEP or stop.reason is reasons.SHARED_QUEUE:
