@@ -109,5 +109,5 @@ class Arithmetic(Body):
 
 
 def _twins(matrix: Matrix) -> dict[int, int]:
-    pairs = itertools.permutations(range(len(matrix)), 2)
-    return {i: j for i, j in pairs if np.count_nonzero(matrix[i]) > 1 and np.allclose(abs(matrix[i]), abs(matrix[j]))}
+    alike = (abs(abs(matrix[:, None]) - abs(matrix)) < 1e-8).all(-1) & (np.count_nonzero(matrix, 1) > 1)[:, None]
+    return {i: j for i, j in np.argwhere(alike).tolist() if i != j}
