@@ -14,7 +14,7 @@ from sot_executor.tools.explain import reference
 
 
 def branching(x, mode="plain"):
-    y = paddle.sort(x * 2 + 1)
+    y = paddle.cummax(x * 2 + 1)[0]
     if y.sum() > 0:  # <script>alert("source")</script>
         y = y - 1
     return y if mode == "plain" else -y
@@ -36,10 +36,13 @@ def test_a_break_has_an_id_a_line_a_cause_and_a_hint():
 
 def test_a_break_inside_paddle_is_reported_at_the_users_line():
     def f(x):
-        return paddle.unique(x)
+        return paddle.geometric.segment_sum(x, x.astype("int64"))
 
     [found] = sot.explain(f)(paddle.ones([3])).breaks
-    assert (found.id, found.source) == ("data-dependent-shape", "return paddle.unique(x)")
+    assert (found.id, found.source) == (
+        "data-dependent-shape",
+        'return paddle.geometric.segment_sum(x, x.astype("int64"))',
+    )
 
 
 def test_it_says_which_ops_are_replayed_and_why():
@@ -48,9 +51,9 @@ def test_it_says_which_ops_are_replayed_and_why():
         return {op["op"]: (op["runs_on"], op["why"]) for op in graph["ops"]}
 
     assert where_ops_run()["Tensor.__mul__"] == ("native", None)
-    assert where_ops_run()["argsort"] == ("replay", "the compiler has no rule for this op")
+    assert where_ops_run()["cummax"] == ("replay", "the compiler has no rule for this op")
     assert where_ops_run(backend="replay")["Tensor.__mul__"][0] == "replay"
-    assert where_ops_run(backend="pir")["argsort"] == ("pir", None)
+    assert where_ops_run(backend="pir")["cummax"] == ("pir", None)
 
 
 def test_a_retranslation_names_the_guard_with_its_old_and_new_value():

@@ -14,6 +14,7 @@ SELECTIONS = {
     "a mask on rows": lambda x: x[x[:, 0] > 0],
     "a mask on columns": lambda x: x[:, x[0] > 0],
     "unique": lambda x: paddle.unique(x.astype("int64"), return_counts=True)[1],
+    "segments, which breaks": lambda x: paddle.geometric.segment_sum(x, (x[:, 0] > 0).astype("int64").cumsum()),
     "nms": lambda x: paddle.vision.ops.nms(paddle.concat([x[:, :2], x[:, :2] + 1], 1), 0.3),
 }
 
@@ -31,7 +32,7 @@ def test_a_size_that_depends_on_data_is_translated_once(same_as_eager, name):
         return picked + 1, picked.sum()
 
     stats = same_as_eager(lambda jit: [jit(f)(with_positives(count)) for count in (2, 5, 3, 7)])
-    assert (stats.graph_breaks, stats.translations) == (1, 2)
+    assert (stats.graph_breaks, stats.translations) == ((1, 2) if "breaks" in name else (0, 1))
 
 
 def test_such_a_size_stays_symbolic_over_later_breaks(same_as_eager):
@@ -44,7 +45,7 @@ def test_such_a_size_stays_symbolic_over_later_breaks(same_as_eager):
         return doubled / count, untouched + 1
 
     stats = same_as_eager(lambda jit: [jit(f)(with_positives(count)) for count in (2, 5, 3, 7)])
-    assert (stats.graph_breaks, stats.translations) == (4, 5)
+    assert (stats.graph_breaks, stats.translations) == (2, 3)
 
 
 def test_without_dynamic_shapes_it_is_static(same_as_eager):

@@ -6,6 +6,7 @@ import operator
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sot_executor.capture.trace.data_sizes import DataSizes
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.graph import Poly, Symbol
 from sot_executor.graph.sizes import exact_quotient, hint, split_multiples
@@ -78,7 +79,7 @@ def test_answers_hold_wherever_the_guards_do(program, a, b):
     if outcome(program, a, b) is None:
         return
     guards = []
-    symbols = Symbols(guards.append, {}, True)
+    symbols = Symbols(guards.append, {}, True, DataSizes([], guards.append, {}))
     names = {"a": Poly.of(symbols.symbol(Argument(0), a, least=0)), "b": Poly.of(symbols.symbol(Argument(1), b))}
     answers = [evaluate(tree, names, symbols) for tree in program]
     assert first_failure(guards, None, (a, b)) is None

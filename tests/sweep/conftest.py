@@ -218,6 +218,7 @@ class Audit:
                 self.expect(all(tensor is not other for other in operands.values()), node, "returns its argument")
                 viewed = any(shares(tensor, other) for other in operands.values())
                 self.expect(not viewed or OPS[node.op].view or node.kwargs.get("out"), node, "is a view")
+        self.values |= {x: tensors_in(result)[at].shape[axis] for x, (at, axis) in node.defines.items()}
         for var in [*node.results(), *(operands.keys() - node.renames.keys())]:
             if var.dtype != "void":
                 tensor = self.values[var]

@@ -63,6 +63,8 @@ def as_script(graph: FunctionGraph) -> str:
 def _target(node: Node) -> str | None:
     if node.op in _TARGETS:
         return _TARGETS[node.op]
+    if isinstance(node.result, Symbol):
+        return node.target.__name__ if node.target in (min, max) else f"int.__{node.target.__name__}__"
     if node.op in _COPIED:
         return node.target.__name__
     if node.op.startswith("Tensor."):

@@ -27,7 +27,7 @@ from sot_executor.graph.replay import compile_replay
 class FunctionGraph:
     """A straight-line program. Calling it takes `inputs` in order and returns `outputs` as a tuple.
 
-    Every symbol that a shape or an argument mentions is among the inputs.
+    Every symbol that a shape or an argument mentions is among the inputs, or a node has defined it by then.
     """
 
     inputs: list[Input]

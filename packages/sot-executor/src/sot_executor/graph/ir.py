@@ -57,13 +57,14 @@ class Node:
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    result: Any = None  # a Var, None, or nested lists and tuples of those
+    result: Any = None  # a Var, None, or nested lists and tuples of those; or a size that is computed from data
     writes: tuple[Var, ...] = ()  # arguments whose storage the call may change
     renames: Mapping[Var, Var] = field(default_factory=dict)  # same object, new metadata
     fallible: bool = False  # may raise on some data, so it runs even if its result is unused
     random: bool = False  # draws from Paddle's generator
     stateful: bool = False  # changes a mode, such as whether gradients are recorded
     by_strides: bool = False  # its result depends on how an operand is laid out, so only `target` can give it
+    defines: Mapping[Symbol, tuple[int, int]] = field(default_factory=dict)  # sizes from data: which result, and axis
     location: Location | None = None  # the user's line
     arguments: Mapping[str, Any] = field(default_factory=dict)  # its tensors come in the order of `operands`
 
@@ -74,6 +75,15 @@ class Node:
     def results(self) -> Iterator[Var]:
         yield from tensors_in(self.result)
         yield from self.renames.values()
+
+    def sizes_from_data(self) -> list[Symbol]:
+        """Those in its arguments and in its tensors' shapes. Any node that has one is `fallible`."""
+        if not self.fallible:
+            return []
+        names = [*self.operands(), *self.results(), *self.defines]
+        names += [x for var in names if isinstance(var, Var) for size in var.shape for x in inputs_of(size)]
+        names += [x for leaf in leaves([*self.arguments.values()]) for x in inputs_of(leaf)]
+        return [name for name in dict.fromkeys(names) if isinstance(name, Symbol) and name.from_data]
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -49,5 +49,6 @@ def _statement(node: Node, defined: set[Input]) -> str:
     if node.result is not None:
         text = f"{spell(node.result)} = {text}"
     notes = [f"writes {var}" for var in node.writes]
+    notes += [f"defines {symbol}" for symbol in node.defines]
     notes += [f"{old} is now {_declaration(new)}" for old, new in node.renames.items()]
     return f"{text}  # {', '.join(notes)}" if notes else text

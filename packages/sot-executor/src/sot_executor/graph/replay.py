@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot_executor.base.script import Script, tuple_of
-from sot_executor.graph.ir import Input, Node, Opaque, Var
+from sot_executor.graph.ir import Input, Node, Opaque, Var, tensors_in
 from sot_executor.graph.sizes import Poly, Symbol
 from sot_executor.weights.stored import Stored
 
@@ -41,6 +41,19 @@ def write_node(script: Script, node: Node) -> None:
     script.line(call if node.result is None else f"{_pattern(node.result)} = {call}")
     for old, new in node.renames.items():
         script.line(f"{new} = {old}")
+    for symbol, (position, axis) in node.defines.items():
+        script.line(f"{symbol} = {tensors_in(node.result)[position]}.shape[{axis}]")
+    if not node.writes and (symbols := node.sizes_from_data()):
+        _write_check_if_empty(script, node, symbols)
+
+
+def _write_check_if_empty(script: Script, node: Node, symbols: Sequence[Symbol]) -> None:
+    """Paddle's ops treat empty tensors apart, so a shape rule cannot vouch for their results."""
+    for var in (var for var in node.results() if var.dtype != "void" and var not in node.operands()):
+        found = f"(list({var}.shape), str({var}.dtype), {var}.stop_gradient)"
+        wanted = f"({_argument(script, list(var.shape))}, {f'paddle.{var.dtype}'!r}, {var.stop_gradient})"
+        with script.block(f"if not ({' and '.join(map(str, symbols))}) and {found} != {wanted}"):
+            script.line("raise ValueError('an op has given an unusual result for an empty tensor')")
 
 
 def _argument(script: Script, arg: Any) -> str:
@@ -60,4 +73,4 @@ def _argument(script: Script, arg: Any) -> str:
 def _pattern(result: Any) -> str:
     if isinstance(result, (list, tuple)):
         return tuple_of(map(_pattern, result))
-    return result.name if isinstance(result, Var) else "_"
+    return result.name if isinstance(result, (Var, Symbol)) else "_"

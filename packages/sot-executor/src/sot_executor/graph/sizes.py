@@ -13,10 +13,11 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Symbol:
-    """A Python int or float that is an input of the graph. `hint` is its value when traced."""
+    """A Python int or float that is an input of the graph, or a size that a node finds. `hint` is its traced value."""
 
     name: str
     hint: int | float
+    from_data: bool = False  # a node defines it, and it may be 0
     serial: int = field(default_factory=_serials.__next__, repr=False)
 
     def __str__(self) -> str:
@@ -97,6 +98,10 @@ class Sizes(Protocol):
 
 def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Poly) else (((), size),)
+
+
+def is_from_data(size: Size) -> bool:
+    return isinstance(size, Poly) and any(symbol.from_data for symbol in size.symbols())
 
 
 def hint(size: Size) -> int:

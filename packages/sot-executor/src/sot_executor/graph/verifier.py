@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from sot_executor.graph.function import FunctionGraph
 from sot_executor.graph.ir import Input, Var, inputs_of
+from sot_executor.graph.sizes import Symbol
 
 
 class MalformedGraphError(Exception):
@@ -40,6 +41,8 @@ def verify(graph: FunctionGraph) -> None:
             use(name, node.op)
         if stray := [var for var in (*node.writes, *node.renames) if var not in operands]:
             raise MalformedGraphError(f"{node.op} changes {stray[0]}, which is not an argument")
+        for symbol in (*node.defines, *([node.result] if isinstance(node.result, Symbol) else ())):
+            define(symbol)
         for var in node.results():
             if var not in live:
                 define(var)

@@ -18,6 +18,7 @@ from sot_executor.ops import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    sorting,
     unary,
 )
 from sot_executor.ops.registry import OPS, Op, traits_of

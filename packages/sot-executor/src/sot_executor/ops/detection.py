@@ -8,9 +8,10 @@ from typing import Any
 from sot_executor.graph import Sizes, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import define, shape_of
-from sot_executor.ops.shape_rules import Ints, Shape, like_x
+from sot_executor.ops.shape_rules import COUNT, Ints, Shape, like_x
 
-define("nms multiclass_nms3 matrix_nms generate_proposals distribute_fpn_proposals", "x", data_dependent_axis=0)
+define("nms", "x; threshold", lambda s: (COUNT,), data_dependent_axis=0)
+define("multiclass_nms3 matrix_nms generate_proposals distribute_fpn_proposals", "x", data_dependent_axis=0)
 define("box_clip", "x image_sizes", like_x, fallible=True)
 define("yolo_loss", "x", lambda s, x: x.shape[:1], fallible=True)
 

@@ -9,6 +9,7 @@ from sot_executor.graph.ir import leaves, tensors_in
 from sot_executor.graph.sizes import hint, product
 from sot_executor.ops.registry import composite, define, shape_of
 from sot_executor.ops.shape_rules import (
+    COUNT,
     Known,
     Shape,
     agree,
@@ -124,6 +125,8 @@ def _selected_elements(s: Sizes, known: Known, x: Var, index: Any) -> list[Size]
 )
 def get_item(s: Sizes, x: Var, index: tuple[Any, ...]) -> Shape:
     """Unlike NumPy, Paddle takes away the axes with an int before it asks whether the arrays are adjacent."""
+    if any(map(_is_mask, index)):
+        return _masked(s, x, index)
     arrays = shapes_in([item for item in index if not isinstance(item, slice)])
     require(not any(isinstance(item, bool) for item in index) and (len(arrays) < 2 or all(arrays)))
     shape: list[Size] = []
@@ -137,6 +140,17 @@ def get_item(s: Sizes, x: Var, index: tuple[Any, ...]) -> Shape:
             require(not s.less(item + size, 0) if s.less(item, 0) else s.less(item, size))
     at = places.pop() if len(places) == 1 else 0
     return (*shape[:at], *broadcast_shapes(s, *arrays), *shape[at:])
+
+
+def _masked(s: Sizes, x: Var, index: tuple[Any, ...]) -> Shape:
+    """A mask takes as many axes as it has, and gives one."""
+    (mask,) = (item for item in index if _is_array(item))
+    require(mask.shape and all(item is mask or item is Ellipsis or isinstance(item, slice) for item in index))
+    spread = tuple(each for item in index for each in ([mask] * len(mask.shape) if item is mask else [item]))
+    pairs = _with_sizes(x, spread)
+    agree(s, [size for item, size in pairs if item is mask], mask.shape)
+    shape = [COUNT if item is mask else _slice_length(s, size, item) for item, size in pairs]
+    return tuple(size for at, size in enumerate(shape) if size != COUNT or at == shape.index(COUNT))
 
 
 @shape_of(SET_ITEM, "x index value", symbolic=True, clamped=_clamped_index, writes="x", fallible=_may_be_out_of_range)
@@ -194,6 +208,8 @@ def _longest_sequence(x: Var, classes: Any) -> int | None:
 @shape_of("one_hot", "x; classes", symbolic=True, fallible=True)
 @shape_of("sequence_mask", "x; classes dtype", symbolic=True, fallible=True, data_dependent_axis=_longest_sequence)
 def one_hot(s: Sizes, x: Var, classes: Size) -> Shape:
+    if classes == -1:
+        return (*x.shape, COUNT)
     return (*x.shape, *at_least(s, 1, [single(classes)]))
 
 
@@ -210,7 +226,18 @@ def gather_nd(s: Sizes, x: Var, index: Var) -> Shape:
 define("take_along_axis", "x index; axis", lambda s, index: index.shape, fallible=True)
 define("index_sample", "x index", lambda s, index: index.shape, fallible=True)
 define("multiplex", "x index", lambda s, x, index: (index.shape[0], *x[0].shape[1:]), fallible=True)
-define("nonzero masked_select", "x", data_dependent_axis=0)
+
+
+@shape_of("nonzero", "x", data_dependent_axis=0)
+def nonzero(s: Sizes, x: Var) -> Shape:
+    return (COUNT, len(x.shape))
+
+
+@shape_of("masked_select", "x mask", data_dependent_axis=0)
+def masked_select(s: Sizes, x: Var, mask: Var) -> Shape:
+    broadcast_shapes(s, x.shape, mask.shape)
+    return (COUNT,)
+
 
 define("scatter", "x index part overwrite", like_x, fallible=True)
 define("scatter_nd_add", "x index part", like_x, fallible=True)

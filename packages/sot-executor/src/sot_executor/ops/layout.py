@@ -11,6 +11,7 @@ from sot_executor.graph.ir import leaves
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import define, shape_of
 from sot_executor.ops.shape_rules import (
+    COUNT,
     Ints,
     Shape,
     agree,
@@ -103,7 +104,11 @@ def expand(s: Sizes, x: Var, shape: Ints, y: Var | None = None) -> Shape:
 
 define("broadcast_tensors", "x", lambda s, x: [broadcast(s, x=x)] * len(x))
 define("meshgrid", "lines", lambda s, lines: [tuple(map(product, shapes_in(lines)))] * len(lines))
-define("repeat_interleave_with_tensor_index", "x repeats", data_dependent_axis=0)
+
+
+@shape_of("repeat_interleave_with_tensor_index", "x repeats; axis", data_dependent_axis=0)
+def repeat_each(s: Sizes, x: Var, axis: int) -> Shape:
+    return replaced(x.shape, axis_of(s, axis, len(x.shape)), COUNT)
 
 
 @shape_of("tile", "x; repeats", symbolic=True)

@@ -1,4 +1,4 @@
-"""Ops that work along some axes: reductions, scans, softmax and sorting."""
+"""Ops that work along some axes: reductions, scans and softmax."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from sot_executor.graph import Size, Sizes, Var
 from sot_executor.graph.sizes import product
 from sot_executor.ops.registry import define, shape_of
 from sot_executor.ops.shape_rules import (
+    COUNT,
     Shape,
     agree,
-    at_least,
     axes_of,
-    axis_of,
     broadcast,
     broadcast_in_place,
     common_shape,
@@ -21,7 +20,6 @@ from sot_executor.ops.shape_rules import (
     pattern,
     replaced,
     scalar,
-    single,
 )
 from sot_executor.paddle_abi.version import PADDLE_3_2
 
@@ -53,7 +51,6 @@ define("histogram", "x weight; bins low high density", lambda s, bins: (bins,), 
 define("softmax log_softmax", "x axis", like_x)
 define("fused_softmax_mask_upper_triangle", "x", pattern("bhnn->bhnn"))
 define("cumprod", "x axis exclusive reverse", like_x)
-define("argsort", "x; axis descending stable", lambda s, x: [x.shape] * 2)
 define("cummax cummin", "x; axis dtype", lambda s, x: [x.shape] * 2)
 
 
@@ -84,19 +81,6 @@ def median(s: Sizes, x: Var, axis: Any, keepdim: bool, mode: str) -> list[Shape]
     return [shape, shape if mode == "min" else (*shape, 2)]
 
 
-@shape_of("topk", "x; k axis largest is_sorted", symbolic=True)
-def topk(s: Sizes, x: Var, k: Size, axis: Size) -> list[Shape]:
-    at = axis_of(s, axis, len(x.shape))
-    at_least(s, 1, [single(k), x.shape[at] - single(k) + 1])
-    return [replaced(x.shape, at, single(k))] * 2
-
-
-@shape_of("kthvalue", "x; k axis keepdim", symbolic=True)
-def kth_value(s: Sizes, x: Var, k: Size, axis: Size, keepdim: bool) -> list[Shape]:
-    topk(s, x, k, axis)
-    return with_index(s, x, axis, keepdim)
-
-
 @shape_of("searchsorted", "edges x; as_int32 right")
 def search_sorted(s: Sizes, edges: Var, x: Var) -> Shape:
     if len(edges.shape) > 1:
@@ -104,4 +88,23 @@ def search_sorted(s: Sizes, edges: Var, x: Var) -> Shape:
     return x.shape
 
 
-define("unique unique_consecutive bincount segment_pool", "x", data_dependent_axis=0)
+@shape_of("unique_consecutive", "x; inverse counts axis dtype", data_dependent_axis=0)
+def unique_consecutive(s: Sizes, x: Var, inverse: bool, counts: bool, axis: Any) -> list[Shape | None]:
+    at = axes_of(s, axis, len(x.shape))
+    shape, length = (replaced(x.shape, at[0], COUNT), x.shape[at[0]]) if at else ((COUNT,), product(x.shape))
+    return [shape, (length,) if inverse else None, (COUNT,) if counts else None]
+
+
+@shape_of("unique", "x; index inverse counts axis dtype", data_dependent_axis=0)
+def unique(s: Sizes, x: Var, index: bool, inverse: bool, counts: bool, axis: Any) -> list[Shape | None]:
+    shape, *others = unique_consecutive(s, x, inverse, counts, axis)
+    return [shape, (COUNT,) if index else None, *others]
+
+
+@shape_of("bincount", "x weights; least", data_dependent_axis=0)
+def bincount(s: Sizes, x: Var, weights: Var | None) -> Shape:
+    common_shape(s, x, weights)
+    return (COUNT,)
+
+
+define("segment_pool", "x", data_dependent_axis=0)

@@ -38,7 +38,7 @@ class Op:
     takes_uninitialised: bool = False  # a tensor may have no storage yet
 
     # Its results
-    data_dependent_axis: Trait[int | None] = None  # one whose length only data can tell
+    data_dependent_axis: Trait[int | None] = None  # one whose length is `COUNT`. Without a rule the graph breaks.
     gaps: bool = False  # a result may be None, and `shape` counts it all the same
     view: bool = False  # a result may share an argument's storage
     by_strides: Trait[bool] = False  # the values depend on how `x` is laid out

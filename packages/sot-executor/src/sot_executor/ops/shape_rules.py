@@ -12,12 +12,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from sot_executor.graph import Opaque, Size, Sizes, Var
+from sot_executor.graph import Opaque, Poly, Size, Sizes, Symbol, Var
 from sot_executor.graph.ir import leaves
 
 Shape: TypeAlias = tuple[Size, ...]
 Ints: TypeAlias = Sequence[Size]
 Known: TypeAlias = Callable[[Any], list[Size]]  # the elements of some numbers or tensors; it gives up on unknown ones
+
+COUNT = Poly.of(Symbol("count", 0))  # in a result: the size that only data can tell. A rule may ask nothing about it.
 
 
 class NoRuleError(Exception):

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
+import paddle
+
 from sot_executor.backends.choices import resolve
 from sot_executor.backends.standalone import write_script
 from sot_executor.base.script import Script, tuple_of
@@ -14,7 +16,9 @@ from sot_executor.capture.polyfills import opcodes
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Origin, Statement, TensorRef, Value
-from sot_executor.graph import FunctionGraph, Input, Poly, Var, verify
+from sot_executor.graph import FunctionGraph, Input, Node, Poly, Symbol, Var, verify
+from sot_executor.graph.ir import inputs_of
+from sot_executor.graph.sizes import is_from_data, terms_of
 from sot_executor.ops.modes import GRAD
 from sot_executor.reporting import events
 from sot_executor.reporting.counters import counts
@@ -43,8 +47,14 @@ class Emitter:
         roots = [*_visible_effects(t, results), *results]
         statements, outputs = _live(roots, without=dead_stores(_live(roots)[0]))
         self._transient = transient_tensors(t, statements)
+        self._from_data: dict[Symbol, str] = {}
         if t.tape.nodes:
-            self._write_graph([ref.var for ref in outputs if ref not in self._transient])
+            tensors = [ref.var for ref in outputs if ref not in self._transient]
+            if t.symbols.data.count:
+                self._carry_sizes([*roots, *(x for s in statements for x in (*s.args, *s.kwargs.values()))], tensors)
+            self._write_graph(tensors)
+            for symbol, size in self._from_data.items():
+                self.script.line(f"{symbol} = {size}")
         for statement in statements:
             self._write_statement(statement)
 
@@ -65,10 +75,28 @@ class Emitter:
             return self._names[origin]
         if isinstance(origin, TensorRef):
             return "None" if origin in self._transient else origin.var.name
+        if isinstance(origin, Poly) and is_from_data(size := self._t.symbols.simplify(origin)):
+            terms = ([str(scale), *map(self._symbol, monomial)] for monomial, scale in terms_of(size))
+            return f"({' + '.join(map('*'.join, terms))})"
         source = self._t.symbols.source_of_size(origin) if isinstance(origin, Poly) else origin
         if isinstance(source, Constant):
             return self.script.constant(source.value)
         return self._inputs.setdefault(source, f"i{len(self._inputs)}")
+
+    def _symbol(self, symbol: Symbol) -> str:
+        return symbol.name if symbol.from_data else self._expression(self._t.symbols.sources[symbol])
+
+    def _carry_sizes(self, origins: Iterable[Origin], outputs: list[Var]) -> None:
+        """A size that depends on data leaves the graph in the shape of an output, if need be of an empty one."""
+        tape, simplify = self._t.tape, self._t.symbols.simplify
+        for symbol in (x for origin in origins if isinstance(origin, Poly) for x in inputs_of(simplify(origin))):
+            if isinstance(symbol, Symbol) and symbol.from_data and symbol not in self._from_data:
+                size = Poly.of(symbol)
+                if (var := next((x for x in outputs if x.shape[:1] == (size,)), None)) is None:
+                    outputs.append(var := tape.var("float32", (size, 0), stop_gradient=True, device="cpu"))
+                    args = [size, 0], paddle.float32, paddle.CPUPlace()
+                    tape.nodes.append(Node("empty", paddle._C_ops.empty, args, result=var))
+                self._from_data[symbol] = f"{var}.shape[0]"
 
     def _write_statement(self, statement: Statement) -> None:
         args = [self._expression(origin) for origin in statement.args]
@@ -128,7 +156,9 @@ class Emitter:
         peak, largest = headroom.memory_needed(graph)
         if any(peak) or peak[()] > headroom.SMALLEST_CHECKED:
             total, one = (
-                " + ".join("*".join([str(scale), *(names[symbol] for symbol in term)]) for term, scale in size.items())
+                " + ".join(
+                    "*".join([str(scale), *(names.get(x, str(x.hint)) for x in term)]) for term, scale in size.items()
+                )
                 for size in (peak, largest)
             )
             has_room = f"{self.script.constant(headroom.has_room, 'has_room')}({total}, {one})"

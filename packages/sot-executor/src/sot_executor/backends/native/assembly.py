@@ -67,7 +67,8 @@ def _locals(part: Region | Node) -> list[Var]:
 def _write_region(script: Script, region: Region, call: Bound, others: Sequence[Input]) -> None:
     scalars = [*region.program.size_names, *map(str, region.numbers)]
     arguments = ", ".join([*scalars, *map(str, region.tensors)])
-    inputs = [*others, *region.tensors]
+    found = dict.fromkeys(symbol for node in region.nodes for symbol in node.sizes_from_data())
+    inputs = [*others, *found, *region.tensors]
     replay = FunctionGraph(inputs, region.nodes, region.escaping, "region")
 
     script.line(f"results_ = {script.constant(call, 'region')}({arguments})")

@@ -28,6 +28,7 @@ class Liveness:
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._last = {name: position for node, position in self._positions.items() for name in node.operands()}
         self._last.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+        self.sizes_from_data = {symbol for node in graph.nodes for symbol in node.sizes_from_data()}
 
     def is_used(self, var: Var) -> bool:
         return var in self._last
@@ -63,7 +64,8 @@ class Lowering:
         self.checks: list[Value] = []
         self.nonnegative: dict[Dim, None] = {}
         self.read_only: set[Storage] = set()  # a write to these would change what a backward pass does
-        self._hints = {x.name: x.hint for x in graph.inputs if isinstance(x, Symbol) and type(x.hint) is int}
+        names = [*graph.inputs, *liveness.sizes_from_data]
+        self._hints = {x.name: x.hint for x in names if isinstance(x, Symbol) and type(x.hint) is int}
 
     def hint(self, size: Size) -> int:
         """The value of a size when the graph was traced."""
@@ -105,6 +107,7 @@ class Lowering:
     def lower(self, node: Node, grad_enabled: bool) -> Call:
         operands = tensors_of(node)
         need(all(var.device == "cpu" or 0 in var.shape for var in (*operands, *node.results())), "it is not on the CPU")
+        need(not node.defines, "the size of its result depends on data")
         need(node.op in RULES, "the compiler has no rule for this op")
         need(not node.renames, "it changes the shape, the dtype or the `stop_gradient` of an argument")
         need(not node.by_strides, "its result depends on the strides of an argument")

@@ -46,6 +46,7 @@ def _obstacles(node: Node, needed: set[Input]) -> Iterator[str]:
     operands, results = list(node.operands()), _defined([node])
     has_gradient = any(not var.stop_gradient for var in results)
     checks = {
+        "its sizes depend on data": node.sizes_from_data(),
         "it draws random numbers": node.random,
         "it changes a tensor in place": node.writes or node.renames,
         "it computes no tensor": not results,

@@ -31,7 +31,7 @@ def may_be_refused(symbols: Symbols, op: Op, arguments: Mapping[str, Any]) -> bo
 
 
 def _fits_a_c_int(symbols: Symbols, number: Poly) -> bool:
-    is_size = all(_comes_from_sizes(symbols.sources[symbol]) for symbol in number.symbols())
+    is_size = all(symbol.from_data or _comes_from_sizes(symbols.sources[symbol]) for symbol in number.symbols())
     return is_size or (symbols.less(number, _C_INT) and symbols.less(-_C_INT, number))
 
 

@@ -23,7 +23,7 @@ from sot_executor.capture.trace.value import TensorRef, Value, const
 from sot_executor.capture.vm.locations import user_location
 from sot_executor.graph import Node, Var
 from sot_executor.graph.ir import leaves, tensors_in
-from sot_executor.graph.sizes import hint
+from sot_executor.graph.sizes import hint, is_from_data
 from sot_executor.ops import OPS
 from sot_executor.ops.registry import ask
 from sot_executor.ops.shape_rules import Shape
@@ -34,7 +34,10 @@ def record(
 ) -> Value:
     if op not in OPS:
         raise reasons.UNKNOWN_OP(op=op)
-    return _Recording(t, op, target, args, kwargs).run()
+    try:
+        return _Recording(t, op, target, args, kwargs).run()
+    finally:
+        t.symbols.data.op = None
 
 
 def _strides_of(tensor: Any) -> tuple[int, ...]:
@@ -56,7 +59,7 @@ class _Recording:
         if (arguments := signature.bind(operands, named)) is None:
             raise reasons.OP_ARGUMENT(kind="list of arguments that does not fit its signature")
         self.node = Node(op, target, operands, named, location=user_location(t.frames), arguments=arguments)
-        self.sizes = size_tensors(t.tape, self.node, self.op, signature)
+        self.sizes = size_tensors(t, self.node, self.op, signature)
 
     def run(self) -> Value:
         t, node, op = self.t, self.node, self.op
@@ -65,6 +68,8 @@ class _Recording:
         self._guard_against_refusal()
         fails_on_data = ask(op.fallible, node.arguments)
         node.fallible = may_be_refused(t.symbols, op, node.arguments) or fails_on_data
+        if ask(op.data_dependent_axis, node.arguments) is not None or self._has_size_from_data():
+            node.fallible, t.symbols.data.op = True, node
         if ask(op.by_strides, node.arguments):
             self._guard_layout(node.arguments["x"])
         if node.fallible and t.tape.wrote_input:
@@ -84,7 +89,18 @@ class _Recording:
         if fails_on_data and t.tape.wrote_input:
             self._add_pure_form_first()
         t.tape.nodes.append(node)
+        only_counts_or_views = (op.view or node.defines) and all(var.stop_gradient for var in self.tensors)
+        if t.symbols.data.op and not only_counts_or_views:
+            t.symbols.stay_empty(node.sizes_from_data())
         return value
+
+    def _has_size_from_data(self) -> bool:
+        symbols = self.t.symbols
+        if not symbols.data.count:
+            return False
+        sizes = [*(size for var in self.tensors for size in var.shape), *leaves([*self.node.arguments.values()])]
+        known = [x for var in self.tensors if var in self.t.tape.contents for x in self.t.tape.contents[var].symbols]
+        return any(x.from_data for x in known) or any(is_from_data(symbols.simplify(x)) for x in sizes)
 
     def _guard_against_refusal(self) -> None:
         """Rule out the errors that come after a write, when it is too late to start again."""

@@ -9,21 +9,24 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from sot_executor.capture.trace.data_sizes import DataSizes
 from sot_executor.capture.trace.literals import NUMPY_SCALARS
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.graph import Poly, Size, Symbol
-from sot_executor.graph.sizes import exact_quotient, hint, split_multiples, terms_of
+from sot_executor.graph.sizes import exact_quotient, hint, is_from_data, split_multiples, terms_of
 from sot_guards import Call, Constant, Dimension, Equals, Guard, Is, Source, TypeIs
 
 MAX_DEPTH = 50  # of one expression; a value that was computed in more steps is specialised
 _MAX_TERMS = 8
 _MAX_DEGREE = 6
 _UNBOUNDED = (-math.inf, math.inf)
+_ON_DATA = (operator.floordiv, operator.mod, min, max)
 _MAY_VARY = NUMPY_SCALARS | (int, float, str)
 
 
@@ -35,7 +38,10 @@ class Varying:
 
 
 class Symbols:
-    def __init__(self, assume: Callable[[Guard], None], profile: Profile, dynamic: bool | None) -> None:
+    def __init__(
+        self, assume: Callable[[Guard], None], profile: Profile, dynamic: bool | None, data: DataSizes
+    ) -> None:
+        self.data = data
         self._assume = assume
         self._profile = profile
         self._dynamic = dynamic
@@ -45,8 +51,30 @@ class Symbols:
         self._bounds: dict[Symbol, tuple[float, float]] = {}
         self._solved: dict[Symbol, Size] = {}
         self._operands: dict[Symbol, tuple[Size, ...]] = {}  # of the symbols that `apply` made
+        self._least_from_data = 0
 
     # What varies
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._bounds)
+
+    def from_data(self, now: int) -> Symbol:
+        """A size that the node being recorded defines."""
+        return self._declared(self.data.new(now))
+
+    def _declared(self, symbol: Symbol) -> Symbol:
+        self._depths[symbol], self._bounds[symbol] = 0, (0, math.inf)
+        return symbol
+
+    @contextmanager
+    def presuming_no_empty_data(self) -> Iterator[None]:
+        """For a shape rule. Where a size from data is 0 after all, the graph checks the op's results."""
+        self._least_from_data = 1
+        try:
+            yield
+        finally:
+            self._least_from_data = 0
 
     def varies(self, value: Value) -> bool:
         """Whether `value` is symbolic. The first time, this decides it."""
@@ -104,6 +132,8 @@ class Symbols:
             scale = [] if coefficient == 1 and monomial else [Constant(coefficient)]
             return combine(operator.mul, [*(self.sources[symbol] for symbol in monomial), *scale])
 
+        if self.data.count and is_from_data(self.simplify(size)):
+            raise self.data.unknown()
         return combine(operator.add, [term(*pair) for pair in terms_of(self.simplify(size))])
 
     def depth_of(self, value: Value) -> int:
@@ -135,6 +165,10 @@ class Symbols:
         sizes = tuple(self.simplify(operand) for operand in operands if not isinstance(operand, Symbol))
         now = function(*(operand.hint if isinstance(operand, Symbol) else hint(operand) for operand in operands))
         depth = 1 + max([*map(self.depth_of_size, sizes), *map(self._depths.__getitem__, floats)])
+        if self.data.count and any(map(is_from_data, sizes)):
+            if floats or least < 0 or function not in _ON_DATA or self.data.op is None:
+                raise self.data.unknown()
+            return Poly.of(self._declared(self.data.compute(function, sizes, now)))
         if depth > MAX_DEPTH or (not floats and all(isinstance(size, int) for size in sizes)):
             for operand in operands:
                 self.fix_float(operand) if isinstance(operand, Symbol) else self.static(operand)
@@ -196,27 +230,45 @@ class Symbols:
             if low == 0 or high == 0:
                 self.less(0, difference if low == 0 else -difference)
             else:
-                self._assume(Is(Call(operator.eq, (self.source_of_size(left), self.source_of_size(right))), False))
+                self._note(operator.eq, left, right, False)
             return False
-        if isinstance(right := self.simplify(right), int):
-            self._assume(Equals(self.source_of_size(left), right))
-        else:
-            self._assume(Is(Call(operator.eq, (self.source_of_size(left), self.source_of_size(right))), True))
-        self._solve(difference)
+        self._note(operator.eq, left, right, True)
+        if isinstance(difference := self.simplify(difference), Poly):
+            self._solve(difference)
         return True
 
     def less(self, left: Size, right: Size) -> bool:
         difference = self.simplify(left - right)
-        answer, (low, high) = hint(difference) < 0, self._range(difference)
-        if isinstance(difference, Poly) and low < 0 <= high:
-            self._assume(Is(Call(operator.lt, (self.source_of_size(left), self.source_of_size(right))), answer))
-            self._narrow(-difference - 1 if answer else difference)
+        low, high = self._range(difference)
+        if isinstance(difference, int) or not low < 0 <= high:
+            return high < 0
+        self._note(operator.lt, left, right, answer := hint(difference) < 0)
+        self._narrow(self.simplify(-difference - 1 if answer else difference))
         return answer
+
+    def _note(self, relation: Callable[[int, int], bool], left: Size, right: Size, answer: bool) -> None:
+        left, right = self.simplify(left), self.simplify(right)
+        if is_from_data(left) or is_from_data(right):
+            self.stay_empty(x for size in (left, right) if isinstance(size, Poly) for x in size.symbols())
+            self.data.bet(relation, left, right, answer)
+        elif relation is operator.eq and answer and isinstance(right, int):
+            self._assume(Equals(self.source_of_size(left), right))
+        else:
+            self._assume(Is(Call(relation, (self.source_of_size(left), self.source_of_size(right))), answer))
+
+    def stay_empty(self, symbols: Iterable[Symbol]) -> None:
+        """Bet on the sizes from data that are 0 now: what happens to an empty tensor says little about any other."""
+        for symbol in symbols:
+            if symbol.from_data and symbol.hint == 0 and self._solved.get(symbol) != 0:
+                self.data.bet(operator.eq, Poly.of(symbol), 0, True)
+                self._substitute(symbol, 0)
 
     def static(self, size: Size) -> int:
         """The size as an int, which every later call must have too."""
         size = self.simplify(size)
         if isinstance(size, Poly):
+            if is_from_data(size) and not ((op := self.data.op) and (op.writes or op.random)):
+                raise self.data.unknown()  # that bet would be lost, and a pure op can run again
             for symbol in size.symbols():
                 self.equal(Poly.of(symbol), int(symbol.hint))
         return hint(size)
@@ -224,7 +276,7 @@ class Symbols:
     def setting(self, size: Size) -> Size:
         """An attribute of an op, such as a stride. It is made static if only `dynamic=True` made it symbolic."""
         size = self.simplify(size)
-        sources = [self.sources[symbol] for symbol in size.symbols()] if isinstance(size, Poly) else []
+        sources = [*map(self.sources.get, size.symbols())] if isinstance(size, Poly) else []
         is_plain = self._dynamic and not any(isinstance(source, (Dimension, Call)) for source in sources)
         return self.static(size) if is_plain else size
 
@@ -243,6 +295,8 @@ class Symbols:
         high: float = 0
         for monomial, coefficient in terms_of(size):
             bounds = [self._bounds[symbol] for symbol in monomial]
+            if self._least_from_data:
+                bounds = [(max(a, 1) if x.from_data else a, b) for x, (a, b) in zip(monomial, bounds, strict=True)]
             if len(bounds) > 1:
                 natural = all(least >= 0 for least, _ in bounds)
                 bounds = [(math.prod(least for least, _ in bounds), math.inf) if natural else _UNBOUNDED]
@@ -252,7 +306,7 @@ class Symbols:
 
     def _solve(self, zero: Poly) -> None:
         """Learn from `zero == 0`, by writing its newest symbol in terms of the others."""
-        symbol = max(zero.symbols(), key=lambda symbol: symbol.serial)
+        symbol = max(zero.symbols(), key=lambda symbol: (symbol.from_data, symbol.serial))
         terms = [(monomial, c) for monomial, c in zero.terms if symbol in monomial]
         if len(terms) == 1 and terms[0][0] == (symbol,):
             coefficient = terms[0][1]

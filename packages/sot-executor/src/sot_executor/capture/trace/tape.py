@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from sot_executor.capture.trace.data_sizes import CHECK, COMPUTE
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.value import Value
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
@@ -102,11 +103,13 @@ class Tape:
             return symbols.simplify(leaf) if isinstance(leaf, Poly) else leaf
 
         nodes = with_constant_weights(self.nodes, outputs, self._bases_of)
-        if symbols.sources:
+        if symbols.exist:
             for var in self._vars:
                 var.shape = tuple(map(symbols.simplify, var.shape))
             nodes = [
-                dataclasses.replace(
+                node
+                if node.op in (COMPUTE, CHECK)
+                else dataclasses.replace(
                     node,
                     args=map_leaves(simplify, node.args),
                     kwargs={name: map_leaves(simplify, arg) for name, arg in node.kwargs.items()},

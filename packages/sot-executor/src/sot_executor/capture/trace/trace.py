@@ -16,6 +16,7 @@ from sot_executor.base.options import Options
 from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.bytecode.program import Program
 from sot_executor.capture.resume.interrupts import Site
+from sot_executor.capture.trace.data_sizes import DataSizes
 from sot_executor.capture.trace.literals import SINGLETONS, is_literal_type
 from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
@@ -44,8 +45,10 @@ class Trace:
         self.scratches: list[Scratch] = []
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
         self.profile = Profile(history, self.dynamic)
-        self.symbols = Symbols(self.assume, self.profile, self.dynamic)
         self.tape = Tape()
+        self.symbols = Symbols(
+            self.assume, self.profile, self.dynamic, DataSizes(self.tape.nodes, self.assume, history)
+        )
         self.outcome: Any = NULL  # the result of this instruction's call, once made: it must not be repeated
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.followed: dict[tuple[Value, int], tuple[CodeType, Program]] = {}  # see `calls.enter`

@@ -67,7 +67,7 @@ def _row(reason: Reason) -> str:
 
 
 def ops_page() -> str:
-    captured = {name for name, op in OPS.items() if not isinstance(op.data_dependent_axis, int)}
+    captured = {name for name, op in OPS.items() if op.shape or not isinstance(op.data_dependent_axis, int)}
     groups = {
         "Compiled": (
             "These have a rule in [the native backend](internals/kernels.md). Calls beyond a rule are replayed.",

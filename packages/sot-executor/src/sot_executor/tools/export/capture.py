@@ -21,6 +21,7 @@ from sot_executor.capture.polyfills.translated import call_for_export
 from sot_executor.capture.recording.operands import is_tensor, tensor_ref
 from sot_executor.capture.recording.recorder import record
 from sot_executor.capture.resume.resumer import Resumer
+from sot_executor.capture.trace.data_sizes import LOSSES, MOST_LOSSES
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
@@ -82,7 +83,7 @@ def capture(target: Callable[..., Any], arguments: Sequence[Any], inputs: Mappin
     with sot_env.override(
         allow_dynamic_shape=True, enable_0_size_fallback=False, specialized_dim_numbers="0"
     ) as settings:
-        t = _Trace(settings, _OPTIONS, {})
+        t = _Trace(settings, _OPTIONS, {LOSSES: MOST_LOSSES})  # a program could not check a bet
     token = markers.HONOURED.set(False)
     try:
         for at, model_input in inputs.items():

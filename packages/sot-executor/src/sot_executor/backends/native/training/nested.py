@@ -48,6 +48,7 @@ def _has_paddles_edges(graph: FunctionGraph, region: Region) -> bool:
         return False
     steps = region.tape.freed | region.tape.steps
     symbols = [name for name in graph.inputs if isinstance(name, Symbol)]
+    symbols += dict.fromkeys(symbol for node in region.nodes for symbol in node.sizes_from_data())
     names: list[Input] = [*symbols, *region.tensors]
     tensors = {var: _ones(var) for var in region.tensors}
     trial = FunctionGraph(names, region.nodes, results)
