@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from paddle import nn
 from paddle.nn import functional as F
 
 import sot
+from sot_kernels.transforms import hoisting
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 0.02, "int8": 0.04, "int4": 0.3}
 
@@ -244,3 +246,25 @@ def test_a_loaded_model(tmp_path, agrees):
     assert not sot.stats().graph_breaks
     with sot.override(disable=True):
         agrees(lambda: frozen(ids), expected, TOLERANCES["int8"])
+
+
+class Head(nn.Layer):
+    def __init__(self, rows, columns, **attributes):
+        super().__init__()
+        self.weight = self.create_parameter([rows, columns])
+        vars(self).update(attributes)
+
+    def forward(self, x):
+        return paddle.matmul(x, self.weight, transpose_y=True)
+
+
+@pytest.mark.parametrize(
+    ("head", "is_foreseen"),
+    [(Head(1000, 64), True), (Head(150, 150, in_features=150, out_features=150), True), (Head(150, 130), False)],
+)
+def test_a_transposed_matrix_is_packed_once_if_that_is_foreseen(head, is_foreseen, agrees):
+    frozen, x = sot.freeze(head, precision="int8"), paddle.randn([2, 3, head.weight.shape[1]])
+    gc.collect()
+    before = len(hoisting._results)
+    agrees(lambda: frozen(x), head(x), TOLERANCES["int8"])
+    assert len(hoisting._results) - before == (not is_foreseen)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,3 +68,16 @@ def test_paddle_saves_the_rounded_weights(tmp_path):
     frozen = sot.freeze(nn.Linear(64, 64), precision="int4")
     paddle.save(frozen.state_dict(), path := str(tmp_path / "weights"))
     assert np.array_equal(paddle.load(path)["weight"], frozen.weight)
+
+
+def test_export_says_to_use_the_original(tmp_path):
+    with pytest.raises(sot.ExportError, match="weight is a frozen weight"):
+        sot.export(sot.freeze(nn.Linear(4, 4)), [paddle.ones([4])], tmp_path / "model")
+
+
+def test_the_stored_sample_of_format_1_still_loads():
+    """Its expected values were stored with it: the rounded weights, and what eager code computes from them."""
+    frozen, ids, expected = pickle.loads((Path(__file__).parent / "format_1.pickle").read_bytes())
+    ids, rows = paddle.to_tensor(ids), sot.explain(frozen)(paddle.to_tensor(ids)).weights
+    assert {row.precision for row in rows} == {"float32", "bfloat16", "int8", "int4"}
+    assert np.allclose(frozen(ids), expected, atol=1e-5) and np.allclose(settled(frozen, ids), expected, atol=0.05)

@@ -15,7 +15,8 @@ from paddle.base.framework import _dygraph_tracer
 from sot_executor.base.errors import FrozenError
 from sot_executor.freezing import policy
 from sot_executor.freezing.duplication import duplicate
-from sot_executor.freezing.frozen import Frozen, lock, make_frozen
+from sot_executor.freezing.frozen import Frozen, make_frozen
+from sot_executor.freezing.locks import lock
 from sot_executor.freezing.roles import Role, roles_in
 from sot_executor.weights.heap import trim_heap_after
 from sot_executor.weights.loans import FrozenParameter, Ledger, Weight

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, SupportsIndex
 
 from paddle import nn
 
@@ -13,8 +13,6 @@ from sot_executor.capture.polyfills.frozen import itself, never, without_gradien
 from sot_executor.freezing import pickles
 from sot_executor.layers import derived_class, entry_points
 from sot_executor.weights.loans import refusal
-
-_CHANGING = "train set_state_dict set_dict load_dict load_state_dict to astype _to_impl _apply"
 
 
 class Frozen(nn.Layer):
@@ -28,7 +26,7 @@ class Frozen(nn.Layer):
     def _set_training(self, mode: bool) -> None:
         """`train()` of a layer that holds this one comes here."""
         if mode:
-            _refuse("training")
+            raise refusal("training is not allowed")
 
     training: Any = property(never, _set_training)
     eval = itself
@@ -42,11 +40,6 @@ class Frozen(nn.Layer):
         vars(copied).update(copy.deepcopy(vars(self), memo))
         return copied
 
-    def __copy__(self) -> Any:
-        copied = object.__new__(type(self))
-        vars(copied).update(vars(self))
-        return copied
-
 
 def make_frozen(layer: nn.Layer) -> nn.Layer:
     """In place, since the layer's own hooks and bound methods refer to it."""
@@ -57,25 +50,10 @@ def make_frozen(layer: nn.Layer) -> nn.Layer:
     return layer
 
 
-def lock(layer: nn.Layer) -> None:
-    """Put one layer of the copy in evaluation mode for good. Its class stays, since models test their layers' types."""
-    vars(layer).update(_REFUSALS, training=False)
-
-
 def load(number: int, *parts: Any) -> nn.Layer:
     """Pickles name this function."""
-    layer = make_frozen(pickles.loads(number, *parts))
-    for each in layer.sublayers(include_self=True):
-        lock(each)
-    return layer
+    return make_frozen(pickles.loads(number, *parts))
 
 
 def _original_of(layer: Frozen) -> type:
     return type(layer).__bases__[1]
-
-
-def _refuse(what: str, *args: Any, **kwargs: Any) -> NoReturn:
-    raise refusal(f"{what} is not allowed")
-
-
-_REFUSALS = {name: functools.partial(_refuse, f"{name}()") for name in _CHANGING.split()}

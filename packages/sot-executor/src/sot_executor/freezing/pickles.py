@@ -22,6 +22,7 @@ from paddle.base.framework import EagerParamBase
 
 from sot_executor.backends.choices import native_backend
 from sot_executor.base.errors import FrozenError
+from sot_executor.freezing.locks import Refusal
 from sot_executor.weights.loans import FrozenParameter, Ledger, Weight
 from sot_executor.weights.stored import Plain, Stored
 from sot_executor.weights.table import WeightTable
@@ -80,6 +81,8 @@ class _Pickler(pickle.Pickler):
             return "code", len(self.code) - 1
         if isinstance(obj, (Ledger, WeightTable, Weight, Stored)):
             return self._weights(obj)
+        if isinstance(obj, Refusal):
+            return "refusal", obj.method
         if isinstance(obj, FrozenParameter):
             return "loan", obj.frozen_weight
         if isinstance(obj, paddle.Tensor):  # Paddle cannot pickle the tensor with no values that `nn.LSTM` has
@@ -111,6 +114,7 @@ class _Unpickler(pickle.Unpickler):
         self.makers: dict[str, Any] = {
             "layer": lambda: layer,
             "code": code.__getitem__,
+            "refusal": Refusal,
             "ledger": Ledger,
             "table": WeightTable,
             "weight": Weight,

@@ -15,20 +15,27 @@ class Role(NamedTuple):
 
 PRODUCT, TRANSPOSED, TABLE = Role((0, 1)), Role((1, 0)), Role((1, 0), is_table=True)
 
+_VOCABULARY = 8  # an axis that is more times the other than this is more likely to be the result's
+_BY_OP = {"pd_op.matmul": PRODUCT, "pd_op.linear_v2": PRODUCT, "pd_op.embedding": TABLE}
+
 
 def roles_in(layer: Any) -> dict[str, Role]:
     """For the layer's own parameters, by name."""
     if "_program_holder_dict" in vars(layer):
         return dict(sorted(_in_programs(layer), key=lambda pair: pair[1].is_table))
-    ranks = {name: x.ndim for name, x in layer._parameters.items() if x is not None}
-    return {name: _by_convention(layer, name) for name, rank in ranks.items() if rank == 2 and "weight" in name}
+    shapes = {name: x.shape for name, x in layer._parameters.items() if x is not None and "weight" in name}
+    return {name: _by_convention(layer, name, *shape) for name, shape in shapes.items() if len(shape) == 2}
 
 
-def _by_convention(layer: nn.Layer, name: str) -> Role:
-    if "embed" in type(layer).__name__.lower() or isinstance(layer, nn.Embedding):
+def _by_convention(layer: nn.Layer, name: str, rows: int, columns: int) -> Role:
+    if isinstance(layer, (nn.Linear, nn.Embedding)):
+        return PRODUCT if isinstance(layer, nn.Linear) else TABLE
+    if "embed" in type(layer).__name__.lower():
         return TABLE
-    is_transposed = name.startswith(("weight_ih", "weight_hh")) or vars(layer).get("transpose_y") is True
-    return TRANSPOSED if is_transposed else PRODUCT
+    attributes = vars(layer)
+    as_in_pytorch = (attributes.get("out_features"), attributes.get("in_features")) == (rows, columns)
+    is_recurrent, is_head = name.startswith(("weight_ih", "weight_hh")), rows > _VOCABULARY * columns
+    return TRANSPOSED if as_in_pytorch or is_recurrent or is_head or attributes.get("transpose_y") is True else PRODUCT
 
 
 def _in_programs(layer: Any) -> Iterator[tuple[str, Role]]:
@@ -39,6 +46,3 @@ def _in_programs(layer: Any) -> Iterator[tuple[str, Role]]:
             for op in value.all_used_ops() if len(value.shape) == 2 else ():
                 if op.num_operands() > 1 and op.operand_source(1).is_same(value) and op.name() in _BY_OP:
                     yield key, TRANSPOSED if op.attrs().get("transpose_y") else _BY_OP[op.name()]
-
-
-_BY_OP = {"pd_op.matmul": PRODUCT, "pd_op.linear_v2": PRODUCT, "pd_op.embedding": TABLE}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from sot_executor.graph import Node, Var
-from sot_executor.graph.ir import map_leaves
+from sot_executor.graph import FunctionGraph, Node, Var
+from sot_executor.graph.ir import leaves, map_leaves
+from sot_executor.weights.loans import Weight
+from sot_executor.weights.stored import Stored
 
 LEND = "lend_weight"  # it has no traits
 
@@ -45,3 +47,12 @@ def _exposed_by(node: Node) -> list[Var]:
     if any(not var.stop_gradient for var in node.results()):
         return [name for name in node.operands() if isinstance(name, Var)]
     return [*node.writes, *node.renames]
+
+
+def weights_of(graph: FunctionGraph) -> Iterator[Stored]:
+    return stored_among([[*node.arguments.values()] for node in graph.nodes])
+
+
+def stored_among(tree: object) -> Iterator[Stored]:
+    found = (leaf.stored if isinstance(leaf, Weight) else leaf for leaf in leaves(tree))
+    return (leaf for leaf in found if isinstance(leaf, Stored))

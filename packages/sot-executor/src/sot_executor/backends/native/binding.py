@@ -15,11 +15,15 @@ from sot_executor.base import store
 from sot_executor.graph.ir import Layout
 from sot_executor.paddle_abi.tensors import Bound, Operand
 from sot_executor.reporting import timing
+from sot_executor.weights.heap import trim_heap
+from sot_executor.weights.stored import as_tensor
 from sot_kernels import DiskCache, Program, Target
+from sot_kernels.constants import separate
 from sot_kernels.host import Profiler, Request, Worker, spare_cores
 
 __all__ = ["Bound", "bind_program"]
 
+_WORTH_A_TRIM = 4 << 20  # bytes of constants
 _MOST_WORKERS = 3  # this process could not write LLVM's text fast enough for more
 
 
@@ -28,6 +32,14 @@ def bind_program(program: Program, numbers: int, layouts: Sequence[Layout] = (),
 
     `layouts` are those that the first tensors are likely to have. A tensor with another is copied for the call.
     """
+    program, arrays = separate(program)
+    call, constants = _bind(program, numbers, layouts, must_run), tuple(map(as_tensor, arrays))
+    if sum(array.nbytes for array in arrays) >= _WORTH_A_TRIM:
+        trim_heap()  # of the weights that were unpacked for the translation, and of what folding has left
+    return (lambda *args: call(*args, *constants)) if constants else call
+
+
+def _bind(program: Program, numbers: int, layouts: Sequence[Layout], must_run: bool) -> Bound:
     tensors, laps = program.params[numbers:], timing.laps.get()
     likely = zip(tensors, layouts if laps is None else (), strict=False)  # the profiler knows no strides
     strided = {x: layout for x, layout in likely if layout and x not in program.updates}

@@ -9,9 +9,10 @@ import paddle
 
 from sot_executor.backends.choices import BUILT_IN
 from sot_executor.graph import FunctionGraph, Node
+from sot_executor.ops.frozen import weights_of
 from sot_executor.reporting import events
 from sot_executor.tools.explain.times import Row, merged, time_graph
-from sot_executor.tools.explain.weights import WeightRow, read_by
+from sot_executor.tools.explain.weights import WeightRow
 from sot_executor.weights.stored import Stored
 
 
@@ -66,7 +67,7 @@ class Findings:
     @property
     def weights(self) -> list[WeightRow]:
         """Those of frozen layers."""
-        read = (stored for graph in self.graphs for stored in read_by(graph))
+        read = (stored for graph in self.graphs for stored in weights_of(graph))
         return list(map(WeightRow.of, dict.fromkeys([*self.frozen, *read])))
 
     def record(self, event: events.Event) -> None:

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 from paddle import nn
 
-from sot_executor.graph import FunctionGraph
-from sot_executor.graph.ir import leaves
-from sot_executor.weights.loans import Weight
+from sot_executor.ops.frozen import stored_among
 from sot_executor.weights.stored import Stored
 from sot_executor.weights.table import WeightTable
 
@@ -35,16 +33,7 @@ def held_by(target: object) -> Iterator[Stored]:
     layer = getattr(target, "__self__", target)
     for each in layer.sublayers(include_self=True) if isinstance(layer, nn.Layer) else ():
         if isinstance(table := each._parameters, WeightTable):
-            yield from _stored_among([*table.listed.values(), *table.unlisted.values()])
-
-
-def read_by(graph: FunctionGraph) -> Iterator[Stored]:
-    return _stored_among([[*node.arguments.values()] for node in graph.nodes])
-
-
-def _stored_among(tree: object) -> Iterator[Stored]:
-    found = (leaf.stored if isinstance(leaf, Weight) else leaf for leaf in leaves(tree))
-    return (leaf for leaf in found if isinstance(leaf, Stored))
+            yield from stored_among([*table.listed.values(), *table.unlisted.values()])
 
 
 def weight_table(rows: Sequence[WeightRow]) -> list[tuple[str, ...]]:

@@ -15,6 +15,7 @@ from paddle.utils.layers_utils import flatten
 from sot_executor.api import untranslated
 from sot_executor.backends.pir.static_program import NotStaticError
 from sot_executor.base.errors import ExportError
+from sot_executor.ops.frozen import weights_of
 from sot_executor.tools.export.capture import ModelInput, capture
 from sot_executor.tools.export.saving import save
 
@@ -62,7 +63,10 @@ def export(
         for sublayer in training:
             sublayer.training = False
         with paddle.no_grad():
-            save(capture(target, arguments, inputs), Path(path))
+            model = capture(target, arguments, inputs)
+            if frozen := next(weights_of(model.graph), None):
+                raise ExportError(f"cannot export: {frozen.name} is a frozen weight. Export the original layer.")
+            save(model, Path(path))
     except NotStaticError as error:
         raise ExportError(f"cannot export: {error}") from error.__cause__
     finally:
