@@ -1,7 +1,6 @@
 """Packed matrices, and the products and lookups that read them."""
 
-import copy
-import pickle
+import random
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from sot_kernels import PRECISIONS, PackedMatrix, Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.compiler import plan
 from sot_kernels.ir.precisions import GROUP
+from sot_kernels.ir.sizes import resolve
 from sot_kernels.schedule.bounds import verify_steps
 from sot_kernels.schedule.instructions import available, best_instruction
 from sot_kernels.schedule.packed import Rounding
@@ -50,12 +50,10 @@ def packed(depth, columns, precision, seed=1):
 
 def roundable(rows, depth):
     """Activations that every instruction takes without rounding, with a different scale in each group."""
-    random = np.random.default_rng(rows)
-    x = random.integers(-63, 64, (rows, depth)).astype("float32")
+    rng = np.random.default_rng(rows)
+    x = rng.integers(-63, 64, (rows, depth)).astype("float32")
     x[:, ::GROUP], x[:, 1::GROUP] = 127, 0
-    return x * (2.0 ** random.integers(-9, -5, (rows, depth // GROUP + 1))).repeat(GROUP, 1)[:, :depth].astype(
-        "float32"
-    )
+    return x * (2.0 ** rng.integers(-9, -5, (rows, depth // GROUP + 1))).repeat(GROUP, 1)[:, :depth].astype("float32")
 
 
 def assert_near(actual, expected, fraction=1e-5):
@@ -95,21 +93,16 @@ def test_bad_weights_are_refused(weights, precision, complaint):
 
 
 @pytest.mark.parametrize(("precision", "fraction"), [("bfloat16", 0.51), ("int8", 0.26), ("int4", 0.15)])
-def test_a_pickle_is_small_and_exact(precision, fraction):
-    matrix, _, _ = packed(384, 64, precision)
-    stored = pickle.dumps(matrix)
-    assert len(stored) < fraction * 4 * 384 * 64
-    np.testing.assert_array_equal(pickle.loads(stored).unpack(), matrix.unpack())
-    assert copy.deepcopy(matrix) is matrix
+def test_a_packed_matrix_is_small(precision, fraction):
+    assert packed(384, 64, precision)[0].nbytes < fraction * 4 * 384 * 64
 
 
-def test_a_damaged_or_later_state_is_refused():
-    restore, (number, precision, depth, columns, data, checksum) = packed(64, 16, "int8")[0].__reduce__()
-    for state in [(precision, depth, columns, data[:-1] + b"?"), (precision, depth - 1, columns, data), (depth, data)]:
-        with pytest.raises(ValueError, match="damaged"):
-            restore(number, *state, checksum)
-    with pytest.raises(ValueError, match="format 2"):
-        restore(2, precision, depth, columns, data, checksum)
+def test_int4_leaves_less_error_than_levels_that_span_each_group():
+    weights = normal(64, 4096).reshape(2, 32, -1)
+    low, step = weights.min(1, keepdims=True), np.ptp(weights, axis=1, keepdims=True) / 15
+    spanning = np.rint((weights - low) / step) * step + low
+    fitted = PackedMatrix.pack(weights.reshape(64, -1), "int4").unpack().reshape(weights.shape)
+    assert np.square(fitted - weights).mean() < np.square(spanning - weights).mean()
 
 
 @pytest.mark.parametrize(("precision", "target"), PATHS)
@@ -203,3 +196,73 @@ def test_gelu_after_an_int8_product_is_nearly_exact_and_vanishes_far_out():
     (result,) = compile_program(program)(*arrays)
     assert_near(result[:, :-1], evaluate(program, *arrays)[0][:, :-1], 5e-4)
     np.testing.assert_array_equal(result[0, [0, -4, -3, -2, -1]], [-1, 1, -1, 1, np.nan])
+
+
+class RandomNetwork:
+    """Products with packed matrices, among norms, views and branches that share their activations."""
+
+    def __init__(self, rng):
+        self.rng, self.precision = rng, rng.choice(list(PRECISIONS))
+        self.sizes = {"rows": rng.choice((1, 2, 5, 7, 13, 50, 250))}
+        rows = [rng.choice((ROWS, ROWS, 1, 3, 8, 41)) for _ in range(rng.choice((0, 1, 1, 2)))]
+        rows[1:] = [3 if size is ROWS else size for size in rows[1:]]
+        self.params, self.arrays = [], []
+        values = [self.fresh([*rows, self.width()])]
+        steps = [self.product] * 5 + [self.gated, self.residual, self.norm, self.biased, self.window, self.swapped]
+        for _ in range(rng.randint(1, 5)):
+            values.append(rng.choice(steps)(rng.choice(values[-2:])))
+        self.program = Program(self.params, [self.product(values[-1]), *rng.sample(values, rng.randint(0, 1))])
+
+    def width(self):
+        return self.rng.choice((1, 7, 16, 48, 64, 65, 128, 200, 330))
+
+    def fresh(self, shape):
+        self.params.append(param("float32", shape))
+        self.arrays.append(normal(*(resolve(size, self.sizes) for size in shape), seed=len(self.arrays)))
+        return self.params[-1]
+
+    def product(self, x, columns=None):
+        precision = self.rng.choice([self.precision] * 3 + ["float32"])
+        matrix, words, _ = packed(x.shape[-1], columns or self.width(), precision, len(self.arrays))
+        self.params.append(words)
+        self.arrays.append(matrix.words)
+        return ops.packed_matmul(x, words, matrix.packing) * x.shape[-1] ** -0.5
+
+    def gated(self, x):
+        gate = self.product(x)
+        return ops.apply("erf", gate) * self.product(x, gate.shape[-1])
+
+    def residual(self, x):
+        return x + self.product(x, x.shape[-1])
+
+    def norm(self, x):
+        return ops.normalize(x, [len(x.shape) - 1], 1)
+
+    def biased(self, x):
+        return x + self.fresh([self.rng.choice((1, size)) for size in x.shape])
+
+    def window(self, x):
+        spans = [self.rng.choice([ops.Span(0, size), ops.Span(size - 1, 1)]) for size in x.shape[:-1]]
+        step = self.rng.randint(1, 2)
+        return ops.window(x, [*spans, ops.Span(x.shape[-1] // 4, -(-x.shape[-1] // 3), step)])
+
+    def swapped(self, x):
+        order = self.rng.sample(range(len(x.shape)), len(x.shape))
+        return x if x.shape[order[-1]] is ROWS else ops.transpose(x, order)
+
+
+def check_random_network(seed, target, fenced, team=None):
+    network = RandomNetwork(random.Random(seed))
+    program, sizes = network.program, network.sizes
+    verify_steps(plan(program, target), sizes)
+    arrays = [fenced(array, seed % 2) for array in network.arrays]
+    results = compile_program(program, target, team)(*arrays, **sizes)
+    for actual, expected in zip(results, evaluate(program, *arrays, **sizes), strict=True):
+        tolerance = 1e-4 if network.precision == "float32" else 0.06
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(np.abs(expected).max(), 1))
+
+
+@settings(max_examples=3, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_random_networks_agree_with_the_evaluator(seed, target, fenced):
+    check_random_network(seed, target, fenced)

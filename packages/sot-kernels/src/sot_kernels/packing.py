@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -23,13 +20,15 @@ from sot_kernels.ir.sizes import dim
 from sot_kernels.ir.values import param
 from sot_kernels.trials import try_instructions
 
-FORMAT = 1  # of the stored state
 _CHUNK = 1 << 17  # weights that are packed together, so that temporaries stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
 class PackedMatrix:
-    """An immutable `[depth, columns]` matrix. A program takes its `words` as an int32 parameter."""
+    """An immutable `[depth, columns]` matrix. A program takes its `words` as an int32 parameter.
+
+    They are the same on every processor, so they and the `packing` are all that has to be stored.
+    """
 
     packing: Packing
     words: Array = field(repr=False)
@@ -76,28 +75,6 @@ class PackedMatrix:
         (padded,) = _unpacker(self.precision)(self.words, depth=self.packing.depth)
         return np.ascontiguousarray(padded.reshape(len(padded), -1)[:, : self.packing.columns])
 
-    def __reduce__(self) -> tuple[Callable[..., PackedMatrix], tuple[Any, ...]]:
-        data = self.words.astype("<i4", copy=False).tobytes()
-        return restore, (FORMAT, *self.packing, data, _checksum(self.packing, data))
-
-    def __deepcopy__(self, memo: object) -> PackedMatrix:
-        return self
-
-
-def restore(number: int, *state: Any) -> PackedMatrix:
-    """Pickles name this function. Raises `ValueError` if the state is damaged, or is of a later format."""
-    if number != FORMAT:
-        raise ValueError(f"these weights are stored in format {number!r}, and this version reads format {FORMAT}")
-    *form, data, checksum = state
-    if len(form) != len(Packing._fields) or not isinstance(data, bytes) or _checksum(Packing(*form), data) != checksum:
-        raise ValueError("the stored weights are damaged")
-    packing = Packing(*form)
-    stored = np.frombuffer(data, "<i4").reshape(packing.words)
-    words = lasting(packing.words, np.int32)
-    words[...] = stored
-    words.flags.writeable = False
-    return PackedMatrix(packing, words)
-
 
 @functools.cache
 def _packer(precision: str) -> Executable:
@@ -110,7 +87,3 @@ def _packer(precision: str) -> Executable:
 def _unpacker(precision: str) -> Executable:
     words = param("int32", (dim("strips"), dim("lines"), STRIP))
     return compile_program(Program([words], [decode(words, PRECISIONS[precision], dim("depth"))]))
-
-
-def _checksum(packing: Packing, data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(repr(tuple(packing)).encode()))

@@ -68,4 +68,4 @@ def _is_permitted(instruction: Instruction) -> bool:
     if instruction.form != "matrix":
         return True
     request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)

@@ -66,7 +66,7 @@ class MatrixTile:
                 with fn.when(blocks > block):
                     multiply(block)
                     take_sums(integers.at((block & 1) * (self.strips * _TILE_BYTES)))
-                with fn.when(block > 0), fn.loop(rows) as row:
+                with fn.when(fn.reg(block) > 0), fn.loop(rows) as row:
                     codes = left.at(row * down + (block - 1) * self.instruction.block_bytes)
                     exact = row_of(integers.at((~block & 1) * (self.strips * _TILE_BYTES)), row).load("i32", STRIP)
                     terms = (exact + codes.at(OFFSET_AT).load("i32")).convert("sitofp", "float")

@@ -140,7 +140,7 @@ class _Product:
                 operands = _Operands(precision, left, self.down, weights, count, *results, stored, ahead, gap)
                 prefetch_epilogue(here, self.loop, self.height, columns)
                 if self.instruction.form == "matrix":
-                    frame.call(MatrixTile(self.instruction, ceil_div(columns, STRIP)), *operands.at(0), height)
+                    frame.call(MatrixTile(self.instruction, -(-columns // STRIP)), *operands.at(0), height)
                 else:
                     for known in self._heights(rows, height, self.height):
                         self._tiles(frame, operands, known, columns)
@@ -168,7 +168,7 @@ class _Product:
     def _tiles(self, frame: Frame, given: _Operands, rows: int, columns: int, is_streamed: bool = False) -> None:
         lanes, most = self.of_vectors.lanes(frame.target), self.of_vectors.vectors(frame.target, rows, is_streamed)
         for start in range(0, columns, most * lanes):
-            vectors = min(most, ceil_div(columns - start, lanes))
+            vectors = min(most, -(-(columns - start) // lanes))
             frame.call(PackedTile(given.precision, self.of_vectors, rows, vectors, is_streamed), *given.at(start))
 
     def _finish(self, frame: Frame, sums: Reg, pitch: int, rows: Int, column: Int, columns: Int) -> None:
