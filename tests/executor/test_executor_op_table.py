@@ -16,7 +16,7 @@ from sot_executor.backends.native.rules.registry import DERIVATIVES, RULES
 from sot_executor.ops import OPS
 from sot_executor.ops.signatures import Signature
 
-MADE_BY_THE_BACKEND = {"dropout_by_mask", "rnn_by_mask"}
+MADE_BY_THE_BACKEND = {"dropout_by_mask", "multinomial_by_draws", "rnn_by_mask"}
 
 
 def families(package, table):

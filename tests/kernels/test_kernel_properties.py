@@ -126,9 +126,8 @@ class RandomProgram:
         )
         if resolve(part.size, self.sizes) > 100_000:
             return None
-        return ops.clamp(
-            ops.scatter(self.rng.choice([x, ops.scatter(x, indices, part, axis)]), indices, part, axis), -50, 50
-        )
+        first, second = (self.rng.choice([ops.scatter, ops.put]) for _ in range(2))
+        return ops.clamp(second(self.rng.choice([x, first(x, indices, part, axis)]), indices, part, axis), -50, 50)
 
     def matmul(self, x):
         if len(x.shape) < 2 or not x.is_float:

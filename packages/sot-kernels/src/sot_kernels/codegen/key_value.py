@@ -62,12 +62,21 @@ class _KeyTiles:
         batch = [axis for axis in range(self.rows_axis) if axis not in schedule.heads]
         first, stop = frame.share.of(fn, frame.size(volume(shape[axis] for axis in batch)) * schedule.parts)
         each = ceil_div(self.keys, schedule.parts * costs.KEY_TILE) * costs.KEY_TILE
+        self._prefetch_start(frame)
         with self._points(frame, batch) as (sample, number):
             skipped = number * schedule.parts
             with fn.loop(fn.minimum(stop - skipped, schedule.parts), fn.maximum(first - skipped, 0)) as part:
                 self._part(sample, part, part * each, fn.minimum(part * each + each, self.keys))
         if self.streams:
             fn.op("void", 1, "fence seq_cst")  # no later store, such as a barrier's, may pass those that stream
+
+    def _prefetch_start(self, frame: Frame) -> None:
+        """No earlier tile asks for the first, and a short cache has only a few."""
+        if self.is_run:
+            with self.fn.loop(
+                self.fn.minimum(self.ahead, self.keys * self.stride), 0, costs.LINE_BYTES // self.itemsize
+            ) as place:
+                frame.origins[self.cache].at(place, self.kind).prefetch()
 
     def _part(self, frame: Frame, part: Int, start: Int, stop: Int) -> None:
         fn, heads = self.fn, self.schedule.heads

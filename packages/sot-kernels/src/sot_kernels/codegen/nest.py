@@ -239,7 +239,9 @@ class _Nest:
         start, kind = frame.origins[store.access], value.kind
         if store.access.strides[self.axis] == 1:
             places = self._addresses(frame, store.access, start.at(shift, kind), strip, kind)
-            places.store(places.load(kind, self.lanes, strip.mask) + value, strip.mask)
+            places.store(
+                places.load(kind, self.lanes, strip.mask) + value if store.adds else value.splat(self.lanes), strip.mask
+            )
             return
         # Two lanes may have the same index, so they add one at a time. Masked lanes add to a dummy element.
         offsets = (shift + self._lane_offsets(frame, store.access, strip)).splat(self.lanes)
@@ -248,7 +250,7 @@ class _Nest:
             places = strip.mask.select(places, self.fn.stack(kind))
         for lane in range(self.lanes):
             place = places.lane(lane)
-            place.store(place.load(kind) + value.lane(lane))
+            place.store(place.load(kind) + value.lane(lane) if store.adds else value.lane(lane))
 
     def _finish_point(self, frame: Frame, strip: _Strip | None, values: Mapping[int, Reg]) -> None:
         assert strip is not None, "the vector axis has been entered"

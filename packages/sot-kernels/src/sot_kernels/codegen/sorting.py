@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import BITS, Function, Int, Reg, Variable
+from sot_kernels.codegen.lanes import lane_mask
 from sot_kernels.ir.orders import HEAP_RATIO, SELECTED_LEAF, SORTED_LEAF, Method
 from sot_kernels.target import Target
 
@@ -25,10 +26,13 @@ class Sorter:
     dtype: str
     method: Method
 
-    def emit(self, _: Target) -> Function:
+    def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "ptr", "ptr", "i64", "i64"])
         keys, positions, scratch, length, count = fn.parameters
-        row, selects = _Row(scratch, length, IN_MEMORY[self.dtype], self.method), self.method.startswith("select")
+        row, selects = (
+            _Row(scratch, length, IN_MEMORY[self.dtype], self.method, target),
+            self.method.startswith("select"),
+        )
         row.fill(keys)
         if selects:
             with fn.when(count * HEAP_RATIO < length):
@@ -47,10 +51,11 @@ class Sorter:
 class _Row:
     """Each item is one integer: a key in the upper half, and its position in the lower."""
 
-    def __init__(self, scratch: Reg, length: Reg, key: str, method: Method) -> None:
+    def __init__(self, scratch: Reg, length: Reg, key: str, method: Method, target: Target) -> None:
         self.fn, self.items, self.length, self.key = scratch.fn, scratch, length, key
         self.kind = f"i{2 * BITS[key]}"
         self.ignored = 0 if method == "stable sort" else (1 << BITS[key]) - 1
+        self.lanes = target.vector_bytes // 8 if self.kind == "i64" and self.ignored else 0  # for runs of equal keys
         self.rising = scratch.at(length, self.kind)
         self.falling = self.rising.at(length, "i32")
 
@@ -122,6 +127,40 @@ class _Row:
         a, b, c = self[low], self[middle], self[high]
         ab, ac, bc = self.less(a, b), self.less(a, c), self.less(b, c)
         self.swap(first, ab.select(bc.select(middle, ac.select(high, low)), ac.select(low, bc.select(high, middle))))
+        if not self.lanes:
+            return self._exchange(first, last)
+        # Sampling sorts probabilities that are nearly all 0. Among equal keys both scans stop at every step.
+        cut, are_equal = Variable(low + (last - low >> 1)), Variable(~(ab | self.less(b, a)))
+        with fn.when(are_equal.get()):
+            are_equal.set(self._are_equal(first, last))
+        with fn.when(are_equal.get()):
+            self._reverse(low, last)
+        with fn.when(~are_equal.get()):
+            cut.set(self._exchange(first, last))
+        return cut.get()
+
+    def _are_equal(self, first: Reg, last: Reg) -> Reg:
+        fn, lanes = self.fn, self.lanes
+        differences = Variable(fn.reg(0).splat(lanes))
+        with fn.loop(last, first, lanes) as place:
+            mask = lane_mask(fn, lanes, fn.minimum(last - place, lanes))
+            items = self.items.at(place, self.kind).load(self.kind, lanes, mask)
+            differences.set(differences.get() | mask.select(items ^ self[first], 0))
+        keys = differences.get() >> BITS[self.key]
+        return fn.call(f"llvm.vector.reduce.or.{keys.suffix}", self.kind, keys).eq(0)
+
+    def _reverse(self, first: Reg, last: Reg) -> None:
+        fn, lanes, half = self.fn, self.lanes, last - first >> 1
+        with fn.loop(half & -lanes, step=lanes) as done:
+            ends = [self.items.at(place, self.kind) for place in (first + done, last - lanes - done)]
+            vectors = [end.load(self.kind, lanes).shuffled(range(lanes)[::-1]) for end in ends]
+            for end, vector in zip(ends, vectors[::-1], strict=True):
+                end.store(vector)
+        with fn.loop(half, half & -lanes) as done:
+            self.swap(first + done, last - 1 - done)
+
+    def _exchange(self, first: Reg, last: Reg) -> Reg:
+        fn, low = self.fn, first + 1
         pivot, (rises, falls, swaps) = self[first], (Variable(fn.reg(0)) for _ in range(3))
         with fn.loop(last, low) as place:
             item = self[place]

@@ -332,10 +332,13 @@ def _updated(arrays: Sequence[Array], window: Sequence[tuple[int, int, int]]) ->
     return result
 
 
-def _scattered(arrays: Sequence[Array], axis: int) -> Array:
+def _scattered(arrays: Sequence[Array], axis: int, adds: bool = True) -> Array:
     result, indices, part = np.array(arrays[0]), *arrays[1:]
     places: Any = (*[slice(None)] * axis, np.clip(indices, 0, result.shape[axis] - 1))
-    np.add.at(result, places, part)
+    if adds:
+        np.add.at(result, places, part)
+    else:
+        result[places] = part
     return result
 
 
@@ -429,6 +432,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # Indices are clamped, so that no kernel reads outside its buffers. A program rejects bad ones with a check.
     "take": Primitive(_take, lambda xs, axis: np.take(xs[0], xs[1], axis, mode="clip"), cost=5, addressed=slice(1)),
     "scatter": _stored(_scatter, _scattered),
+    "put": _stored(_scatter, partial(_scattered, adds=False)),
     "reduce": _stored(_reduce, lambda xs, combine, axes: REDUCTIONS[combine].reduce(xs[0], axes, keepdims=True)),
     "cumsum": _stored(_cumsum, lambda xs, axis: np.cumsum(xs[0], axis)),
     "order": _stored(_order, _ordered, addressed=slice(1)),

@@ -235,6 +235,11 @@ def scatter(base: Value, indices: Value, part: Value, axis: int = 0) -> Value:
     return make("scatter", [base, indices, part], axis)
 
 
+def put(base: Value, indices: Value, part: Value, axis: int = 0) -> Value:
+    """`base`, with `part` in the place of the elements that `take` would read. Of equal indices, the last counts."""
+    return make("put", [base, indices, part], axis)
+
+
 def reduce(combine: str, x: Value, axes: Iterable[int]) -> Value:
     """Reduce with add, mul, max, min, and or or. The reduced axes stay, with size 1."""
     return make("reduce", [x], combine, tuple(sorted(set(axes))))

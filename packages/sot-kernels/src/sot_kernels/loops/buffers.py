@@ -163,7 +163,7 @@ def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
         if (owner := owners.get(buffer)) is None:
             return True
         # Pieces are written one after another, so a later one could read what an earlier one has replaced.
-        in_pieces = value.op in ("concat", "scatter", "recurrence")
+        in_pieces = value.op in ("concat", "scatter", "put", "recurrence")
         in_pieces |= value.op == "update" and dense_base(value) is not owner
         return time[value] > last_check and last_read.get(owner, -1) <= time[value] - in_pieces
 
@@ -183,7 +183,7 @@ def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
     for value in reversed(order):  # backwards, so that a chain of updates is built where its end belongs
         buffer = buffers.setdefault(value, Buffer("temporary", value.dtype, value.size))
         buffer.value = value if buffer.value is None else buffer.value
-        if value.op not in ("update", "scatter"):
+        if value.op not in ("update", "scatter", "put"):
             continue
         base = dense_base(value)
         is_free = base in stored and base not in buffers and last_read[base] == time[value] and may_occupy(base, buffer)
@@ -195,7 +195,7 @@ def _allocate(program: Program, stored: set[Value]) -> BufferAssignment:
 def _needs_old_contents(value: Value, base: Value, sources: Mapping[Value, set[Value]]) -> bool:
     """Whether to write to a new buffer. A small update that reads its base goes through a temporary instead."""
     readers = [x for x in value.operands[1:] if x is base or base in sources.get(x, ())]
-    return any(value.op == "scatter" or _covers_most(x, base) for x in readers)
+    return any(value.op != "update" or _covers_most(x, base) for x in readers)
 
 
 def _covers_most(part: Value, base: Value) -> bool:

@@ -186,7 +186,9 @@ def _lower_scatter(buffers: _Buffers, value: Value) -> Iterator[Loop]:
         yield _fill(buffers, _target(buffers, value), base)
     expression, layout = _Expression(buffers, len(part.shape)), _addressed(buffers, value)
     at, shift = expression.indexed(layout, value.shape[axis], indices, axis, expression.point)
-    store = Store(expression.access(layout, at), expression.read(part, expression.point), shift=shift)
+    store = Store(
+        expression.access(layout, at), expression.read(part, expression.point), shift=shift, adds=value.op == "scatter"
+    )
     yield Loop(part.shape, expression.body.finish(), (store,))
 
 
@@ -336,6 +338,7 @@ _RULES: dict[str, Callable[[_Buffers, Value], Iterator[Lowered]]] = {
     "concat": _lower_concat,
     "update": _lower_update,
     "scatter": _lower_scatter,
+    "put": _lower_scatter,
     "matmul": _lower_matmul,
     "contract": _lower_contract,
     "packed_matmul": _lower_packed_matmul,

@@ -123,6 +123,7 @@ class Store(NamedTuple):
     combine: str | None = None  # reduces over the loop's reduced axes
     overwrites: bool = False  # an earlier store may have written these elements, so fusion must keep their order
     shift: int | None = None  # for a scatter: the instruction whose result displaces the element that is added to
+    adds: bool = True  # or else the scatter replaces that element
 
 
 @dataclass(frozen=True)

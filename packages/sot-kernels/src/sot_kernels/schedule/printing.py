@@ -57,7 +57,7 @@ class _Printer:
             operands = [*(f"%{arg}" for arg in instr.args), *map(self._place, instr.accesses)]
             yield f"%{position} = {instr.op}.{instr.dtype} {', '.join(operands)}".rstrip()
         for store in loop.stores:
-            how = store.combine or ("" if store.shift is None else f"at %{store.shift} add")
+            how = store.combine or ("" if store.shift is None else f"at %{store.shift} {'add' * store.adds}")
             yield f"{self._place(store.access)} {how}= %{store.value}"
 
     def _name(self, buffer: Buffer) -> str:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sot_executor.backends.native.rules.random import DROPOUT_BY_MASK
+from sot_executor.backends.native.rules.random import DROPOUT_BY_MASK, MULTINOMIAL_BY_DRAWS
 from sot_executor.backends.native.rules.recurrent import RNN_BY_MASK
 from sot_executor.graph import FunctionGraph, Node, Var
 from sot_executor.paddle_abi import bridge, generator
 from sot_executor.paddle_abi.bridge import Tensor
 
 DRAW = "dropout_mask"
+_MOST_SAMPLES = 8  # each goes through all the weights, where Paddle searches
 _OPS: Any = paddle._C_ops
 
 
@@ -38,6 +39,8 @@ def _can_split(node: Node) -> bool:
             return bool(0 < np.float32(p) < 1) and isinstance(node.result, Var) and node.result is not x
         case "rnn", {"x": Var(device="cpu"), "p": float(p), "layers": int(layers), "seed": 0, "is_test": False}:
             return bool(0 < np.float32(p) < 1) and layers > 1 and not node.writes
+        case "multinomial", {"x": Var(device="cpu", dtype="float32" | "float64"), "count": int(count), **others}:
+            return count == 1 or (count <= _MOST_SAMPLES and others["replacement"] is True)
     return False
 
 
@@ -62,7 +65,38 @@ def _split_rnn(node: Node) -> Iterator[Node]:
     )
 
 
-_SPLITS = {"dropout": _split, "rnn": _split_rnn}
+def _split_multinomial(node: Node) -> Iterator[Node]:
+    x, out = node.arguments["x"], node.result
+    draws = Var(f"{out}_draws", x.dtype, out.shape)
+    yield Node(DRAW, _draw_uniform, (list(out.shape), x.dtype), result=draws, random=True)
+    named = {"x": x, "draws": draws}
+    yield dataclasses.replace(
+        node,
+        op=MULTINOMIAL_BY_DRAWS,
+        target=_replayed_multinomial,
+        args=(x, draws),
+        kwargs={},
+        arguments=named,
+        random=False,
+    )
+
+
+_SPLITS = {"dropout": _split, "rnn": _split_rnn, "multinomial": _split_multinomial}
+
+
+def _draw_uniform(shape: list[int], dtype: str) -> Tensor:
+    return _OPS.uniform(shape, getattr(paddle, dtype), 0.0, 1.0, 0, paddle.CPUPlace())
+
+
+def _replayed_multinomial(x: Tensor, draws: Tensor) -> Tensor:
+    """For weights that Paddle refuses, the interpreter starts again and meets Paddle's own error."""
+    weights = x.numpy()
+    if not ((weights >= 0).all() and weights.any(-1).all()):
+        raise ValueError("the weights are not a distribution")
+    with np.errstate(all="ignore"):
+        sums = np.cumsum(weights, -1)
+        below = (sums / sums[..., -1:])[..., None, :] < draws.numpy()[..., None]
+    return paddle.to_tensor(below.sum(-1), "int64", paddle.CPUPlace())
 
 
 def _replayed_rnn(

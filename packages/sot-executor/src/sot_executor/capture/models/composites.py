@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
+from paddle.tensor import creation
 
 from sot_executor.base import reasons
 from sot_executor.capture.models.sequences import known_items
 from sot_executor.capture.polyfills import tensors
 from sot_executor.capture.recording.operands import is_tensor, tensor_ref
 from sot_executor.capture.recording.recorder import record
+from sot_executor.capture.trace.sequences import new_list
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Value
+from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import Keywords, apply, enter
 from sot_executor.capture.vm.registry import Model, Result, models
 from sot_executor.ops import OPS
+
+_FULL = vars(paddle._C_ops)["full"]
+_EXACT_INT = 1 << 31
+_LIMITS = {"int32": 0.0, "int64": 0.0, "float32": float(np.finfo("float32").max), "float64": math.inf}  # of floats
+_NAMES = {key: name for name in _LIMITS for key in (name, getattr(paddle, name))}
 
 
 def _is_tensor(t: Trace, value: Value) -> bool:
@@ -75,6 +84,35 @@ def _conversion(general: Model) -> Model:
         return general(t, tensor, *args, **kwargs)
 
     return model
+
+
+@models(creation._to_tensor_non_static)
+def tensor_of_data(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
+    """A number becomes `full`, which needs no NumPy array on each call, and which a backend can compile."""
+    if len(args) == 4 and (dtype := _exact_dtype(t, *args[:2])) and t.is_(args[3], True):
+        place = t.pin(args[2]) if t.type_of(args[2]) in (core.Place, core.CPUPlace) else None
+        if type(place) is core.CPUPlace or (place is not None and core.Place.is_cpu_place(place)):
+            return apply(t, _FULL, new_list(t, []), args[0], const(getattr(paddle, dtype)), args[2])
+    return enter(t, t.fixed(creation._to_tensor_non_static), args, kwargs)
+
+
+def _exact_dtype(t: Trace, data: Value, dtype: Value) -> str | None:
+    """The dtype of the tensor, if the data is a number that `full` converts to it as NumPy does."""
+    cls = t.type_of(data)
+    if cls not in (int, float) or (cls is float and t.symbols.varies(data)):
+        return None
+    if t.is_(dtype, None):
+        name = "int64" if cls is int else t.pin(t.query(paddle.get_default_dtype))
+    else:
+        name = _NAMES.get(t.pin(dtype), "") if t.type_of(dtype) in (str, type(paddle.int64)) else ""
+    if name not in _LIMITS:
+        return None
+    if cls is int:
+        size = t.symbols.size_of(data)
+        return name if t.symbols.less(-_EXACT_INT, size) and t.symbols.less(size, _EXACT_INT) else None
+    number = t.pin(data)
+    is_plain = math.copysign(1, number) > 0 if number == 0 else abs(number) <= _LIMITS[name]
+    return name if is_plain and name.startswith("float") else None
 
 
 for _name in [name for name in OPS if name.startswith("paddle.")]:

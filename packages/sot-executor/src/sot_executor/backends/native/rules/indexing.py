@@ -204,6 +204,17 @@ def index_add(context: Context, x: Value, index: Value, part: Value, axis: int) 
     return ops.scatter(x, _places(context, _not_negative(context, index), x.shape[axis]), part, axis)
 
 
+@lowers("scatter", in_place=["scatter_"])
+def scatter(context: Context, x: Value, index: Value, part: Value, overwrite: bool) -> Value:
+    need(
+        index.shape[1:] in ((), (1,)) and part.shape == (*index.shape[:1], *x.shape[1:]), "its rows are not its indices"
+    )
+    places = _places(context, ops.reshape(index, index.shape[:1]), x.shape[0])
+    if overwrite:
+        return ops.put(x, places, part)
+    return ops.scatter(ops.put(x, places, ops.const(0, x.dtype, part.shape)), places, part)
+
+
 @lowers("scatter_nd_add")
 def add_at_points(context: Context, x: Value, index: Value, part: Value) -> Value:
     rows, places = _points(context, x, _not_negative(context, index))

@@ -1,4 +1,4 @@
-"""Dropout."""
+"""The arithmetic of ops that draw random numbers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from sot_executor.backends.native.rules.registry import Gradients, derives, lowe
 from sot_kernels import Value, ops
 
 DROPOUT_BY_MASK = "dropout_by_mask"  # the arithmetic of a dropout, once its mask has been drawn by a node of its own
+MULTINOMIAL_BY_DRAWS = "multinomial_by_draws"  # the same, from a uniform number for each sample
 
 
 @lowers("dropout")
@@ -33,6 +34,17 @@ def dropout_by_mask(_: Context, x: Value, mask: Value, p: float, mode: str) -> V
 @derives(DROPOUT_BY_MASK, keeps="mask")
 def dropout_by_mask_grad(_: Context, g: Value, out: Value, x: Value, mask: Value, p: float, mode: str) -> Gradients:
     return {x: _upscaled(g * ops.cast(mask, g.dtype), p, mode)}
+
+
+@lowers(MULTINOMIAL_BY_DRAWS)
+def multinomial_by_draws(context: Context, x: Value, draws: Value) -> Value:
+    """Paddle searches the running sums, which never fall, so counting gives the same place."""
+    last, length = len(x.shape) - 1, x.shape[-1]
+    sums = ops.cumsum(x, last)
+    total = ops.narrow(sums, last, length - 1, 1)
+    context.checks += [ops.everywhere(x >= 0), ops.everywhere(total > 0)]
+    below = ops.reshape(sums / total, (*x.shape[:-1], 1, length)) < ops.reshape(draws, (*draws.shape, 1))
+    return ops.reshape(ops.reduce("add", ops.cast(below, "int64"), [last + 1]), draws.shape)
 
 
 def _upscaled(x: Value, p: float, mode: str) -> Value:
