@@ -14,6 +14,7 @@ from sot_executor.ops import (  # noqa: F401
     normalization,
     optimizers,
     pooling,
+    quantisation,
     random,
     recurrent,
     reductions,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,22 @@ _MOST_ROWS = 64
 _DEEPEST = 8
 # Each with how many arguments may be positional, which keeps out `out`.
 _FUNCTIONS = {
-    1: "isreal ravel squeeze sort argsort nonzero flatnonzero argwhere unique hstack vstack atleast_1d atleast_2d",
+    1: """
+        isreal ravel squeeze sort argsort nonzero flatnonzero argwhere unique hstack vstack atleast_1d atleast_2d
+        column_stack dstack shape ndim hanning hamming blackman linalg.inv linalg.det
+        """,
     2: """
         array asarray ascontiguousarray copy zeros ones zeros_like ones_like identity reshape transpose expand_dims
         broadcast_to concatenate stack tile flip triu tril diag dot outer matmul mean std var sum max min amax amin
         argmax argmin all any cumsum cumprod round array_equal diff count_nonzero median
+        around average bincount indices isin size
         """,
-    3: "full full_like where clip repeat roll swapaxes moveaxis take split pad linspace eye tri",
-    4: "arange allclose isclose",
+    3: """
+        full full_like where clip repeat roll swapaxes moveaxis take split pad linspace eye tri
+        append array_split delete digitize interp logspace percentile quantile searchsorted take_along_axis
+        """,
+    4: "arange allclose isclose insert linalg.norm",
+    8: "einsum meshgrid",
 }
 _METHODS = {
     1: "tolist nonzero __neg__ __pos__ __abs__ __invert__ __int__ __float__ __index__ __bool__",
@@ -51,7 +60,7 @@ _METHODS = {
         astype copy ravel flatten squeeze argsort sum mean std var prod max min argmax argmin all any cumsum round dot
         __getitem__ __contains__
         """,
-    3: "clip swapaxes repeat take",
+    3: "clip swapaxes repeat take diagonal",
     64: "reshape transpose item",
 }
 _OPERATORS = " ".join(
@@ -63,7 +72,7 @@ _OPERATORS = " ".join(
     + [f"__{name}__" for name in "lshift rshift eq ne lt le gt ge".split()]
 )
 
-for _name in ("dtype", "shape", "ndim", "size", "itemsize"):
+for _name in ("dtype", "shape", "ndim", "size", "itemsize", "nbytes"):
     readers.add([vars(np.ndarray)[_name]], functools.partial(fields.get, name=_name))
 
 
@@ -178,7 +187,7 @@ def _also_on_scalars(function: Callable[..., Any], positional: int) -> Model:
 
 
 for _count, _names in _FUNCTIONS.items():
-    _functions = [member for name in _names.split() if not isinstance(member := getattr(np, name), np.ufunc)]
+    _functions = [member for name in _names.split() if not isinstance(member := attrgetter(name)(np), np.ufunc)]
     models.add_missing(_functions, functools.partial(_function, positional=_count))
 for _count, _names in _METHODS.items():
     models.add_missing(methods(_names, np.ndarray), functools.partial(_function, positional=_count))

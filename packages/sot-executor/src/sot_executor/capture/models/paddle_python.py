@@ -1,4 +1,4 @@
-"""Paddle's Python that runs for nearly every layer or op. Interpreting it would be much of a translation's time.
+"""Paddle's Python that would break the graph, or that runs so often that it would be much of a translation's time.
 
 Each model covers the usual case, with the guards that interpreting would add, and leaves the others to the machine.
 """
@@ -14,12 +14,15 @@ from paddle import nn
 from paddle.base.dygraph import base
 
 from sot_executor.base import cpython
+from sot_executor.capture.models.attributes import get_attribute
+from sot_executor.capture.recording.recorder import record
 from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Value
+from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import enter
 from sot_executor.capture.vm.registry import Result, finders, models
+from sot_executor.ops.quantisation import FAKE_QUANTISE, QUANTER_FORWARD, QUANTER_STATE, fake_quantise
 
 _TABLES = ("_parameters", "_sub_layers", "_buffers")
 _PLAIN_INDICES = cpython.Types(int, slice, NoneType, type(...), paddle.Tensor)
@@ -57,3 +60,12 @@ def prepare_index(t: Trace, tensor: Value, index: Value, /) -> Result:
 
 
 models.add([_prepare_index] if _prepare_index else [], prepare_index)
+
+
+@models(QUANTER_FORWARD)
+def quantise(t: Trace, quanter: Value, x: Value, /) -> Result:
+    found = [get_attribute(t, quanter, const(name)) for name in QUANTER_STATE]
+    state = [value for value in found if isinstance(value, Value)]
+    if state != found:
+        return enter(t, t.fixed(QUANTER_FORWARD), (quanter, x), {})
+    return record(t, FAKE_QUANTISE, fake_quantise, (x, *state))

@@ -19,6 +19,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+import numpy as np
 from paddle.base import core
 
 from sot_executor.base import cpython, reasons
@@ -39,7 +40,7 @@ from sot_executor.capture.vm.registry import Result, callers, consumers, models,
 Keywords = Mapping[str, Value]
 
 C_METHODS = cpython.Types(MethodDescriptorType, WrapperDescriptorType)
-_NAMED = C_METHODS | (FunctionType, BuiltinFunctionType, MethodWrapperType)
+_NAMED = C_METHODS | (FunctionType, BuiltinFunctionType, MethodWrapperType, type(np.sum))
 PYBIND_METHOD = type(vars(core.Place)["is_cpu_place"])
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS

@@ -20,7 +20,6 @@ _OPAQUE_MODULES = (
     "paddle.io.",
     "paddle.jit.",
     "paddle.optimizer.lbfgs",
-    "paddle.optimizer.lr",
 )
 _OPAQUE_IN_OPTIMIZERS = {"__init__", "minimize", "state_dict", "set_state_dict", "_add_accumulator"}
 _EXPORTED_METHOD = "__i_m_p_l__"  # each method of a layer from `paddle.jit.load`
@@ -33,6 +32,15 @@ _OPAQUE_FUNCTIONS = {
     "copy": {"deepcopy"},
     "dataclasses": {"dataclass", "make_dataclass"},
 }
+# These only read an attribute, or test a type.
+_FOLLOWED_IN_INSPECT = """
+    isclass isfunction ismethod ismodule Signature.parameters Signature.return_annotation
+    Parameter.name Parameter.kind Parameter.default Parameter.annotation
+    """
+_EXCEPTIONS = {
+    **{f"inspect.{name}": False for name in _FOLLOWED_IN_INSPECT.split()},
+    "paddle.optimizer.lr.MultiplicativeDecay.get_lr": True,  # it loops once more in each epoch
+}
 
 
 def module_of(function: FunctionType) -> str:
@@ -43,6 +51,8 @@ def module_of(function: FunctionType) -> str:
 
 def is_opaque(function: FunctionType) -> bool:
     module, wrapped = module_of(function), function.__dict__.get("__wrapped__")
+    if (name := f"{module}.{function.__code__.co_qualname}") in _EXCEPTIONS:
+        return _EXCEPTIONS[name]
     # A break inside Paddle's decorators would have to rebuild their frames on every call.
     if module.startswith("paddle.") and type(wrapped) is FunctionType and is_opaque(wrapped):
         return True
