@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
-from sot_kernels.codegen.emitter import Int, Reg
+from sot_kernels.codegen.emitter import Int
 from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.threads import ceil_div
-from sot_kernels.codegen.tiles import DotTile, Gemv, Sweep, row_ranges
+from sot_kernels.codegen.tiles import DotTile, Gemv, Sweep, branch, row_ranges
 from sot_kernels.ir.sizes import dim, volume
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.plan import Dots, Product, Streamed
@@ -37,19 +37,10 @@ def emit_streamed(frame: Frame, loop: Product, schedule: Streamed) -> None:
         operands = here.origins[left], frame.size(left.strides[-2]), along, here.origins[right], stride
         arguments = *operands, depth, columns, frame.scratch["sums"], pitch
         for count in range(1, costs.GEMV_ROWS + 1):
-            for _ in _when(rows == count if isinstance(rows, int) else rows.eq(count)):
+            for _ in branch(rows == count if isinstance(rows, int) else rows.eq(count)):
                 frame.call(Gemv(dot.dtype, count), *arguments)
-        for _ in _when(rows > costs.GEMV_ROWS):
+        for _ in branch(rows > costs.GEMV_ROWS):
             frame.call(Sweep(dot.dtype), *arguments, rows)
-
-
-def _when(condition: Reg | bool) -> Iterator[None]:
-    """Yields inside a branch, unless the condition is known."""
-    if isinstance(condition, Reg):
-        with condition.fn.when(condition):
-            yield
-    elif condition:
-        yield
 
 
 def emit_dots(frame: Frame, loop: Product, schedule: Dots) -> None:

@@ -19,6 +19,7 @@ from sot_kernels.codegen.packed_tiles import PackedTile, Widening
 from sot_kernels.codegen.prefetching import prefetch_epilogue
 from sot_kernels.codegen.rounding import RoundingTile
 from sot_kernels.codegen.threads import ceil_div
+from sot_kernels.codegen.tiles import branch
 from sot_kernels.ir.precisions import PRECISIONS, STRIP, Packing
 from sot_kernels.ir.primitives import DTYPES, require
 from sot_kernels.ir.sizes import volume
@@ -51,10 +52,10 @@ def emit_packed(frame: Frame, loop: Product, schedule: Packed) -> None:
         here = batch.moved(-2, chunk * each)
         first, stop = frame.share.of_batch(fn, number * chunks + chunk, batches * chunks, width, PANEL)
         end = fn.minimum(stop, whole)
-        for _ in _when(height <= product.streamed_rows) if whole else ():
+        for _ in branch(height <= product.streamed_rows) if whole else ():
             with fn.loop(end, first, costs.PACKED_SPAN) as column:
                 product.stream(here.moved(-1, column), rows, column, fn.minimum(end - column, costs.PACKED_SPAN))
-        for _ in _when(height > product.streamed_rows) if whole else ():
+        for _ in branch(height > product.streamed_rows) if whole else ():
             with fn.loop(end, first, PANEL) as column:
                 product.panel(here.moved(-1, column), rows, column, PANEL)
         if width > whole:
@@ -182,15 +183,6 @@ class _Product:
         rounded = frame.origins[store.access].at(column // reader.block * reader.block_bytes)
         places = sums, 4 * pitch, rounded, _down(frame, store.access)
         frame.call(RoundingTile(reader), *places, rows, columns, ceil_div(columns, reader.block))
-
-
-def _when(condition: Reg | bool) -> Iterator[None]:
-    """Yields inside a branch, unless the condition is known."""
-    if isinstance(condition, Reg):
-        with condition.fn.when(condition):
-            yield
-    elif condition:
-        yield
 
 
 def _down(frame: Frame, access: Access) -> Int:

@@ -276,6 +276,15 @@ def row_ranges(fn: Function, rows: Int, heights: Sequence[int]) -> Iterator[tupl
         done = end
 
 
+def branch(condition: Reg | bool) -> Iterator[None]:
+    """Yields inside a branch, unless the condition is known."""
+    if isinstance(condition, Reg):
+        with condition.fn.when(condition):
+            yield
+    elif condition:
+        yield
+
+
 def _name(*parts: object) -> str:
     return "_".join(str(int(part) if isinstance(part, bool) else part) for part in parts)
 
