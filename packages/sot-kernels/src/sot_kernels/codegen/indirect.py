@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.epilogue import emit_epilogue
@@ -23,6 +24,14 @@ from sot_kernels.schedule.plan import Indirect, Product
 from sot_kernels.target import Target
 
 _KIND, _BYTES = "float", 4
+_FRACTION = 1 << 12  # of a byte
+
+
+class _Stream(NamedTuple):
+    """What some tiles prefetch."""
+
+    start: Reg
+    gap: Reg  # the bytes from each step to the next
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ def clear(frame: Frame, place: Reg, length: Int) -> None:
 class _Indirect:
     def __init__(self, frame: Frame, loop: Product, schedule: Indirect) -> None:
         self.fn, self.loop, self.schedule, self.lanes = frame.fn, loop, schedule, conv_costs.lanes(frame.target)
-        self.filters, self.image = loop.product.accesses
+        self.filters, self.image, *self.ahead = loop.product.accesses
         self.patches: Patches = loop.product.attr.patches
         self.panel, self.depth = loop.product.attr.left_stride, loop.product.attr.length
         self.table, self.pitch = frame.scratch["table"], schedule.row_block + TABLE_SLACK
@@ -95,8 +104,9 @@ class _Indirect:
                 rows = fn.minimum(height - top, block)
                 self._tabulate(batch, top, rows)
                 first, last = fn.maximum(start - index * panels, 0), fn.minimum(stop - index * panels, panels)
+                pixels = self._next_pixels(batch, top, rows, fn.reg(index) > start // panels)
                 for panel, columns in self._panels(width, first, last):
-                    self._emit_panel(batch.moved(-2, top).moved(-1, panel * self.panel), panel, rows, columns)
+                    self._emit_panel(batch.moved(-2, top).moved(-1, panel * self.panel), panel, rows, columns, pixels)
 
     def _panels(self, width: int, first: Int, stop: Int) -> Iterator[tuple[Int, int]]:
         whole, rest = divmod(width, self.panel)
@@ -107,35 +117,68 @@ class _Indirect:
             with self.fn.loop(stop, self.fn.maximum(first, whole)):
                 yield whole, rest
 
-    def _emit_panel(self, frame: Frame, panel: Int, rows: Int, columns: int) -> None:
-        """Tiles of two heights cover the rows. Together they prefetch the next K block of the filters."""
+    def _emit_panel(self, frame: Frame, panel: Int, rows: Int, columns: int, pixels: _Stream | None) -> None:
+        """Tiles of two heights cover the rows. They prefetch the next K block of the filters, or else `pixels`."""
         fn, schedule, height = self.fn, self.schedule, self.schedule.tile_rows
-        taps, channels = frame.size(self.patches.taps), frame.size(self.patches.channels)
-        sums = frame.origins[self.loop.stores[0].access] if schedule.stores_directly else frame.scratch["sums"]
+        taps, channels, depth = map(frame.size, (self.patches.taps, self.patches.channels, self.depth))
+        taps_each, channels_each = schedule.taps, schedule.channels
         count = ceil_div(rows, height)
         tall = fn.maximum(rows - count * (height - 1), 0)
-        gap = fn.minimum(ceil_div(self.panel * _BYTES, count), LINE_BYTES)
-        with fn.loop(taps, step=schedule.taps) as tap, fn.loop(channels, step=schedule.channels) as channel:
-            some, stop = fn.minimum(taps - tap, schedule.taps), fn.minimum(channel + schedule.channels, channels)
+        gap = fn.reg(fn.minimum((self.panel * _BYTES + count - 1) // count, LINE_BYTES))
+        with fn.loop(taps, step=taps_each) as tap, fn.loop(channels, step=channels_each) as channel:
+            some, stop = fn.minimum(taps - tap, taps_each), fn.minimum(channel + channels_each, channels)
             done, steps = tap * channels + channel, some * (stop - channel)
-            filters = frame.origins[self.filters].at((panel * self.depth + done) * self.panel, _KIND)
-            following = filters.at(steps * self.panel, _KIND)
-            for rows_each, first, last in ((height, 0, tall), (height - 1, tall, count)):
-                if isinstance(first, int) and isinstance(last, int) and first == last:
-                    continue
-                with fn.loop(last, first) as tile:
-                    row = tile * rows_each + first
-                    if not schedule.stores_directly:
-                        with fn.when(fn.reg(done + steps).eq(self.depth)):
-                            prefetch_epilogue(frame.moved(-2, row), self.loop, rows_each, columns)
-                    frame.call(
-                        IndirectTile(rows_each, self.panel // self.lanes),
-                        *(self.table.at(tap * self.pitch + row, "ptr"), self.pitch, some, channel, stop, filters),
-                        *(sums.at(row * self.panel, _KIND), 1 if schedule.accumulates else done),
-                        *(following.at(tile * steps * gap), gap),
-                    )
-        if not schedule.stores_directly:
-            emit_epilogue(frame, self.loop, sums, self.panel, rows, columns)
+            filters = frame.origins[self.filters].at((panel * depth + done) * self.panel, _KIND)
+            ahead, is_last = _Stream(filters.at(steps * self.panel, _KIND), gap), fn.reg(done + steps).eq(depth)
+            if pixels:
+                start = pixels.start.at((panel * depth + done) * count * pixels.gap)
+                ahead = _Stream(
+                    *(pixels.gap.ne(0).select(a, b) for a, b in zip((start, pixels.gap), ahead, strict=True))
+                )
+            with fn.loop(count) as tile:
+                row, is_tall = tile * (height - 1) + fn.minimum(tile, tall), fn.reg(tile) < tall
+                here = frame.moved(-2, row)
+                if schedule.stores_directly:
+                    sums = here.origins[self.loop.stores[0].access]
+                else:
+                    sums = frame.scratch["sums"].at(fn.reg(steps).eq(depth).select(0, fn.reg(row * self.panel)), _KIND)
+                    with fn.when(is_last):
+                        prefetch_epilogue(here, self.loop, height, columns)
+                windows = self.table.at(tap * self.pitch + row, "ptr"), self.pitch, some, channel, stop
+                results = sums, 1 if schedule.accumulates else done
+                later = ahead.start.at(tile * steps * ahead.gap), ahead.gap
+                for rows_each, condition in ((height, is_tall), (height - 1, ~is_tall)):
+                    with fn.when(condition):
+                        frame.call(
+                            IndirectTile(rows_each, self.panel // self.lanes), *windows, filters, *results, *later
+                        )
+                if not schedule.stores_directly:
+                    with fn.when(is_last):
+                        valid = fn.minimum(is_tall.select(fn.reg(height), height - 1), rows - row)
+                        emit_epilogue(here, self.loop, sums, self.panel, valid, columns)
+
+    def _next_pixels(self, frame: Frame, top: Int, rows: Int, is_warm: Reg) -> _Stream | None:
+        """The part of the image that the next block is the first to read, once the filters are in the cache."""
+        patches, fn, size = self.patches, self.fn, frame.size
+        steps = (
+            ceil_div(rows, self.schedule.tile_rows) * size(self.depth) * ceil_div(size(self.loop.shape[-1]), self.panel)
+        )
+        for access in self.ahead:  # the schedule has given each batch a run to prefetch
+            return _Stream(
+                frame.origins[access],
+                fn.reg(fn.minimum(size(access.strides[-2]) * rows * _BYTES // steps + 1, LINE_BYTES)),
+            )
+        has_gaps = any(slide.taps == 1 < slide.stride for slide in patches.slides)
+        if self.schedule.stores_directly or self.schedule.row_block > 2 * conv_costs.ROWS or has_gaps:
+            return None
+        height, length = size(self.loop.shape[-2]), size(patches.extents[0]) * size(patches.strides[0]) * _BYTES
+        lead: Int = 0
+        for slide, stride in zip(patches.slides, patches.strides, strict=True):
+            lead += ((size(slide.taps) - 1) * slide.dilation - size(slide.before)) * size(stride) * _BYTES
+        each = (length * _FRACTION) // height
+        gap = fn.minimum(rows * each // (steps * _FRACTION) + 1, LINE_BYTES)
+        start = frame.origins[self.image].at((top + rows) * each // _FRACTION + lead)
+        return _Stream(start, is_warm.select(fn.reg(gap), 0))
 
     def _tabulate(self, frame: Frame, top: Int, rows: Int) -> None:
         """A run of windows along the last axis at a time. What a vector overshoots, the next run overwrites."""

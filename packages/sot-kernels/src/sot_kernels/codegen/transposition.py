@@ -8,6 +8,7 @@ from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.lanes import lane_mask, store_masks
 from sot_kernels.codegen.nest import Frame, emit_loop
+from sot_kernels.codegen.short_rows import emit_interleaving, emit_rows_together, is_interleaving, rows_together
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.loops.steps import Loop
 from sot_kernels.schedule.axes import transposed_axis
@@ -15,9 +16,17 @@ from sot_kernels.schedule.axes import transposed_axis
 
 def emit_loop_or_transposition(frame: Frame, loop: Loop) -> None:
     read_axis = transposed_axis(loop)
-    if read_axis is None:
+    if read_axis is not None:
+        _emit_transposition(frame, loop, read_axis)
+    elif is_interleaving(loop):
+        emit_interleaving(frame, loop)
+    elif (count := rows_together(frame, loop)) > 1:
+        emit_rows_together(frame, loop, count)
+    else:
         emit_loop(frame, loop)
-        return
+
+
+def _emit_transposition(frame: Frame, loop: Loop, read_axis: int) -> None:
     fn, write_axis = frame.fn, len(loop.shape) - 1
     lanes = frame.target.vector_bytes // max(4, DTYPES[loop.body[0].dtype].itemsize)
     with ExitStack() as loops:

@@ -57,6 +57,10 @@ def convolve_transposed(
     each = count // groups if isinstance(count, int) else count
     grouped = reshape(filters, (groups, each, channels, *taps))
     swapped = transpose(grouped, (0, 2, 1, *range(3, len(grouped.shape))))
+    if all(
+        s.taps == s.stride and (s.dilation, s.before, s.reach) == (1, 0, n) for s, n in zip(slides, space, strict=True)
+    ):
+        return _unfolded(x, swapped, groups)
     lengths = [_phase_length(slide, size) for slide, size in zip(slides, space, strict=True)]
     leading = (x.shape[0], groups * channels)
     result = const(0, x.dtype, (*leading, *(slide.stride * n for slide, n in zip(slides, lengths, strict=True))))
@@ -66,6 +70,17 @@ def convolve_transposed(
         part = convolve(x, reshape(part, (groups * channels, *part.shape[2:])), inner, groups)
         result = update(result, (*whole(leading), *places), part)
     return window(result, whole((*leading, *space)))
+
+
+def _unfolded(x: Value, filters: Value, groups: int) -> Value:
+    """Windows that tile the image: each tap is one more filter of a pointwise convolution, and then a pixel shuffle."""
+    (_, channels, each, *taps), (batch, _, *space), rank = filters.shape, x.shape, len(x.shape) - 2
+    by_tap = transpose(filters, (0, *range(3, 3 + rank), 1, 2))
+    rows = reshape(by_tap, (groups * volume(taps) * channels, each, *[1] * rank))
+    planes = reshape(convolve(x, rows, [Slide(1, n) for n in space], groups), (batch, groups, *taps, channels, *space))
+    pixels = (axis for i in range(rank) for axis in (3 + rank + i, 2 + i))
+    lengths = (n * tap for n, tap in zip(space, taps, strict=True))
+    return reshape(transpose(planes, (0, 1, 2 + rank, *pixels)), (batch, groups * channels, *lengths))
 
 
 def _phase_length(slide: Slide, size: Size) -> Size:

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
-from sot_kernels.ir.sizes import estimate
+from sot_kernels.ir.sizes import estimate, may_exceed
 from sot_kernels.loops.steps import Body, Buffer, Check, Loop, Lowered
 from sot_kernels.transforms.liveness import is_large
 
 _LOOK_BACK = 24  # steps: keeps the pass linear
 _MOST_ACCESSES = 24  # beyond this, addresses no longer fit in registers
 _MOST_COST = 400
+_SHORT_PIECE = 64  # elements
 
 
 def fuse(steps: Sequence[Lowered]) -> list[Lowered]:
@@ -92,10 +93,20 @@ def _is_worthwhile(first: Loop, second: Loop) -> bool:
     shared = set(first.accesses) & set(second.accesses)
     axes = first.reduced & second.reduced or range(len(first.shape))
     return (
-        any(access.buffer and all(access.strides[axis] != 0 for axis in axes) for access in shared)
+        (any(x.buffer and all(x.strides[axis] != 0 for axis in axes) for x in shared) or _share_rows(first, second))
         and len({*first.accesses, *second.accesses}) <= _MOST_ACCESSES
         and first.cost + second.cost <= _MOST_COST
     )
+
+
+def _share_rows(first: Loop, second: Loop) -> bool:
+    """Whether they store short pieces of the same rows, as in a concatenation of channels."""
+    if len(first.shape) < 2 or may_exceed(first.shape[-1], _SHORT_PIECE) or first.dot:
+        return False
+    places = [
+        {(s.access.buffer, s.access.strides) for s in loop.stores if not s.overwrites} for loop in (first, second)
+    ]
+    return any(strides[-1] == 1 and strides[-2] != first.shape[-1] for _, strides in places[0] & places[1])
 
 
 def _is_legal(first: Loop, second: Loop) -> bool:

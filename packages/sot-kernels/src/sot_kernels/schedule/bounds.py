@@ -46,7 +46,7 @@ def _verify_loop(loop: Loop, sizes: Mapping[str, int]) -> None:
         if instr.op != "dot":
             spans += ((access, loop.shape) for access in instr.accesses)
             continue
-        depth, (left, right) = instr.attr, instr.accesses
+        depth, (left, right, *_) = instr.attr, instr.accesses
         operands = [(left, depth.left_stride)] * (not depth.folds) + [(right, depth.right_stride)] * (not depth.patches)
         spans += ((x._replace(strides=(*x.strides, step)), (*loop.shape, depth.length)) for x, step in operands)
     for access, shape in spans:

@@ -25,6 +25,9 @@ _PACKING, _PACKING_FROM_MEMORY = 10, 36  # one vector of live filters
 _STREAMING = 16  # one vector of constant filters, from memory
 _GATHERING = 6  # one vector of patches, with channels first
 _IDLE = 1.08  # with channels first, tiles wait this much longer for their operands
+_WIDE_PRODUCT = 96  # channels and filters
+_PANELS = 22, 12  # preparing one vector of its filters: live, and constant
+_PAIRED = 0.87  # of a product that keeps the adders busy too
 
 # Winograd's algorithm.
 WINOGRAD_CHANNELS = 32  # whose filters are transformed together
@@ -32,8 +35,10 @@ WINOGRAD_TILES = 24, 64  # in a block: the least that repays reading the filters
 WINOGRAD_LEAST = 1 << 18  # a smaller saving does not repay compiling the transforms
 _POINT_COSTS = 7, 5, 6  # of one vector at one point of a tile: of the image, the products and the filters
 _WINOGRAD_GAIN = 0.92  # the most that it may cost, as a fraction of the direct way
+_MOST_TRANSFORMED = 64 << 20  # bytes, for the gradient of filters
 _SIDES = {1: (2, 3, 4), 2: (2, 3)}  # by stride
-# These tiles round two and three times worse than the direct way, and the products after them magnify that.
+# These tiles round two and three times worse than the direct way, and the products after them magnify that. A layer
+# with constant filters is held to no other implementation's last bits, so it may use them anywhere.
 _MOST_LAYERS_AFTER = {(3, 1): 32, (4, 1): 32}
 
 
@@ -76,6 +81,19 @@ def channels_first_cost(target: Target, problem: Problem) -> float:
     return problem.pixels / lanes(target) * math.prod(depth) * (count * _IDLE + gathering)
 
 
+def product_cost(target: Target, problem: Problem) -> float | None:
+    """Of a pointwise convolution as a plain matrix product with channels last, if it is large enough for that."""
+    count, channels, *taps = problem.filters
+    if problem.groups != 1 or math.prod(taps) != 1 or min(count, channels) < _WIDE_PRODUCT:
+        return None
+    for slide, extent in zip(problem.slides, problem.extents, strict=True):
+        rest = extent - slide.reach
+        if slide.before != 0 or (rest < 0 if isinstance(rest, int) else slide.stride == 1):
+            return None
+    each = problem.pixels * (_PAIRED if costs.has_idle_adders(target) else 1) + _PANELS[problem.is_constant]
+    return count * channels / lanes(target) * each
+
+
 def best_method(target: Target, problem: Problem, layers_after: int) -> tuple[Algorithm, float]:
     """The quickest way with channels last, and its cost."""
     method = Algorithm(problem.filters, problem.groups, 1, is_packed=problem.is_constant)
@@ -87,7 +105,9 @@ def best_method(target: Target, problem: Problem, layers_after: int) -> tuple[Al
     choices = [(method, direct := _direct_cost(target, problem, method))]
     for side in _winograd_sides(problem):
         cost = _winograd_cost(target, problem, method._replace(side=side))
-        is_accurate = layers_after <= _MOST_LAYERS_AFTER.get((side, problem.slides[0].stride), layers_after)
+        is_accurate = problem.is_constant or layers_after <= _MOST_LAYERS_AFTER.get(
+            (side, problem.slides[0].stride), layers_after
+        )
         if is_accurate and cost + WINOGRAD_LEAST <= direct * _WINOGRAD_GAIN:
             choices.append((method._replace(side=side), cost))
     return min(choices, key=lambda choice: choice[1])
@@ -119,6 +139,7 @@ class WinogradBlocks(NamedTuple):
     tiles: tuple[int, int, int]  # along the batch, down and across
     channels: int  # that are multiplied together
     keeps_filters: bool  # or else each block transforms them again, a few at a time
+    has_small_filters: bool  # which stay in L2
 
 
 def winograd_blocks(target: Target, method: Algorithm, space: Shape, stride: int) -> WinogradBlocks:
@@ -138,7 +159,7 @@ def winograd_blocks(target: Target, method: Algorithm, space: Shape, stride: int
     if not keeps_filters and not isinstance(space[2], int):
         tiles = [1, 8, 8]
     each = channels if keeps_filters else divisor(channels, WINOGRAD_CHANNELS)
-    return WinogradBlocks((tiles[0], tiles[1], tiles[2]), each, keeps_filters)
+    return WinogradBlocks((tiles[0], tiles[1], tiles[2]), each, keeps_filters, is_small)
 
 
 def _tiles(space: Shape, side: int) -> list[int]:
@@ -157,6 +178,18 @@ def _winograd_cost(target: Target, problem: Problem, method: Algorithm) -> float
     repeats = 1 if blocks.keeps_filters else -(-tiles // math.prod(blocks.tiles))
     preparing = repeats * (points * of_filters + TAPS**2 * _PACKING) + TAPS**2 * _STREAMING
     return cost + channels * outputs * (points * tiles + preparing)
+
+
+def gradient_side(target: Target, space: Sequence[int], channels: int, filters: int) -> int:
+    """The tile that is quickest for the gradient of 3 x 3 filters, or 0 for the direct way. Tiles must fit exactly."""
+    batch, height, width = space
+    weights, vectors = channels * filters / lanes(target), (channels + filters) / lanes(target)
+    prices = {0: batch * height * width * TAPS**2 * weights * _WINOGRAD_GAIN - WINOGRAD_LEAST}
+    for side in (side for side in _SIDES.get(1, ()) if height % side == width % side == 0):
+        points, tiles = (side + TAPS - 1) ** 2, batch * height * width // side**2
+        if 4 * points * tiles * (channels + filters) <= _MOST_TRANSFORMED:
+            prices[side] = points * (tiles * weights + 2 * _STREAMING * (tiles * vectors + weights))
+    return min(prices, key=prices.__getitem__)
 
 
 def divisor(length: int, most: int) -> int:

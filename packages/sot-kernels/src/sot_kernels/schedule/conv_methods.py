@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
+from sot_kernels.autodiff.reverse import substitute
+from sot_kernels.autodiff.saving import Split
 from sot_kernels.ir.constants import constants_in, data
 from sot_kernels.ir.filters import Algorithm
-from sot_kernels.ir.primitives import Slide
+from sot_kernels.ir.packed import packed_matmul
+from sot_kernels.ir.precisions import STRIP, Packing
+from sot_kernels.ir.primitives import Slide, Span
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import dims_in, estimate, volume
 from sot_kernels.ir.sliding import pad, windows
-from sot_kernels.ir.values import Value, concat, make, reshape, transpose
+from sot_kernels.ir.values import Value, bitcast, concat, make, param, reshape, transpose, window
 from sot_kernels.ir.values import cast as as_dtype
 from sot_kernels.schedule import conv_costs
 from sot_kernels.schedule.conv_costs import Problem
@@ -26,15 +31,35 @@ from sot_kernels.transforms.layouts import Layouts, channels_last
 from sot_kernels.transforms.respelling import separate_pools
 
 
-def choose_layouts(program: Program, target: Target) -> Program:
+def choose_layouts(program: Program, target: Target, is_forced: bool = False) -> Program:
     """The program stays as it is, unless its convolutions gain more than the transpositions around them cost."""
-    if all(value.op != "conv" for value in program.body):
+    if not is_forced and all(value.op != "conv" for value in program.body):
         return program
     separated = separate_pools(program)
     chooser = _Chooser(separated, target)
     rewritten = Layouts(chooser.convert).rewrite(separated)
     copied = sum(estimate(value.size) for value in rewritten.body if value.op == "contiguous")
-    return rewritten if chooser.gain > copied * conv_costs.TRANSPOSING / conv_costs.lanes(target) else program
+    pays = chooser.gain > copied * conv_costs.TRANSPOSING / conv_costs.lanes(target)
+    return rewritten if pays or is_forced else program
+
+
+def choose_saved_layouts(parts: Split, target: Target) -> tuple[Split, bool]:
+    """Chooses for the forward pass, which then saves images as they lie. Says whether any has its channels last."""
+    if all(value.op != "conv" for value in parts.forward.body):
+        return parts, False
+    own, forward = len(parts.forward.outputs) - len(parts.saved), parts.forward
+    if choose_layouts(bare := replace(forward, outputs=forward.outputs[:own]), target) is bare:
+        return parts, False
+    forward = choose_layouts(forward, target, is_forced=True)
+    outputs, saved, views = list(forward.outputs), list(parts.saved), {}
+    for position, old in enumerate(parts.saved):
+        if (copy := outputs[own + position]).op == "contiguous":
+            outputs[own + position] = source = copy.operands[0].operands[0]
+            saved[position] = param(*source.type)
+            views[old] = transpose(saved[position], *copy.operands[0].attrs)
+    results = iter(substitute([value for values in parts.backwards for value in values], views))
+    backwards = [[next(results) for _ in values] for values in parts.backwards]
+    return Split(replace(forward, outputs=outputs), backwards, saved), bool(views)
 
 
 class _Chooser:
@@ -51,13 +76,17 @@ class _Chooser:
             return None
         problem = Problem(conv.shape[0], image.shape[2:], slides, shape, groups, conv.operands[1] in self.constants)
         method, cost = conv_costs.best_method(target, problem, self.layers[conv])
+        as_product = conv_costs.product_cost(target, problem)
+        is_product = as_product is not None and as_product < cost
+        cost = min(cost, as_product or cost)
         scale = estimate(conv.size) / (problem.pixels * shape[0])
         gain = (conv_costs.channels_first_cost(target, problem) - cost) * scale
         turning = estimate(image.size) * conv_costs.TRANSPOSING / conv_costs.lanes(target)
         if gain + (turning if layouts.is_channels_last(image) else -turning) <= 0:
             return None
         self.gain += gain + turning * (conv.operands[0].op == "transpose")
-        return _convolved(layouts.ordered(image, channels_last(len(shape))), filters, slides, method)
+        image = layouts.ordered(image, channels_last(len(shape)))
+        return (_multiplied if is_product else _convolved)(image, filters, slides, method)
 
 
 def _products_after(program: Program) -> Counter[Value]:
@@ -67,6 +96,17 @@ def _products_after(program: Program) -> Counter[Value]:
         for operand in value.operands:
             layers[operand] = max(layers[operand], layers[value] + (value.op in ("conv", "matmul")))
     return layers
+
+
+def _multiplied(image: Value, filters: Value, slides: Sequence[Slide], method: Algorithm) -> Value:
+    count, channels = method.shape[:2]
+    spans = Span(0, image.shape[0]), *(Span(0, slide.length, slide.stride) for slide in slides), Span(0, channels)
+    pixels, matrix = window(image, spans), reshape(filters, (count, channels))
+    pixels = pixels if pixels is image else make("contiguous", [pixels])
+    if not method.is_packed:
+        return pixels @ transpose(matrix, (1, 0))
+    strips = reshape(pad(matrix, [(0, -count % STRIP), (0, 0)]), (-(-count // STRIP), STRIP, channels))
+    return packed_matmul(pixels, bitcast(transpose(strips, (0, 2, 1)), "int32"), Packing("float32", channels, count))
 
 
 def _convolved(image: Value, filters: Value, slides: Sequence[Slide], method: Algorithm) -> Value:
@@ -90,6 +130,7 @@ def _with_taps_as_channels(
         return None
     if not isinstance(last.before, int) or last.before < 0:
         return None
+    image = image.operands[0] if image.op == "contiguous" else image  # padding copies it anyway
     padded = pad(image, [(last.before, max(overhang, 0) if isinstance(overhang, int) else taps[-1]), (0, 0)])
     rows = reshape(padded, (*padded.shape[:-2], volume(padded.shape[-2:])))
     image = windows(rows, [Slide(taps[-1] * channels, last.length, last.stride * channels)])

@@ -78,7 +78,7 @@ def _as_read(loop: Loop, target: Target) -> _Read | None:
 
 def _is_long(read: _Read) -> bool:
     """A single matrix of known size is a weight, which has schedules of its own."""
-    return may_exceed(read.keys, costs.LONG_CACHE) and (len(read.loop.shape) > 2 or not isinstance(read.keys, int))
+    return may_exceed(read.keys, costs.LONG_CACHE) and (any(read.cache.strides[:-2]) or not isinstance(read.keys, int))
 
 
 def _find_past(read: _Read, earlier: Sequence[Step]) -> _Past | None:

@@ -16,6 +16,7 @@ from sot_kernels.schedule.plan import Product, Step
 from sot_kernels.schedule.products import schedule_matmul
 from sot_kernels.schedule.recurrences import schedule_recurrences
 from sot_kernels.schedule.tiling import count_users, tile_rows
+from sot_kernels.schedule.winograd_gradient import schedule_folded
 from sot_kernels.target import Target
 
 
@@ -33,6 +34,8 @@ def _scheduled(step: Step, target: Target) -> Iterable[Step]:
         return schedule_convolution(step, target)
     if step.dot and step.dot.attr.packing:
         return schedule_packed(step, target)
+    if step.dot and step.dot.attr.folds:
+        return schedule_folded(step, target)
     if step.dot:
         return schedule_matmul(step, target)
     return (part for loop in with_transpositions_first(ordered(step)) for part in flatten(loop))

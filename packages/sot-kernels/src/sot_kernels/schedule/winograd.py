@@ -8,7 +8,6 @@ the last operand of the "dot" says, takes the direct way.
 from __future__ import annotations
 
 import math
-from typing import Literal
 
 from sot_kernels.ir.filters import Algorithm
 from sot_kernels.ir.primitives import Slide
@@ -17,7 +16,7 @@ from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, Patches,
 from sot_kernels.schedule import conv_costs
 from sot_kernels.schedule.channels_last import as_indirect, parts_of, schedule_directly, without_unit_axes, zeros
 from sot_kernels.schedule.plan import If, Nest, Step
-from sot_kernels.schedule.winograd_transforms import TAPS, transform_loop, transforms
+from sot_kernels.schedule.winograd_transforms import TAPS, planes, transform_loop, transforms
 from sot_kernels.target import Target
 
 _DTYPE = "float32"
@@ -55,7 +54,9 @@ class _Convolution:
             tiles = count, *(nest.let("floordiv", size + (side - 1), side) for size in (rows, columns))
             pixels = self._transform_image(nest, (sample, top, left), tiles)
             with nest.tiles(self.panels) as (panel, _):
-                products = self._multiply(nest, pixels, filters, panel, volume(tiles))
+                products = self._multiply(
+                    nest, pixels, filters, panel, volume(tiles), self._next_band(sample, top, left)
+                )
                 result = self._transform_products(nest, products, tiles)
                 corner, shape = (
                     (sample, top, left, panel * self.width),
@@ -76,15 +77,15 @@ class _Convolution:
             start = self.weights.offset + math.prod(self.method.panels)
             return Access(self.weights.buffer, start, (self.points**2 * plane, plane))
         if not self.blocks.keeps_filters:
-            planes = self._planes("scratch", plane)
-            return planes._replace(strides=(0, planes.strides[0]))
-        planes = self._planes("temporary", plane, self.panels)
-        planes = planes._replace(strides=(self.points**2 * planes.strides[0], planes.strides[0]))
+            room = planes("scratch", self.points, plane)
+            return room._replace(strides=(0, room.strides[0]))
+        room = planes("temporary", self.points, plane, self.panels)
+        room = room._replace(strides=(self.points**2 * room.strides[0], room.strides[0]))
         each = conv_costs.divisor(self.channels, conv_costs.WINOGRAD_CHANNELS)
         with nest.tiles(self.panels) as (panel, _), nest.tiles(self.channels, each) as (first, _):
-            place = planes.moved(0, panel)
+            place = room.moved(0, panel)
             self._transform_filters(nest, panel, first, each, place._replace(offset=place.offset + first * self.width))
-        return planes
+        return room
 
     def _transform_filters(self, nest: Nest, panel: Size, channel: Size, count: int, target: Access) -> None:
         lines, width = count * TAPS**2, self.width
@@ -93,14 +94,14 @@ class _Convolution:
             nest.steps.append(zeros(taps, (lines, width)))
         nest.steps.append(copy_loop((lines, self._count(nest, panel)), source, taps))
         rows = taps._replace(strides=(TAPS**2 * width, 1)), (TAPS * width, width)
-        planes = target._replace(strides=(width, 1)), self._across_planes(target.strides[1])
-        nest.steps.append(transform_loop(self.transforms.filters, (count, width), *rows, *planes))
+        places = target._replace(strides=(width, 1)), self._across_planes(target.strides[1])
+        nest.steps.append(transform_loop(self.transforms.filters, (count, width), *rows, *places))
 
     def _transform_image(self, nest: Nest, corner: Shape, tiles: Shape) -> Access:
         """Returns planes, each with the rows of one block of channels after those of another."""
         padded, each, step = self._padded(nest, corner, tiles), self.blocks.channels, self.side * self.stride
         sample, down, across, _ = padded.strides
-        pixels = self._planes("scratch", self.tiles * self.channels + _SPARE_ROWS * each)
+        pixels = planes("scratch", self.points, self.tiles * self.channels)
         source = padded._replace(strides=(sample, step * down, step * across, each, 1))
         target = pixels._replace(strides=(*(each * n for n in dense_strides(tiles)), self.tiles * each, 1))
         places = source, (down, across), target, self._across_planes(pixels.strides[0])
@@ -127,17 +128,31 @@ class _Convolution:
         nest.steps.append(without_unit_axes(copy_loop(tuple(shape), source, inside)))
         return padded
 
-    def _multiply(self, nest: Nest, pixels: Access, filters: Access, panel: Size, tiles: Size) -> Access:
+    def _next_band(self, sample: Size, top: Size, left: Size) -> list[Access]:
+        """What the products prefetch, unless they need to for their filters: a share of the rows that come next."""
+        (samples, down, across), step = self.blocks.tiles, self.side * self.stride
+        if samples > 1 or not self.blocks.has_small_filters:
+            return []
+        below = top * self.stride + step * (down - 1) + self.points - self.patches.slides[1].before
+        start = self.image.moved(0, sample).moved(1, below).moved(2, left * self.stride * step * down)
+        each = step * step * self.channels // self.points**2 + 1  # elements, for one point of one tile
+        return [start._replace(strides=(each * down * across, each, 0))]
+
+    def _multiply(
+        self, nest: Nest, pixels: Access, filters: Access, panel: Size, tiles: Size, ahead: list[Access]
+    ) -> Access:
         each, width, points = self.blocks.channels, self.width, self.points**2
-        products = self._planes("scratch", (self.tiles + _SPARE_ROWS) * width)
+        products = planes("scratch", self.points, (self.tiles + _SPARE_ROWS) * width)
         if adds := each < self.channels:
             nest.steps.append(zeros(products, (points, tiles * width)))
         with nest.tiles(self.channels, each, is_independent=False) as (channel, _):
             if not self.blocks.keeps_filters:
                 self._transform_filters(nest, panel, channel, each, filters)
+                ahead = [pixels.moved(1, (channel + each) * self.tiles)._replace(strides=(pixels.strides[0], each, 0))]
             operands = (
                 filters.moved(0, panel)._replace(strides=(filters.strides[1], 0, 0)),
                 pixels.moved(1, channel * self.tiles)._replace(strides=(pixels.strides[0], 0, 0)),
+                *ahead,
             )
             rows = Patches(1, 1, width, each, (Slide(1, tiles),), (tiles,), (each,))
             dot = Instr("dot", _DTYPE, (), operands, Depth(each, width, 1, rows))
@@ -155,11 +170,6 @@ class _Convolution:
         places = source, self._across_planes(products.strides[0]), target, (down, across)
         nest.steps.append(without_unit_axes(transform_loop(self.transforms.products, (*tiles, width), *places)))
         return result
-
-    def _planes(self, role: Literal["temporary", "scratch"], length: int, count: int = 1) -> Access:
-        """One for each point of a tile. They are read and written together, so each starts in another cache set."""
-        pitch = length + -length % 32 + 16
-        return Access(Buffer(role, _DTYPE, count * self.points**2 * pitch), 0, (pitch, 1))
 
     def _across_planes(self, pitch: Size) -> Shape:
         return self.points * pitch, pitch

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 from numpy.typing import NDArray
 
 from sot_kernels.ir.sizes import Shape
-from sot_kernels.loops.steps import Access, Body, Instr, Loop, Store
+from sot_kernels.loops.steps import Access, Body, Buffer, Instr, Loop, Store
 
 TAPS = 3
 
@@ -52,6 +52,12 @@ def _toom_cook(outputs: int, taps: int) -> Transforms:
     return Transforms(image, filters, products.T)
 
 
+def planes(role: Literal["temporary", "scratch"], points: int, length: int, count: int = 1) -> Access:
+    """One for each point of a tile. They are read and written together, so each starts in another cache set."""
+    pitch = length + -length % 32 + 16
+    return Access(Buffer(role, "float32", count * points**2 * pitch), 0, (pitch, 1))
+
+
 def transform_loop(
     matrix: Matrix, shape: Shape, source: Access, steps: Shape, target: Access, target_steps: Shape
 ) -> Loop:
@@ -79,6 +85,9 @@ class Arithmetic(Body):
     def const(self, number: float) -> int:
         return self.add(Instr("const", "float32", attr=np.float32(number).tobytes()))
 
+    def apply(self, op: str, *args: int, dtype: str = "float32") -> int:
+        return self.add(Instr(op, dtype, args))
+
     def multiply(self, matrix: Matrix, vector: Sequence[int]) -> list[int]:
         """The rows, or the columns, of a root and of its negative differ only in signs, and so share their sums."""
         rows, columns = _twins(matrix), _twins(matrix.T)
@@ -88,7 +97,7 @@ class Arithmetic(Body):
             if i in rows:
                 groups = [list(np.flatnonzero(row * matrix[rows[i]] * sign > 0)) for sign in (1, -1)]
             factor, x = self._sum([self._sum([(row[j], vector[j]) for j in group]) for group in groups])
-            results.append(x if factor == 1 else self._apply("mul", self.const(factor), x))
+            results.append(x if factor == 1 else self.apply("mul", self.const(factor), x))
         return results
 
     def _sum(self, terms: Sequence[_Term]) -> _Term:
@@ -99,13 +108,10 @@ class Arithmetic(Body):
         factor, total = first
         for scale, x in (term for term in terms if term is not first):
             if abs(ratio := scale / factor) == 1:
-                total = self._apply("add" if ratio > 0 else "sub", total, x)
+                total = self.apply("add" if ratio > 0 else "sub", total, x)
             else:
-                total = self._apply("fma", self.const(ratio), x, total)
+                total = self.apply("fma", self.const(ratio), x, total)
         return factor, total
-
-    def _apply(self, op: str, *args: int) -> int:
-        return self.add(Instr(op, "float32", args))
 
 
 def _twins(matrix: Matrix) -> dict[int, int]:

@@ -16,12 +16,13 @@ from sot_kernels.ir.composites import everywhere
 from sot_kernels.ir.constants import constants_in
 from sot_kernels.ir.primitives import Slide, Span, Window
 from sot_kernels.ir.program import Program, rebuild, with_operands
-from sot_kernels.ir.sizes import dims_in, estimate, volume
+from sot_kernels.ir.sizes import Size, dims_in, estimate, volume
 from sot_kernels.ir.sliding import convolve
-from sot_kernels.ir.values import Value, apply, cast, equal, iota, reshape, update, whole, window
+from sot_kernels.ir.values import Value, apply, cast, equal, iota, reshape, size_value, update, whole, window
 from sot_kernels.transforms.simplify import count_uses
 
 _LARGEST = 2.0**40  # of a pixel or a weight, so that no sum of their products overflows
+_SPREADING = {"add": 2, "sub": 2, "mul": 2, "div": 1}  # the operands that are finite if the result is
 _PRODUCTS_FOR_A_WEIGHT = 32  # the multiplications that merging must save, for each weight that a run adds up
 
 
@@ -51,9 +52,12 @@ def merge_branches(program: Program) -> Program:
         return program
     new = {value: value for value in program.params}
     checks: list[Value] = []
+    watched = _watched(program, sums, checks)
 
     def rewrite(value: Value, operands: Sequence[Value]) -> Value:
         new[value] = _merged(sums[value], new, checks) if value in sums else with_operands(value, operands)
+        if value in sums and value not in watched:
+            checks.append(everywhere(abs(new[sums[value].image]) < _LARGEST))
         return new[value]
 
     merged = rebuild(program, rewrite)
@@ -75,6 +79,37 @@ def _largest_sums(program: Program) -> dict[Value, _Sum]:
                     if uses[part] == 1:
                         sums.pop(part, None)
     return sums
+
+
+def _watched(program: Program, sums: Mapping[Value, _Sum], checks: list[Value]) -> set[Value]:
+    """The values in which an infinity or a NaN would spread to an image that is checked, and so need no check."""
+    watched: set[Value] = set()
+    for value in reversed(program.body):
+        if value in sums and value not in watched:
+            watched.add(sums[value].image)
+        elif value in watched and (value in sums or value.op == "conv"):
+            conv = _widest(sums[value]) if value in sums else value
+            if all(_covers(*pair, checks) for pair in zip(conv.attrs[0], conv.operands[0].shape[2:], strict=True)):
+                watched.add(conv.operands[0])
+        elif value in watched:
+            watched.update(value.operands[: _SPREADING.get(value.op, 0)])
+    return watched
+
+
+def _covers(slide: Slide, extent: Size, checks: list[Value]) -> bool:
+    """Whether windows read every pixel along an axis. With a symbolic remainder, half of a window's padding does."""
+    overhang = slide.reach - slide.before - extent
+    if (
+        slide.dilation != 1
+        or not isinstance(slide.before, int)
+        or slide.before < 0
+        or estimate(slide.taps) < slide.stride
+    ):
+        return False
+    if isinstance(overhang, int) or not 0 < slide.stride - 1 <= slide.before == estimate(slide.taps) // 2:
+        return isinstance(overhang, int) and overhang >= 0
+    checks.append(size_value(overhang) >= 0)
+    return True
 
 
 def _is_by_channel(value: Value) -> bool:
@@ -141,7 +176,7 @@ def _merged(found: _Sum, new: Mapping[Value, Value], checks: list[Value]) -> Val
     filters = terms.pop(whole(widest.operands[1].shape))
     for spans, weights in terms.items():
         filters = update(filters, spans, window(filters, spans) + weights)
-    checks += (everywhere(abs(x) < _LARGEST) for x in (filters, image))
+    checks.append(everywhere(abs(filters) < _LARGEST))
     result = convolve(image, filters, *widest.attrs)
     biases = [_product(new[x] for x in factors) for factors in found.biases]
     return result + functools.reduce(operator.add, biases) if biases else result

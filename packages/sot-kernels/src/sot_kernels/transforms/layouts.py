@@ -5,13 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from sot_kernels.ir.primitives import PRIMITIVES, VIEWS, Slide
 from sot_kernels.ir.program import Program, rebuild, with_operands
-from sot_kernels.ir.sizes import Shape, volume
+from sot_kernels.ir.sizes import Shape, quotient, volume
 from sot_kernels.ir.sliding import windows
-from sot_kernels.ir.values import Value, broadcast, concat, make, reduce, reshape, take, transpose, update, window
+from sot_kernels.ir.values import (
+    Value,
+    broadcast,
+    concat,
+    contract,
+    make,
+    reduce,
+    reshape,
+    take,
+    transpose,
+    update,
+    window,
+)
 
 Order: TypeAlias = tuple[int, ...]  # the axes of a value, from the outermost in memory to the innermost
 _Item = TypeVar("_Item")
@@ -37,6 +49,9 @@ class Layouts:
         new = rebuild(program, self._rewritten)
         updates = {target: self._dense(value) for target, value in new.updates.items()}
         return replace(new, outputs=[*map(self._dense, new.outputs)], updates=updates)
+
+    def is_laid(self, x: Value) -> bool:
+        return x in self._orders
 
     def is_channels_last(self, x: Value) -> bool:
         return _keeps_order(self._order(x), channels_last(len(x.shape)), x.shape)
@@ -114,7 +129,54 @@ _Found: TypeAlias = tuple[Value, Order] | None
 
 
 def _elementwise(layouts: Layouts, value: Value, operands: Sequence[Value], order: Order) -> _Found:
-    return make(value.op, [layouts.ordered(x, order) for x in operands], *value.attrs), order
+    ordered = [layouts.ordered(x, order) for x in operands]
+    shuffled = _before_shuffle(value, ordered)
+    return make(value.op, ordered, *value.attrs) if shuffled is None else shuffled, order
+
+
+class _Shuffle(NamedTuple):
+    """Pixels are cut into shorter ones, which move."""
+
+    source: Shape
+    split: Shape
+    order: Order
+
+    @staticmethod
+    def behind(x: Value) -> tuple[_Shuffle, Value] | None:
+        views = [x]
+        for op in ("reshape", "transpose", "reshape"):
+            if views[-1].op != op:
+                return None
+            views.append(views[-1].operands[0])
+        _, turned, split, source = views
+        keeps_pixels = turned.attrs[0][-1] == len(split.shape) - 1 and split.shape[-1] == x.shape[-1]
+        return (_Shuffle(source.shape, split.shape, turned.attrs[0]), source) if keeps_pixels else None
+
+
+def _before_shuffle(value: Value, operands: Sequence[Value]) -> Value | None:
+    """Work on each channel goes before a pixel shuffle, where it may be the epilogue of a convolution."""
+    found = {x: _Shuffle.behind(x) for x in operands if not _is_by_channel(x)}
+    shuffles = {pair and pair[0] for pair in found.values()}
+    if len(shuffles) != 1 or (shuffle := shuffles.pop()) is None:
+        return None
+    merged = operands[0].shape
+    if (repeats := quotient(shuffle.source[-1], merged[-1])) is None:
+        return None
+
+    def earlier(x: Value) -> Value:
+        if pair := found.get(x):
+            return pair[1]
+        if x.op == "const":
+            return make("const", (), x.dtype, shuffle.source, x.attrs[-1])
+        tiled = broadcast(reshape(x.operands[0], x.operands[0].shape[-1:]), (repeats, merged[-1]))
+        return broadcast(reshape(tiled, shuffle.source[-1:]), shuffle.source)
+
+    result = make(value.op, [*map(earlier, operands)], *value.attrs)
+    return reshape(transpose(reshape(result, shuffle.split), shuffle.order), merged)
+
+
+def _is_by_channel(x: Value) -> bool:
+    return x.op == "const" or (x.op == "broadcast" and volume(x.operands[0].shape[:-1]) == 1)
 
 
 def _broadcast(layouts: Layouts, value: Value, operands: Sequence[Value], order: Order) -> _Found:
@@ -153,7 +215,22 @@ def _windows(layouts: Layouts, value: Value, operands: Sequence[Value], order: O
     slid = list(itertools.dropwhile(lambda axis: axis not in sliding, order))
     patches = windows(layouts.ordered(image, order), (sliding.get(x, Slide(1, image.shape[x])) for x in slid))
     longer = (*order, *(axis + len(slides) for axis in slid if axis in sliding))
-    return reshape(patches, _permuted(value.shape, longer)), longer
+    # Taps step through memory as their windows do, so they go before the axes that lie inside those.
+    cut = max(map(order.index, sliding)) + 1
+    moved = (*range(cut), *range(rank, len(longer)), *range(cut, rank))
+    return transpose(reshape(patches, _permuted(value.shape, longer)), moved), _permuted(longer, moved)
+
+
+def _contract(layouts: Layouts, value: Value, operands: Sequence[Value], order: Order) -> _Found:
+    """Rows go in the order of memory, so that those of a tile share their cache lines."""
+    (left, right), (count,) = operands, value.attrs
+    rows = [axis for axis in order if 0 < axis <= count]
+    if not layouts.is_laid(left) or rows == sorted(rows):
+        return None
+    axes = 0, *rows, *range(count + 1, len(order))
+    product = contract(transpose(left, axes), layouts.ordered(right, (0, 1, 2)), count)
+    split = reshape(product, (*_permuted(left.shape, axes[: count + 1]), value.shape[-1]))
+    return reshape(transpose(split, _inverse((*axes[: count + 1], count + 1))), value.shape), (0, 1, 2)
 
 
 def _reshape(layouts: Layouts, value: Value, operands: Sequence[Value], order: Order) -> _Found:
@@ -180,5 +257,6 @@ _RULES: dict[str, Callable[[Layouts, Value, Sequence[Value], Order], _Found]] = 
     "reduce": _reduce,
     "take": _take,
     "windows": _windows,
+    "contract": _contract,
     "reshape": _reshape,
 }

@@ -12,8 +12,9 @@ from sot_executor.backends.native.aliases import Storage
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
 from sot_executor.backends.native.binding import Bound, bind_program
 from sot_executor.backends.native.regions import Region
-from sot_kernels import Program, Value, ops, param, verify
+from sot_kernels import Program, Target, Value, ops, param, verify
 from sot_kernels.autodiff import Step, ancestors, backpropagate, narrow_passes, split
+from sot_kernels.schedule.conv_methods import choose_layouts, choose_saved_layouts
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def compile_passes(region: Region) -> Passes:
     whole = [_gradients(region, *pair, exposed, asked) for pair in zip(region.grad_nodes, seeds, strict=True)]
     narrowed = narrow_passes(region.program, whole, seeds, dict(zip(live, values, strict=True)), hint)
     forward, quick = narrowed or (region.program, [[] for _ in whole])
-    parts = split(forward, [*whole, *quick], hint)
+    parts, is_laid = choose_saved_layouts(split(forward, [*whole, *quick], hint), Target.host())
 
     readable, programs = [*live, *parts.saved], []
     for seed, gradients, narrow in zip(seeds, parts.backwards, parts.backwards[len(whole) :], strict=False):
@@ -61,6 +62,7 @@ def compile_passes(region: Region) -> Passes:
         params = [*(flag for flag in asked.values() if flag in read), seed, *(x for x in readable if x in read)]
         programs.append([Program(params, narrow[:-1], checks=narrow[-1:])] if narrow else [])
         programs[-1].append(Program(params, gradients))
+        programs[-1] = [choose_layouts(program, Target.host(), is_laid) for program in programs[-1]]
     # A call whose sizes the backward pass would decline is replayed.
     conditions = [size for variants in programs for program in variants for size in verify(program)]
     outputs = [*parts.forward.outputs[: len(region.outputs)], *parts.forward.outputs[len(forward.outputs) :]]
