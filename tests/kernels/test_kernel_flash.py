@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sot_kernels import Program, Target, compile_program, dim, evaluate, ops, param
+from sot_kernels.autodiff import gradients, split
 from sot_kernels.compiler import plan
-from sot_kernels.ir.sizes import resolve
+from sot_kernels.ir.sizes import estimate, resolve
+from sot_kernels.schedule.arena import plan_arena
 from sot_kernels.schedule.bounds import verify_steps
 from sot_kernels.schedule.printing import format_steps
 
@@ -125,3 +127,48 @@ def test_corners_keep_their_meaning(fenced, name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_what_is_no_plain_softmax_keeps_its_loops(name):
     assert "Flash" not in format_steps(plan(attention(OTHERS[name])))
+
+
+def both_passes(queries, keys, shared):
+    """The programs of a training step with dropout, and one that does both passes and saves everything."""
+    kept = param("bool", (2, 2 * shared, queries, keys))
+
+    def weigh(scores, mask):
+        return ops.where(kept, ops.softmax(scores * 0.3 + mask, 3, floor=-64), 0)
+
+    program = attention(weigh, True, queries, keys, 20, shared)
+    forward, (result,) = Program([*program.params, kept], program.outputs), program.outputs
+    seed = param(*result.type)
+    wanted = gradients(result, seed, forward.params[:3])
+    parts = split(forward, [wanted], estimate)
+    backward = Program([seed, *parts.saved], parts.backwards[0])
+    return parts.forward, backward, Program([seed, *forward.params], wanted)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shared", "is_threaded"),
+    [((dim("m"), dim("n")), 2, True), ((270, 301), 1, False)],
+    ids=["any", "known"],
+)
+def test_the_backward_pass_makes_its_scores_again_a_tile_at_a_time(fenced, team, lengths, shared, is_threaded):
+    forward, backward, whole = both_passes(*lengths, shared)
+    executable = compile_program(backward, team=team if is_threaded else None)
+    for sizes in [{"m": 1, "n": 1}, {"m": 50, "n": 67}] if whole.size_names else [{}]:
+        seed, *arrays = arrays_for(Program(whole.params[:-1], []), sizes, -9)
+        kept = np.random.default_rng(0).random([resolve(n, sizes) for n in whole.params[-1].shape]) < 0.9
+        verify_steps(plan(backward), sizes)
+        saved = evaluate(forward, *arrays, kept, **sizes)[1:]
+        results = executable(*(fenced(x, at_end=True) for x in (seed, *saved)), **sizes)
+        for got, want in zip(results, evaluate(whole, seed, *arrays, kept, **sizes), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=3e-5)
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+def test_the_memory_of_training_is_linear_in_the_length(shared):
+    def nbytes(program, n):
+        steps, saved = plan(program), [x for x in program.outputs if x.dtype != "bool" and x.shape[1] != 1]
+        arenas = (plan_arena(steps, role).nbytes(n=n) for role in ("temporary", "scratch"))
+        return sum(arenas) + sum(resolve(x.nbytes, {"n": n}) for x in saved)
+
+    for program in both_passes(dim("n"), dim("n"), shared)[:2]:
+        assert nbytes(program, 8192) <= 8 * nbytes(program, 1024)

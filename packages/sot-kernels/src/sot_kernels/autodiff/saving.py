@@ -8,17 +8,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from sot_kernels.autodiff.reverse import ancestors, substitute
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, VIEWS
 from sot_kernels.ir.program import Program
-from sot_kernels.ir.sizes import Size
+from sot_kernels.ir.sizes import Size, may_exceed
 from sot_kernels.ir.values import Value, param
 from sot_kernels.transforms.simplify import share_equal_values
 
 _DEAREST_REPEATED = 40  # a primitive's cost
+_LONGEST_SAVED_SCORES, _DEEPEST_REPEATED_SCORES = 256, 128  # of attention: queries and keys; and the width of a head
 _BYTES_FOR_A_TENSOR = 512  # the price of handing one more over
 
 
@@ -65,6 +66,33 @@ def _can_repeat(value: Value) -> bool:
     return is_free or (primitive.elementwise and primitive.cost <= _DEAREST_REPEATED)
 
 
+def _long_scores(values: set[Value]) -> set[Value]:
+    """The products from which a softmax makes the left operand of another. They grow with the square of the length.
+
+    The softmax's reductions are repeated with them, since a saved maximum need not fit scores that round anew.
+    """
+    compared = _products_behind(x.operands[0] for x in values if x.op == "reduce" and x.attrs[0] == "max")
+    weighing = _products_behind(x.operands[0] for x in values if x.op == "matmul") if compared else set()
+    scores = {
+        x
+        for x in compared & weighing
+        if all(may_exceed(length, _LONGEST_SAVED_SCORES) for length in x.shape[-2:])
+        and not may_exceed(x.operands[0].shape[-1], _DEEPEST_REPEATED_SCORES)
+    }
+    return scores | {x for x in values if scores and x.op == "reduce" and _products_behind(x.operands) & scores}
+
+
+def _products_behind(values: Iterable[Value]) -> set[Value]:
+    """Through elementwise primitives and reshapes."""
+    seen = set(pending := list(values))
+    while pending:
+        value = pending.pop()
+        fresh = set(value.operands) - seen if PRIMITIVES[value.op].elementwise or value.op == "reshape" else set()
+        seen |= fresh
+        pending += fresh
+    return {value for value in seen if value.op == "matmul"}
+
+
 def _viewed(value: Value) -> Value:
     while value.op in VIEWS - {"slice"}:
         value = value.operands[0]
@@ -81,12 +109,14 @@ def _cheapest_cut(available: set[Value], results: Sequence[Value], hint: Callabl
     # Among equals, better what the forward pass puts in memory in any case.
     products = [value for value in available if value.op in ("matmul", "conv")]
     written = {_viewed(x) for value in products for x in (value, *value.operands)}
+    scores = _long_scores(available)
     for value in candidates:
         nbytes = hint(value.size) * DTYPES[value.dtype].itemsize
         size = nbytes + (0 if value in written else nbytes // 4) + _BYTES_FOR_A_TENSOR
         # What a view shows is in memory already, but a slice may be much less than that.
         network.connect(("in", value), ("out", value), math.inf if value.op in VIEWS - {"slice"} else size)
-        for origin in [("out", operand) for operand in value.operands] if _can_repeat(value) else ["source"]:
+        is_repeatable = _can_repeat(value) or value in scores
+        for origin in [("out", operand) for operand in value.operands] if is_repeatable else ["source"]:
             network.connect(origin, ("in", value))
     late = network.sink_side()
     return [value for value in candidates if ("out", value) in late and ("in", value) not in late]

@@ -7,18 +7,18 @@ Keys at the end of a block are left out if their bias puts them below the floor 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sot_kernels.codegen import vector_math
+from sot_kernels.codegen.block_copy import BlockCopy
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
 from sot_kernels.codegen.epilogue import block_access, emit_block
 from sot_kernels.codegen.lanes import lane_mask
 from sot_kernels.codegen.nest import Frame
-from sot_kernels.codegen.paired_operands import BlockCopy, in_any_lane
+from sot_kernels.codegen.paired_operands import in_any_lane
 from sot_kernels.codegen.threads import ceil_div
 from sot_kernels.codegen.tiles import Tile, row_ranges
 from sot_kernels.ir.sizes import estimate
@@ -33,7 +33,6 @@ from sot_kernels.target import Target
 _KIND = "float"
 _LOWEST = float(np.finfo("float32").min)
 _LARGEST = 2.0**30  # score or value: such a value with a weight at the floor adds less than 1e-18
-_SHORT_EXP = 1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979307, 0.00829031482  # a minimax fit, within 1e-7
 _UNROLLED = 3  # keys, which divide a tile's rows
 
 
@@ -67,7 +66,7 @@ class SoftmaxBlock:
 
         def weights(logits: Reg) -> Reg:
             shifted = logits - new
-            return exp_of_logit(target, (shifted < FLOOR).select(FLOOR, shifted))
+            return vector_math.exp_of_logit(target, (shifted < FLOOR).select(FLOOR, shifted))
 
         added = Variable(fn.reg(0, _KIND).splat(lanes))
         for some in _unrolled(fn, keys):
@@ -203,15 +202,6 @@ class _Flash:
 
     def _call(self, rows: int, vectors: int, operands: tuple[Int, ...], block: Reg, adds: int) -> None:
         self.frame.call(Tile("float32", rows, vectors), *operands, self.pitch, block, self.pitch, adds, block, 0, 0)
-
-
-def exp_of_logit(target: Target, x: Reg) -> Reg:
-    """For a `float32` from -64 to 0. Its error grows with the distance from 0, where the result matters less."""
-    rounder = 1.5 * 2.0**23
-    power = x.intrinsic("fmuladd", math.log2(math.e), rounder) - rounder
-    return vector_math._scaled(
-        target, vector_math._polynomial(power.intrinsic("fmuladd", -math.log(2), x), _SHORT_EXP), power
-    )
 
 
 def _unrolled(fn: Function, count: Reg) -> Iterator[list[Int]]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sot_kernels.codegen.block_copy import BlockCopy
 from sot_kernels.codegen.emitter import Int, Reg, Variable
 from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
-from sot_kernels.codegen.paired_operands import KIND, BlockCopy, ScaledPanel, ScaledRows
+from sot_kernels.codegen.paired_operands import KIND, ScaledPanel, ScaledRows
 from sot_kernels.codegen.paired_tiles import CURSOR_WORDS, PairedTile
 from sot_kernels.codegen.prefetching import prefetch_epilogue
 from sot_kernels.codegen.threads import ceil_div

@@ -12,12 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable, joined
-from sot_kernels.codegen.epilogue import block_access, emit_block
 from sot_kernels.codegen.lanes import lane_mask
-from sot_kernels.codegen.nest import Frame
-from sot_kernels.codegen.threads import Share
-from sot_kernels.ir.sizes import dim
-from sot_kernels.loops.steps import copy_loop
 from sot_kernels.schedule.pairing import LANES, PAIRED_GROUP, PAIRED_PANEL, Header
 from sot_kernels.target import Target
 
@@ -110,27 +105,6 @@ class ScaledRows:
         suits = _is_ordinary(scale, square, size, count) & in_any_lane([(bits.get() & _LOW_BITS).ne(0)])
         row.at(Header.OFFSET, KIND).store((suits | size.eq(0)).select(_total(offsets), math.nan))
         row.at(Header.SCALE, KIND).store(scale)
-
-
-@dataclass(frozen=True)
-class BlockCopy:
-    """Makes dense rows of a block whose rows, or else whose columns, are dense and `stride` apart."""
-
-    transposes: bool
-
-    @property
-    def name(self) -> str:
-        return f"block_copy_{self.transposes:d}"
-
-    def emit(self, target: Target) -> Function:
-        fn = Function("void", ["ptr", "i64", "i64", "i64", "ptr", "i64"])
-        start, stride, rows, columns, copy, pitch = fn.parameters
-        source, result = block_access("float32", dim("stride")), block_access("float32", dim("pitch"))
-        origins = {source._replace(strides=source.strides[:: -1 if self.transposes else 1]): start, result: copy}
-        sizes = {dim("stride"): stride, dim("pitch"): pitch}
-        frame = Frame(fn, target, lambda n: n if isinstance(n, int) else sizes[n], origins, Share(), {}, set())
-        emit_block(frame, copy_loop((), *origins), rows, columns)
-        return fn
 
 
 def panel_row(panel: Reg, row: Int, vectors: int = _VECTORS) -> Reg:

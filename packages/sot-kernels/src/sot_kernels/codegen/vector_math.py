@@ -32,6 +32,7 @@ _FORMATS = {
     "double": _Format("i64", 52, 1023, (-746.0, 710.0), 13, 11, 9, 20, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
+_SHORT_EXP = 1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979307, 0.00829031482  # a minimax fit, within 1e-7
 _LARGEST_ANGLE = 1e6
 # The first two parts have 33 bits, so their products with a count of quarter turns are exact.
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
@@ -62,6 +63,13 @@ _ROUGH_ERF = (1.126075, -0.364894628, 0.0968597916, -0.0165603518, 0.00159094023
 def exp(target: Target, x: Reg) -> Reg:
     power, fraction = _exp_parts(_clamped(x, *_FORMATS[x.kind].exp_range))
     return _scaled(target, fraction + 1, power)
+
+
+def exp_of_logit(target: Target, x: Reg) -> Reg:
+    """For a `float32` from -64 to 0. Its error grows with the distance from 0, where the result matters less."""
+    rounder = 1.5 * 2.0**23
+    power = x.intrinsic("fmuladd", math.log2(math.e), rounder) - rounder
+    return _scaled(target, _polynomial(power.intrinsic("fmuladd", -math.log(2), x), _SHORT_EXP), power)
 
 
 def expm1(target: Target, x: Reg) -> Reg:

@@ -55,8 +55,9 @@ def sqrt(x: Value) -> Value:
     """It is `x * rsqrt(x)`, so infinity gives NaN, a positive subnormal 0, and a negative one infinity."""
     if not _estimates_roots(x):
         return ops.apply("sqrt", x)
-    is_lost = in_packet(x) & (_is_subnormal(x) | ops.equal(x, math.inf))
-    return ops.apply("sqrt", ops.where(is_lost, ops.where(x < 0, math.inf, abs(x) * 0), x))
+    # Beside the root and not before it, the corrections do not lengthen the chain that the root waits for.
+    root = ops.apply("sqrt", x) + ops.where(in_packet(x), x * 0, -0.0)
+    return ops.where(in_packet(x) & _is_subnormal(x), ops.where(x < 0, math.inf, ops.const(0, x.dtype)), root)
 
 
 def rsqrt(x: Value) -> Value:
