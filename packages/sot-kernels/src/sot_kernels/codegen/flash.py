@@ -24,8 +24,8 @@ from sot_kernels.codegen.tiles import Tile, row_ranges
 from sot_kernels.ir.sizes import estimate
 from sot_kernels.loops.steps import Loop, Store
 from sot_kernels.schedule import costs
-from sot_kernels.schedule.costs import TILE_ROWS
-from sot_kernels.schedule.flash import KEY_BLOCK, Flash
+from sot_kernels.schedule.costs import KEY_BLOCK, TILE_ROWS
+from sot_kernels.schedule.flash import Flash
 from sot_kernels.schedule.flattening import part_of
 from sot_kernels.schedule.softmax import FLOOR
 from sot_kernels.target import Target
@@ -201,7 +201,7 @@ class _Flash:
                 yield vectors
 
     def _call(self, rows: int, vectors: int, operands: tuple[Int, ...], block: Reg, adds: int) -> None:
-        self.frame.call(Tile("float32", rows, vectors), *operands, self.pitch, block, self.pitch, adds, block, 0, 0)
+        self.frame.call(Tile("float32", rows, vectors), *operands, self.pitch, block, self.pitch, adds, block, 0)
 
 
 def _unrolled(fn: Function, count: Reg) -> Iterator[list[Int]]:

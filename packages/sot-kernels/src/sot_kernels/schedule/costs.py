@@ -44,7 +44,8 @@ PANELS_EACH, ROWS_EACH = 6, 32  # the least that is worth giving to a thread
 
 # Winograd's inner product.
 WORTH_PAIRING = 24, 96, 96  # the least rows, columns and depth
-PAIRED_ROW_BLOCK, PAIRED_COLUMN_BLOCK = 256, 3072
+SPARSE_GRADIENT = 4  # if one row in this many is zero, leaving those out gains more
+PAIRED_ROW_BLOCK, PAIRED_COLUMN_BLOCK = 264, 3072
 _DEEPEST_PAIRED_BLOCK = 384  # more rows of a wide matrix would not fit in the sets of L2 that they share
 _SEPARATE_ADDERS = frozenset({"znver4", "znver5"})  # LLVM's names for such cores: no feature bit tells
 
@@ -61,6 +62,9 @@ PACKED_LEAD = 1536  # bytes by which that tile prefetches ahead of itself
 
 # Attention.
 WIDEST_HEAD = 256  # a deeper product takes long enough to hide the traffic of its result
+FLASH_SCORES, FLASH_QUERIES = 8192, 11  # with no more, the separate loops are as quick, and quicker to compile
+WIDEST_FLASH_HEAD = 128  # so that a tile's queries and sums stay in L1
+KEY_BLOCK = 96  # keys whose scores wait in L1
 KEY_TILE = 16  # keys of a cache that all the heads read before the next
 LONG_CACHE = 128  # keys: with fewer, only a cache that must be copied is read in tiles
 _CACHE_PARTS = 8  # the threads that can share one sample's cache

@@ -17,10 +17,6 @@ from sot_kernels.schedule.plan import If, Nest, Step
 from sot_kernels.schedule.softmax import Logits, add_tree
 from sot_kernels.target import Target
 
-FLASH_SCORES, FLASH_QUERIES = 8192, 11  # with no more, the separate loops are as quick, and quicker to compile
-WIDEST_FLASH_HEAD = 128  # so that a tile's queries and sums stay in L1
-KEY_BLOCK = 96  # keys whose scores wait in L1
-
 
 @dataclass(frozen=True, kw_only=True)
 class Flash(Loop):
@@ -38,8 +34,8 @@ def may_flash(loop: Loop) -> bool:
     """Whether a product could be the scores of an attention that repays the kernel."""
     if loop.dot is None or loop.dot.dtype != "float32" or len(loop.shape) < 2:
         return False
-    is_large = may_exceed(volume(loop.shape), FLASH_SCORES) and may_exceed(loop.shape[-2], FLASH_QUERIES)
-    return is_large and not may_exceed(loop.dot.attr.length, WIDEST_FLASH_HEAD)
+    is_large = may_exceed(volume(loop.shape), costs.FLASH_SCORES) and may_exceed(loop.shape[-2], costs.FLASH_QUERIES)
+    return is_large and not may_exceed(loop.dot.attr.length, costs.WIDEST_FLASH_HEAD)
 
 
 def as_flash(first: Loop, last: Loop, logits: Logits, exactly: Sequence[Step], target: Target) -> list[Step] | None:

@@ -32,9 +32,7 @@ def as_paired(loop: Loop, target: Target) -> Product | None:
     )
     if not is_readable or depth.is_packed or 1 not in (left.strides[-2], depth.left_stride):
         return None
-    if not all(
-        may_exceed(n, least - 1) for n, least in zip((rows, columns, depth.length), costs.WORTH_PAIRING, strict=True)
-    ):
+    if not all(may_exceed(spare, -1) for spare in spare_sizes(loop)):
         return None
     row_block = _block(rows, costs.PAIRED_ROW_BLOCK, PAIRED_ROWS)
     k_block = _block(depth.length, costs.paired_k_block(target, row_block + 2 * PAIRED_PANEL), PAIRED_GROUP)
@@ -51,8 +49,17 @@ def as_paired(loop: Loop, target: Target) -> Product | None:
     return Product(loop.shape, loop.body, loop.stores, schedule=schedule, scratch=buffers)
 
 
-def unless_sparse(paired: Product, direct: Sequence[Step]) -> tuple[Step, ...]:
-    """For `x.T @ g`. The direct way leaves out the rows of zeros in `g`, so a few columns of that are sampled first."""
+def spare_sizes(loop: Loop) -> list[Size]:
+    """By how much a product's rows, columns and depth exceed the least that are worth pairing."""
+    assert loop.dot is not None
+    return [n - least for n, least in zip((*loop.shape[-2:], loop.dot.attr.length), costs.WORTH_PAIRING, strict=True)]
+
+
+def unless_sparse(paired: Product, direct: Sequence[Step], spare: Size) -> tuple[Step, ...]:
+    """For `x.T @ g`. The direct way leaves out the rows of zeros in `g`, so a few columns of that are sampled first.
+
+    It is also taken if `spare` is negative.
+    """
     right, depth = paired.product.accesses[1], paired.product.attr
     count, flag, body = Buffer("temporary", "int64", 1), Buffer("temporary", "bool", 1), Body()
     zero = body.add(Instr("const", "float32", attr=bytes(4)))
@@ -61,14 +68,15 @@ def unless_sparse(paired: Product, direct: Sequence[Step]) -> tuple[Step, ...]:
     is_zero = functools.reduce(lambda a, b: body.add(Instr("and", "bool", (a, b))), tests)
     total = Store(Access(count, 0, (0,)), body.add(Instr("cast", "int64", (is_zero,))), "add")
     counting = Loop((depth.length,), body.finish(), (total,), frozenset({0}))
-    verdict = (
-        Instr("load", "int64", (), (total.access,)),
-        Instr("index", "int64", accesses=(Access(None, 4, (0,)),)),
-        Instr("mul", "int64", (0, 1)),
-        Instr("index", "int64", accesses=(Access(None, depth.length, (0,)),)),
-        Instr("lt", "bool", (2, 3)),
+    body = Body()
+    share, limit, room, none = (
+        body.add(Instr("index", "int64", accesses=(Access(None, size, (0,)),)))
+        for size in (costs.SPARSE_GRADIENT, depth.length, spare, 0)
     )
-    return counting, Loop((1,), verdict, (Store(Access(flag, 0, (0,)), 4),)), If(flag, (paired,), tuple(direct))
+    zeros = body.add(Instr("mul", "int64", (body.add(Instr("load", "int64", (), (total.access,))), share)))
+    tests = [body.add(Instr("lt", "bool", (zeros, limit))), body.add(Instr("le", "bool", (none, room)))]
+    verdict = Store(Access(flag, 0, (0,)), body.add(Instr("and", "bool", tuple(tests))))
+    return counting, Loop((1,), body.finish(), (verdict,)), If(flag, (paired,), tuple(direct))
 
 
 def _block(length: Size, most: int, granule: int) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from sot_kernels.ir.sizes import Size, dense_strides, estimate, may_exceed, volume
+from sot_kernels.ir.sizes import Dim, Size, dense_strides, estimate, may_exceed, volume
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, copy_loop
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.axes import collapsed, with_unit_axis
-from sot_kernels.schedule.pairing import as_paired, unless_sparse
+from sot_kernels.schedule.pairing import as_paired, spare_sizes, unless_sparse
 from sot_kernels.schedule.plan import Depthwise, Dots, Gemm, If, Indirect, Product, Stencil, Step, Streamed
 from sot_kernels.target import Target
 
@@ -21,7 +21,7 @@ def schedule_matmul(loop: Loop, target: Target) -> Iterator[Step]:
     if few and isinstance(rows, int):
         yield few[1]
         return
-    steps = _for_many_rows(loop, target)
+    steps = _for_many_rows(loop, target, has_rival=bool(few))
     if few and not isinstance(spare := few[0] - rows, int):
         yield If(spare, (few[1],), steps)
     else:
@@ -79,13 +79,18 @@ def _dot(loop: Loop) -> Instr:
     return loop.dot
 
 
-def _for_many_rows(loop: Loop, target: Target) -> tuple[Step, ...]:
+def _for_many_rows(loop: Loop, target: Target, has_rival: bool) -> tuple[Step, ...]:
+    """`has_rival` says that another schedule takes the runs with few rows."""
     *copies, general = _with_left_transposed(loop)
     side, paired = _gradient_side(loop, target), as_paired(loop, target)
     direct = (*copies, as_gemm(general, target, side))
-    if paired is None:
+    spares = spare_sizes(loop)[has_rival:]
+    unknown = [size for size in spares if isinstance(size, Dim)]
+    if paired is None or len(unknown) > 1:
         return direct
-    return unless_sparse(paired, direct) if side == "right" else (paired,)
+    if side == "right":
+        return unless_sparse(paired, direct, unknown[0] if unknown else 0)
+    return (If(unknown[0], (paired,), direct),) if unknown else (paired,)
 
 
 def _for_few_rows(loop: Loop, target: Target) -> tuple[int, Product] | None:
