@@ -119,6 +119,8 @@ def _linear(tree: Tree) -> Logits | None:
     if tree.op in ("mul", "div") and inner.bias is None and 1e-6 < abs(factor := _number(others[0])) < 1e6:
         is_product = tree.op == "mul"
         return Logits(inner.scale * factor ** (1 if is_product else -1), None) if is_product or sides == [0] else None
+    if tree.op == "add" and _number(others[0]) == 0:
+        return inner
     if tree.op == "add" and inner.bias is None:
         return Logits(inner.scale, others[0])
     if tree.op == "select" and sides != [0] and _number(others[1]) <= _ABSORBING:
