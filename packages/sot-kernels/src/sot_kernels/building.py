@@ -69,7 +69,7 @@ class Request:
             measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
             for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
                 if function:
-                    batch.add(Unit(name, jit.module_of(function, name)))
+                    batch.add(Unit(name, jit.module_of(function, name, is_tuned=False)))
             binary = Binary(self.key, batch.finish(), tuple(x if isinstance(x, int) else 0 for x in measured))
         binary.write()
         return binary
@@ -104,17 +104,17 @@ def _kernel_units(kernel: Loop, target: Target) -> list[Unit]:
     """The register tiles that it calls, and then the kernel."""
     fn, tiles = emit_kernel(kernel, target)
     callees = {tile.name: _tile_unit(tile, target) for tile in sorted(tiles, key=lambda tile: tile.name)}
-    return [*callees.values(), _unit(fn, {name: unit.symbol for name, unit in callees.items()})]
+    return [*callees.values(), _unit(fn, {name: unit.symbol for name, unit in callees.items()}, is_tuned=False)]
 
 
 @functools.lru_cache(_KEPT_IN_MEMORY)
 def _tile_unit(tile: AnyTile | Sorter, target: Target) -> Unit:
-    return _unit(tile.emit(target), {})
+    return _unit(tile.emit(target), {}, is_tuned=True)
 
 
-def _unit(function: Function, callees: dict[str, str]) -> Unit:
+def _unit(function: Function, callees: dict[str, str], is_tuned: bool) -> Unit:
     """A function is named after its text, so that equal ones are one, within a program and on disk."""
-    text = jit.module_of(function, _UNNAMED)
+    text = jit.module_of(function, _UNNAMED, is_tuned)
     for name, symbol in callees.items():
         text = text.replace(f"@{name}(", f"@{symbol}(")
     symbol = "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:32]

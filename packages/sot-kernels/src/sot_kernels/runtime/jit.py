@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # a worker has no use for NumPy
     from sot_kernels.codegen.emitter import Function
 
 _CONSTANTS = ".constants"  # after a function's symbol: where its constants begin
+_UNTUNED = "; untuned"
 # LLVM keeps a record of each library that a linker has ever had, and searches them all. So linkers are replaced.
 _LIBRARIES_PER_LINKER = 128
 _serials = itertools.count()
@@ -90,8 +91,12 @@ def _merge_mappings(constants: int, entry: int) -> None:
         _LIBC.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(entry - start), mmap.PROT_READ | mmap.PROT_EXEC)
 
 
-def module_of(function: Function, symbol: str) -> str:
-    return f"@{symbol}{_CONSTANTS} = constant i8 0\n{function.text(symbol)}"
+def module_of(function: Function, symbol: str, is_tuned: bool = True) -> str:
+    """Only what `is_tuned` gets loop strength reduction and a second pass of instruction scheduling.
+
+    They take two fifths of LLVM's time, and gain nothing but in a loop that is bound by arithmetic, as a tile's is.
+    """
+    return f"@{symbol}{_CONSTANTS} = constant i8 0\n{function.text(symbol)}{'' if is_tuned else _UNTUNED}"
 
 
 def key_of(content: str, target: Target) -> str:
@@ -101,17 +106,23 @@ def key_of(content: str, target: Target) -> str:
 
 def object_code(text: str, target: Target) -> bytes:
     """Relocatable code that holds no address of this process, for any target that LLVM knows."""
+    is_tuned = not text.endswith(_UNTUNED)
     with _lock:
-        return bytes(_machine(target).emit_object(_optimised(text, target)))
+        module = _optimised(text, target)
+        try:
+            llvm.set_option("sot", f"-disable-lsr={not is_tuned}")  # it has no switch for one function
+            return bytes(_machine(target, 2 if is_tuned else 1).emit_object(module))
+        finally:
+            llvm.set_option("sot", "-disable-lsr=false")
 
 
 def assembly(function: Function, target: Target) -> str:
     with _lock:
-        return str(_machine(target).emit_assembly(_optimised(function.text("entry"), target)))
+        return str(_machine(target, 2).emit_assembly(_optimised(function.text("entry"), target)))
 
 
 def _optimised(text: str, target: Target) -> Any:
-    machine = _machine(target)
+    machine = _machine(target, 2)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -124,15 +135,15 @@ def _optimised(text: str, target: Target) -> Any:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, level: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+    return family.create_target_machine(target.cpu, target.features, opt=level, reloc="pic", codemodel="small")
 
 
 @functools.lru_cache(1)
 def _linker(_generation: int) -> Any:
-    _machine(Target.host())
+    _machine(Target.host(), 2)
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
