@@ -1,7 +1,7 @@
 """The kernel that orders one row of keys. `ir/orders.py` says where equal keys must go.
 
-It makes the same exchanges as Hoare's partition, but first lists the elements that would stop each of the two scans.
-That needs no branch, and mispredicted branches are most of the cost of a sort.
+Mispredicted branches are most of the cost of a sort. So it makes the same exchanges as Hoare's partition, but finds
+what stops each scan in a bit mask of many comparisons. A short range is sorted by counting what comes before each item.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import BITS, Function, Int, Reg, Variable
 from sot_kernels.codegen.lanes import lane_mask
-from sot_kernels.ir.orders import HEAP_RATIO, SELECTED_LEAF, SORTED_LEAF, Method
+from sot_kernels.ir.orders import HEAP_RATIO, MARGIN, SELECTED_LEAF, SORTED_LEAF, Method
 from sot_kernels.target import Target
 
 _MOST_PENDING = 2 * 64  # ranges: one for each level of partitions
@@ -52,12 +52,11 @@ class _Row:
     """Each item is one integer: a key in the upper half, and its position in the lower."""
 
     def __init__(self, scratch: Reg, length: Reg, key: str, method: Method, target: Target) -> None:
-        self.fn, self.items, self.length, self.key = scratch.fn, scratch, length, key
+        self.fn, self.length, self.key = scratch.fn, length, key
         self.kind = f"i{2 * BITS[key]}"
         self.ignored = 0 if method == "stable sort" else (1 << BITS[key]) - 1
         self.lanes = target.vector_bytes // 8 if self.kind == "i64" and self.ignored else 0  # for runs of equal keys
-        self.rising = scratch.at(length, self.kind)
-        self.falling = self.rising.at(length, "i32")
+        self.items = scratch.at(MARGIN, self.kind)
 
     def __getitem__(self, place: Int) -> Reg:
         return self.items.at(place, self.kind).load(self.kind)
@@ -67,6 +66,21 @@ class _Row:
 
     def less(self, a: Reg, b: Reg) -> Reg:
         return (a | self.ignored) < b
+
+    def compared(self, start: Reg, count: int, item: Reg) -> tuple[Reg, Reg]:
+        """Two masks, with a bit for each of `count` items: if it is less than `item`, and if it is greater."""
+        if self.key == "i32":
+            others = start.load(self.kind, count)
+            masks = self.less(others, item), self.less(item, others)
+        else:  # no vector has integers this wide
+            halves = start.load(self.key, 2 * count)
+            places, keys = (halves.shuffled(range(half, 2 * count, 2)) for half in (0, 1))
+            place, key = (x.convert("trunc", self.key) for x in (item, item >> 64))
+            masks = keys < key, keys > key
+            if not self.ignored:
+                masks = masks[0] | (keys.eq(key) & (places < place)), masks[1] | (keys.eq(key) & (places > place))
+        less, greater = (self.fn.op(f"i{count}", 1, f"bitcast {x.type} {{}} to i{count}", x) for x in masks)
+        return less, greater
 
     def swap(self, a: Int, b: Int) -> None:
         self[a], self[b] = self[b], self[a]
@@ -109,16 +123,16 @@ class _Row:
 
     @contextmanager
     def _unless_short(self, first: Reg, last: Reg, leaf: int) -> Iterator[None]:
-        """A short range is sorted by insertion instead."""
+        """A short range is sorted here instead, and keeps the order of equal keys."""
         fn = self.fn
-        with fn.when(last - first <= leaf), fn.loop(last, first + 1) as place:
-            item, hole = self[place], Variable(fn.reg(place))
-            with fn.repeat() as until:
-                until((at := hole.get()).eq(first))
-                until(~self.less(item, previous := self[at - 1]))
-                self[at] = previous
-                hole.set(at - 1)
-            self[hole.get()] = item
+        with fn.when(last - first <= leaf):
+            copy, words = fn.stack(self.kind, SORTED_LEAF), 2 * SORTED_LEAF
+            copy.store(self.items.at(first, self.kind).load(self.key, words))
+            with fn.loop(length := last - first) as place:
+                item = copy.at(place, self.kind).load(self.kind)
+                less, greater = (x.convert("zext", "i64") for x in self.compared(copy, SORTED_LEAF, item))
+                earlier = (less & (1 << length) - 1) | (~greater & (1 << fn.reg(place)) - 1)
+                self[first + earlier.intrinsic("ctpop")] = item
         with fn.when(last - first > leaf):
             yield
 
@@ -161,27 +175,29 @@ class _Row:
 
     def _exchange(self, first: Reg, last: Reg) -> Reg:
         fn, low = self.fn, first + 1
-        pivot, (rises, falls, swaps) = self[first], (Variable(fn.reg(0)) for _ in range(3))
-        with fn.loop(last, low) as place:
-            item = self[place]
-            for places, count, passes in (
-                (self.rising, rises, self.less(item, pivot)),
-                (self.falling, falls, self.less(pivot, item)),
-            ):
-                places.at(count.get(), "i32").store(fn.reg(place).convert("trunc", "i32"))
-                count.set(count.get() + (~passes).convert("zext", "i64"))
-        # The rising list ends with a place at which the scans have crossed.
-        self.rising.at(rises.get(), "i32").store(last.convert("trunc", "i32"))
-        cut = Variable(last)
+        pivot, cut, left = self[first], Variable(last), Variable(last)
+        # For each scan: where its block starts, and the items there that will stop it.
+        rising, falling = Variable(low - MARGIN), Variable(last)
+        rises, falls = (Variable(fn.reg(0, f"i{MARGIN}")) for _ in range(2))
         with fn.repeat() as until:
-            left = self.rising.at(swaps.get(), "i32").load("i32").convert("zext", "i64")
-            until(swaps.get().eq(falls.get()))
-            right = self.falling.at(falls.get() - 1 - swaps.get(), "i32").load("i32").convert("zext", "i64")
-            until(left >= right)
-            self.swap(left, right)
+            with fn.repeat() as until_stopped:
+                until_stopped(rises.get().ne(0))
+                rising.set(start := rising.get() + MARGIN)
+                left.set(start)
+                until(start >= cut.get())
+                rises.set(~self.compared(self.items.at(start, self.kind), MARGIN, pivot)[0])
+            with fn.repeat() as until_stopped:  # at the latest by the pivot
+                until_stopped(falls.get().ne(0))
+                falling.set(start := falling.get() - MARGIN)
+                falls.set(~self.compared(self.items.at(start, self.kind), MARGIN, pivot)[1])
+            up, down = _zeros("cttz", rises.get()), _zeros("ctlz", falls.get()) ^ MARGIN - 1
+            left.set(rising.get() + up.convert("zext", "i64"))
+            until(left.get() >= (right := falling.get() + down.convert("zext", "i64")))
+            self.swap(left.get(), right)
             cut.set(right)
-            swaps.set(swaps.get() + 1)
-        return fn.reg(fn.minimum(cut.get(), left))
+            rises.set(rises.get() & rises.get() - 1)
+            falls.set(falls.get() ^ 1 << down)
+        return fn.reg(fn.minimum(cut.get(), left.get()))
 
     def heap(self, first: Reg, middle: Reg, last: Reg | None, sorts: bool) -> None:
         fn, length = self.fn, middle - first
@@ -213,4 +229,9 @@ class _Row:
 
 
 def _depth(length: Reg) -> Reg:
-    return 2 * (63 - length.fn.call("llvm.ctlz.i64", "i64", length | 1, length.fn.reg(0, "i1")))
+    return 2 * (63 - _zeros("ctlz", length | 1))
+
+
+def _zeros(count: str, bits: Reg) -> Reg:
+    """The leading or the trailing ones of a word that is not 0."""
+    return bits.fn.call(f"llvm.{count}.{bits.kind}", bits.kind, bits, bits.fn.reg(1, "i1"))

@@ -14,6 +14,7 @@ Method: TypeAlias = Literal["sort", "stable sort", "select", "select and sort"]
 
 HEAP_RATIO = 64  # keys for each one that is wanted, above which a heap selects them
 SORTED_LEAF, SELECTED_LEAF = 16, 3  # the longest ranges that are left to insertion
+MARGIN = 32  # items that a kernel compares at once, and so may read beyond each end of a row
 
 
 def least_first(keys: Sequence[int], count: int, method: Method) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from sot_kernels.ir.orders import MARGIN
 from sot_kernels.ir.primitives import VIEWS, Slide, Span, Window
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
@@ -322,7 +323,7 @@ def _lower_order(buffers: _Buffers, value: Value) -> Iterator[Lowered]:
     if source.offset != 0 or (keys.size != 1 and flat_stride(keys.shape, source.strides) != 1):
         source = yield from _densely(keys, source)
     assert source.buffer is not None
-    scratch = Buffer("scratch", keys.dtype, 4 * keys.shape[-1])  # each key with its position, and two lists of those
+    scratch = Buffer("scratch", keys.dtype, 2 * (keys.shape[-1] + 2 * MARGIN))  # each key with its position
     yield Sort(source.buffer, buffers[value], scratch, volume(keys.shape[:-1]), keys.shape[-1], count, method)
 
 
