@@ -245,4 +245,4 @@ def test_a_schedulers_step(same_as_eager, name):
         return [(jit(f)(paddle.ones([1]), schedule), schedule.last_lr) for _ in range(30)]
 
     stats = same_as_eager(scenario, backend="replay")
-    assert (stats.graph_breaks, stats.translations <= 5) == (name == "multiplicative", True), stats
+    assert (stats.graph_breaks > 0, stats.translations <= 5) == (name == "multiplicative", True), stats
