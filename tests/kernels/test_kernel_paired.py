@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sot_kernels import Program, Target, compile_program, dim, ops, param
+from sot_kernels import Program, Target, adders, compile_program, dim, ops, param
 from sot_kernels.schedule import costs, products
 
 HOST = Target.host()
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.skipif(HOST.vector_bytes < 64, reason="it needs AVX-512
 def compiled(program, is_paired=True, team=None):
     """With small blocks, on any core that has the instructions."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(costs, "has_idle_adders", lambda _: is_paired)
         patch.setattr(costs, "PAIRED_ROW_BLOCK", 42)
         patch.setattr(products, "spare_sizes", lambda _: [0, 0, 0])  # whatever the sizes are when it runs
         patch.setattr(costs, "PAIRED_COLUMN_BLOCK", 96)
-        executable = compile_program(program, dataclasses.replace(HOST, l2_bytes=128 << 10), team)
+        target = dataclasses.replace(HOST, l2_bytes=128 << 10, has_idle_adders=is_paired)
+        executable = compile_program(program, target, team)
         assert ("Paired" in str(executable)) == is_paired
     return executable
 
@@ -143,10 +143,13 @@ def test_other_operands_are_as_exact_as_the_direct_way(name):
     assert ours[finite].max(initial=0) <= 3 * theirs[finite].max(initial=0)
 
 
-def test_a_size_that_turns_out_small_takes_the_direct_way(monkeypatch):
-    monkeypatch.setattr(costs, "has_idle_adders", lambda _: True)
+def test_a_size_that_turns_out_small_takes_the_direct_way():
     a, b = params = [param("float32", shape) for shape in ((50, dim("k")), (dim("k"), 110))]
-    executable = compile_program(Program(params, [a @ b * 2]))
+    executable = compile_program(Program(params, [a @ b * 2]), dataclasses.replace(HOST, has_idle_adders=True))
     for depth, is_direct in ((20, True), (100, False)):
         arrays = operands(depth=depth)
         assert np.array_equal(executable(*arrays)[0], product(is_paired=False)(*arrays)[0]) == is_direct
+
+
+def test_the_adders_are_judged_alike_every_time():
+    assert {adders.has_idle_adders.__wrapped__() for _ in range(10)} == {HOST.has_idle_adders}

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from sot_kernels.adders import has_idle_adders
+
 ALIGNMENT = 64  # of arenas and of the buffers in them, in bytes
 
 _USUAL_L2_BYTES = 512 << 10
@@ -24,6 +26,7 @@ class Target:
     features: str  # as LLVM spells them: "+avx2,+fma"
     l2_bytes: int = _USUAL_L2_BYTES  # of one core
     trusted: tuple[str, ...] = ()  # the instructions that have passed their trial on it
+    has_idle_adders: bool = False  # as many additions of 64 bytes can run beside the multiplications
 
     @staticmethod
     def host() -> Target:
@@ -63,7 +66,8 @@ def _host(trusted: tuple[str, ...]) -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask every operating system
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes(), trusted)
+    adders = "+avx512f" in features.split(",") and has_idle_adders()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _l2_bytes(), trusted, adders)
 
 
 def _l2_bytes() -> int:

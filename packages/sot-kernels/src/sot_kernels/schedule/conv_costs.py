@@ -90,7 +90,7 @@ def product_cost(target: Target, problem: Problem) -> float | None:
         rest = extent - slide.reach
         if slide.before != 0 or (rest < 0 if isinstance(rest, int) else slide.stride == 1):
             return None
-    each = problem.pixels * (_PAIRED if costs.has_idle_adders(target) else 1) + _PANELS[problem.is_constant]
+    each = problem.pixels * (_PAIRED if target.has_idle_adders else 1) + _PANELS[problem.is_constant]
     return count * channels / lanes(target) * each
 
 

@@ -47,7 +47,6 @@ WORTH_PAIRING = 24, 96, 96  # the least rows, columns and depth
 SPARSE_GRADIENT = 4  # if one row in this many is zero, leaving those out gains more
 PAIRED_ROW_BLOCK, PAIRED_COLUMN_BLOCK = 264, 3072
 _DEEPEST_PAIRED_BLOCK = 384  # more rows of a wide matrix would not fit in the sets of L2 that they share
-_SEPARATE_ADDERS = frozenset({"znver4", "znver5"})  # LLVM's names for such cores: no feature bit tells
 
 # Products with few rows, which are bound by reading the right operand.
 STREAMED_ROWS, DOT_ROWS = 32, 8
@@ -129,11 +128,6 @@ def streamed_sums(target: Target, dtype: str) -> int:
 def deepest_k_block(target: Target) -> int:
     """The rows of a packed panel, which takes at most a quarter of L2."""
     return min(_DEEPEST_K_BLOCK, target.l2_bytes // (4 * target.vector_bytes * target.registers // 8))
-
-
-def has_idle_adders(target: Target) -> bool:
-    """Whether as many additions of whole vectors can run beside the multiplications."""
-    return target.vector_bytes == 64 and target.cpu in _SEPARATE_ADDERS
 
 
 def paired_k_block(target: Target, lines: int) -> int:

@@ -25,7 +25,7 @@ def as_paired(loop: Loop, target: Target) -> Product | None:
     assert loop.dot is not None
     depth: Depth = loop.dot.attr
     (left, right), (rows, columns) = loop.dot.accesses, loop.shape[-2:]
-    if not costs.has_idle_adders(target) or loop.dot.dtype != "float32" or depth.patches or depth.folds:
+    if not target.has_idle_adders or loop.dot.dtype != "float32" or depth.patches or depth.folds:
         return None
     is_readable = (
         depth.packing.precision == "float32" if depth.packing else 1 in (right.strides[-1], depth.right_stride)
