@@ -19,10 +19,11 @@ def test_a_seed_fixes_its_program():
     assert write_program(7) == write_program(7) != write_program(8)
 
 
-def test_a_small_error_in_a_rule_is_told_from_rounding_and_shrunk(monkeypatch):
+def test_a_small_error_in_a_rule_is_told_from_rounding_and_shrunk(monkeypatch, request):
     program = Program((("tanh", 0, 0), ("mean -1", 0, 0)), "nowhere", "float32", False, (2,))
     assert find_fault(program) is None
     mean = ops.mean
     monkeypatch.setattr(ops, "mean", lambda x, axes: mean(x, axes) * 1.0001)
+    request.getfixturevalue("own_cache")  # the shared one knows nothing of the patch
     assert "result" in find_fault(program)
     assert shrink(program) == replace(program, steps=program.steps[1:])

@@ -201,7 +201,7 @@ def test_paddle_raises_for_data_out_of_range(compiled, function, good, bad):
         (lambda x: (x + 1).cumprod(0) * 2, "cumprod"),
         (lambda x: (x + 1).astype("float16").astype("float32") * 2, "cast"),
         (lambda x: paddle.round(x + 1, decimals=1) * 2, "round"),
-        (lambda x: (x + 1).argsort() * 2, "argsort"),
+        (lambda x: (x + 1).logcumsumexp(0) * 2, "logcumsumexp"),
     ],
 )
 def test_what_is_not_understood_is_replayed_between_regions(compiled, function, op):

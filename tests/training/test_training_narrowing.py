@@ -18,10 +18,10 @@ def narrowed(monkeypatch):
     """For each backward program that was compiled, whether it leaves rows out."""
     found, bind_program = [], passes.bind_program
 
-    def watched(program, numbers, must_run=False):
+    def watched(program, *args, must_run=False):
         if must_run:
             found.append(bool(program.checks))
-        return bind_program(program, numbers, must_run=must_run)
+        return bind_program(program, *args, must_run=must_run)
 
     monkeypatch.setattr("sot_kernels.autodiff.sparsity._WORTH_A_CHECK", 1)
     monkeypatch.setattr("sot_kernels.autodiff.sparsity._WORTH_A_COPY", 0)

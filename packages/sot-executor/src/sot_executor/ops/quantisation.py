@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ from sot_executor.ops.registry import define
 from sot_executor.ops.shape_rules import like_x
 
 FAKE_QUANTISE = "fake_quantise"
-QUANTER_FORWARD = FakeQuanterWithAbsMaxObserverLayer.dynamic_forward
+QUANTER_FORWARD: Callable[..., Any] = FakeQuanterWithAbsMaxObserverLayer.dynamic_forward
 QUANTER_STATE = ("_scale", "_accum", "_state", "_moving_rate", "_bit_length", "training")
 
 define(

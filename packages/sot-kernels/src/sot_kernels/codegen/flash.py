@@ -166,8 +166,8 @@ class _Flash:
             frame.call(SoftmaxBlock(kind), scores, bias, count, state, sums, width)
         for vectors in self._tile_widths():
             for height, row in row_ranges(fn, width, [*filter(None, (TILE_ROWS, width % TILE_ROWS))]):
-                operands = values.at(row, _KIND), 1, width, self.scores, pitch, count
-                self._call(height, vectors, operands, self.sums.at(row * pitch, _KIND), adds=1)
+                weighted = values.at(row, _KIND), 1, width, self.scores, pitch, count
+                self._call(height, vectors, weighted, self.sums.at(row * pitch, _KIND), adds=1)
 
     def finish(self) -> None:
         fn, result = self.fn, self.loop.stores[0].access

@@ -15,7 +15,7 @@ from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.prefetching import prefetch_epilogue
 from sot_kernels.codegen.threads import ceil_div
-from sot_kernels.ir.sizes import volume
+from sot_kernels.ir.sizes import Shape, volume
 from sot_kernels.loops.steps import Patches
 from sot_kernels.schedule import conv_costs
 from sot_kernels.schedule.channels_last import TABLE_SLACK
@@ -215,7 +215,7 @@ class _Indirect:
         return window * slide.stride + tap * slide.dilation - frame.size(slide.before), outer * taps + tap
 
 
-def unravelled(frame: Frame, number: Int, lengths: tuple[object, ...]) -> list[Int]:
+def unravelled(frame: Frame, number: Int, lengths: Shape) -> list[Int]:
     """The first index is not reduced, so a number past the end gives a point outside."""
     indices: list[Int] = []
     for length in map(frame.size, reversed(lengths[1:])):

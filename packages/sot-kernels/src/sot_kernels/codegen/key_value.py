@@ -31,7 +31,7 @@ class _Tile(NamedTuple):
 
     head: Frame
     first: Int
-    count: Int
+    keys: Int
     fetched: Frame  # at the first of those rows
     step: Int  # between them
 
@@ -111,7 +111,7 @@ class _KeyTiles:
 
     def _score_keys(self, tile: _Tile) -> None:
         fn, kind, lanes = self.fn, self.kind, self.lanes
-        for together, index in row_ranges(fn, tile.count, (min(_KEYS_TOGETHER, lanes), 1)):
+        for together, index in row_ranges(fn, tile.keys, (min(_KEYS_TOGETHER, lanes), 1)):
             with fn.loop(index + together, index) as row:
                 self._fetch(tile, row)
             keys = joined([self._row(tile, index + key) for key in range(together)])
@@ -136,7 +136,7 @@ class _KeyTiles:
     def _add_block(self, tile: _Tile, rows: Sequence[Frame], columns: Sequence[Int], fetches: Reg) -> None:
         fn, kind, lanes = self.fn, self.kind, self.lanes
         sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in columns] for _ in rows]
-        with fn.loop(tile.count) as index:
+        with fn.loop(tile.keys) as index:
             with fn.when(fetches):
                 self._fetch(tile, index)
             values = [self._row(tile, index).at(column, kind).load(kind, lanes) for column in columns]

@@ -96,6 +96,7 @@ class _Paired:
     def _aim(self, frame: Frame, panel: _Panel) -> None:
         """Have the tiles prefetch a panel. A run that starts within a line shares that line with the one before it."""
         (stride, gap), steps = self._strides(frame), panel.steps.length
+        count: Int
         if self.depth.packing:
             count, length, spacing = PAIRED_PANEL // LANES, steps * LANES, gap
         else:

@@ -49,7 +49,8 @@ class ScaledPanel:
         inverse, whole = fn.reg(1, KIND) / scale, depth - depth % PAIRED_GROUP
         for first, stop, is_padded in ((0, whole, False), (whole, depth, True)):
             with fn.loop(stop, first, PAIRED_GROUP) as group:
-                lines, places = [], starts.at(group * stride, KIND)
+                lines: list[Reg] = []
+                places = starts.at(group * stride, KIND)
                 for step in range(PAIRED_GROUP):
                     x = places.load(KIND, LANES, masks & (depth > group + step) if is_padded else masks) * inverse
                     panel_row(panel, group + len(Header) + ORDER.index(step)).store(x)

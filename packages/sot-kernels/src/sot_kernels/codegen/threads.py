@@ -26,7 +26,8 @@ class Member:
     def __init__(self, board: Reg, thread: Reg, threads: Reg) -> None:
         self.fn, self.thread, self.threads = board.fn, thread, threads
         self._seat = self.fn.stack("i64", len(Seat))
-        for word, value in zip(Seat, (board, thread, threads, 0, 0), strict=True):
+        words: tuple[Int, ...] = board, thread, threads, 0, 0
+        for word, value in zip(Seat, words, strict=True):
             self._seat.at(word, "i64").store(value)
 
     def next_part(self, each: Reg) -> Reg:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Literal, Protocol
 
@@ -256,7 +256,7 @@ class Sweep:
         return fn
 
 
-class AnyTile(Protocol):
+class AnyTile(Hashable, Protocol):
     """A function that kernels share."""
 
     @property

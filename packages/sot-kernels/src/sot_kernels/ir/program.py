@@ -91,8 +91,8 @@ def verify(program: Program) -> list[Dim]:
     require(all(value.op == "param" for value in program.params), "only param() makes a parameter")
     require(len(set(program.params)) == len(program.params), "a parameter is listed twice")
     require(all(value.op != "param" for value in program.body), "a parameter is used but not listed")
-    kinds = {(x.op, x.attrs, x.type, *[y.type for y in x.operands]): x for x in (*program.params, *program.body)}
-    for (op, attrs, _, *operands), value in kinds.items():
+    kinds = {(x.op, x.attrs, x.type, tuple(y.type for y in x.operands)): x for x in (*program.params, *program.body)}
+    for (op, attrs, _, operands), value in kinds.items():
         result, implied = inferred(op, attrs, *operands)
         conditions.nonnegative |= implied.nonnegative
         require(result.dtype == value.dtype, f"{value} should have the type {result}")

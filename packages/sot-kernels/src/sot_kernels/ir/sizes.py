@@ -100,7 +100,7 @@ def dims_in(tree: object) -> set[Dim]:
 
 
 def volume(shape: Iterable[Size]) -> Size:
-    return math.prod(shape)  # type: ignore[arg-type]
+    return math.prod(shape)
 
 
 @memoized

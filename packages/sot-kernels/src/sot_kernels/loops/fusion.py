@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import filterfalse
+from typing import Protocol
 
 from sot_kernels.ir.sizes import estimate, may_exceed
 from sot_kernels.loops.steps import Body, Buffer, Check, Loop, Lowered
@@ -81,7 +82,15 @@ class _Fusion:
         return weight(filterfalse(is_dead, whole)) > weight(filter(is_dead, loop.reads - skipped))
 
 
-def must_precede(earlier: Lowered, later: Lowered) -> bool:
+class Touching(Protocol):
+    @property
+    def reads(self) -> set[Buffer]: ...
+
+    @property
+    def writes(self) -> set[Buffer]: ...
+
+
+def must_precede(earlier: Touching, later: Touching) -> bool:
     if isinstance(earlier, Check) and any(buffer.role == "param" for buffer in later.writes):
         return True
     return bool(earlier.writes & later.reads or earlier.writes & later.writes or earlier.reads & later.writes)

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from sot_kernels.ir.filters import Algorithm
 from sot_kernels.ir.orders import Method
 from sot_kernels.ir.precisions import Packing
 from sot_kernels.ir.primitives import DTYPES, PRIMITIVES, Slide
-from sot_kernels.ir.sizes import Dim, Shape, Size, dense_strides, inner_product, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, volume
 from sot_kernels.ir.values import Value
 from sot_kernels.loops.layouts import flat_stride
 
@@ -232,36 +232,6 @@ class Check:
     @property
     def writes(self) -> set[Buffer]:
         return set()
-
-
-_Step_co = TypeVar("_Step_co", bound="_Touching", covariant=True)
-
-
-class _Touching(Protocol):
-    @property
-    def reads(self) -> set[Buffer]: ...
-
-    @property
-    def writes(self) -> set[Buffer]: ...
-
-
-@dataclass(frozen=True)
-class Repeat(Generic[_Step_co]):
-    """The turns of a recurrence, in order. Threads divide the steps within each."""
-
-    turn: Dim
-    turns: Size
-    body: tuple[_Step_co, ...]
-    work: Size
-    is_parallel: ClassVar[bool] = True
-
-    @cached_property
-    def reads(self) -> set[Buffer]:
-        return {buffer for step in self.body for buffer in step.reads}
-
-    @cached_property
-    def writes(self) -> set[Buffer]:
-        return {buffer for step in self.body for buffer in step.writes}
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,7 @@ class _Sum(NamedTuple):
         walks = zip(self.dot.accesses, (depth.left_stride, depth.right_stride), strict=True)
         tiles = [moved(access._replace(strides=(step, *access.strides))) for access, step in walks]
         operands = tuple(tile._replace(strides=tile.strides[1:]) for tile in tiles)
-        dot = Instr("dot", dtype, (), operands, Depth(height, *(tile.strides[0] for tile in tiles)))
+        dot = Instr("dot", dtype, (), operands, Depth(height, tiles[0].strides[0], tiles[1].strides[0]))
         body = dot, Instr("load", dtype, (), (self.place,)), Instr("add", dtype, (0, 1))
         full = as_gemm(Loop(self.loop.shape, body, (Store(self.place, 2),)), target, is_cached=True)
         return full.with_dot(dot._replace(attr=dot.attr._replace(length=count)))

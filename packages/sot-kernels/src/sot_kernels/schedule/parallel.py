@@ -78,7 +78,7 @@ def _marked(step: Step) -> Step:
         return replace(step, is_parallel=True)
     if isinstance(step, For) and _can_change_hands(step):
         return replace(step, body=tuple(map(_marked, step.body)))
-    if isinstance(step, Product) or (isinstance(step, Loop) and _has_rows(step)):
+    if isinstance(step, Loop) and (isinstance(step, Product) or _has_rows(step)):
         return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))
     if isinstance(step, Sort) and may_exceed(step.rows, 1):
         return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from sot_kernels.ir.sizes import Dim, Shape, Size, dim
-from sot_kernels.loops.steps import Buffer, Check, Instr, Loop, Repeat
+from sot_kernels.loops.steps import Buffer, Instr, Loop, Lowered
 from sot_kernels.schedule.instructions import Instruction
 
 
@@ -182,7 +182,7 @@ class If:
         return {buffer for step in (*self.then, *self.otherwise) for buffer in step.writes}
 
 
-Step: TypeAlias = "Loop | Check | Let | For | If | Repeat[Step]"
+Step: TypeAlias = Lowered | Let | For | If
 
 SIZE_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "floordiv": operator.floordiv}
 
@@ -191,7 +191,7 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Each step, and then those inside it."""
     for step in steps:
         yield step
-        if isinstance(step, For | If | Repeat):
+        if isinstance(step, For | If):
             yield from walk((*step.then, *step.otherwise) if isinstance(step, If) else step.body)
 
 

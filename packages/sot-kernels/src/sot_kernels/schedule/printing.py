@@ -49,6 +49,7 @@ class _Printer:
             yield f"{'parallel ' * step.is_parallel}for {step.start} in range(0, {step.extent}, {step.step}):"
             yield from self.block(step.body)
         else:
+            assert isinstance(step, Loop), "a recurrence is scheduled as loops"
             yield f"{'parallel ' * step.is_parallel}{headline(step)}:"
             yield from (f"    {line}" for line in self._body(step))
 

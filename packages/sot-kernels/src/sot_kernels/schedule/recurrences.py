@@ -26,7 +26,7 @@ from sot_kernels.target import Target
 _LOOK_AHEAD = 24  # steps from one direction to the other
 
 
-def schedule_recurrences(steps: Sequence[Step | Recurrence], target: Target) -> Iterator[Step]:
+def schedule_recurrences(steps: Sequence[Step], target: Target) -> Iterator[Step]:
     pending = list(steps)
     while pending:
         step = pending.pop(0)
@@ -43,9 +43,7 @@ def schedule_recurrences(steps: Sequence[Step | Recurrence], target: Target) -> 
             yield _by_rows(group, target)
 
 
-def _with_partner(
-    first: Recurrence, following: Sequence[Step | Recurrence]
-) -> tuple[list[Step], list[Recurrence], list[Step]]:
+def _with_partner(first: Recurrence, following: Sequence[Step]) -> tuple[list[Step], list[Recurrence], list[Step]]:
     """The next recurrence joins this one if it need not wait for it. The steps between them go before or after."""
     before: list[Step] = []
     after: list[Step] = []

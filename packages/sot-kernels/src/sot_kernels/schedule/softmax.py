@@ -79,20 +79,18 @@ def _stored(access: Access, known: dict[Buffer | None, Tree], rank: int) -> Tree
 
 
 def _softmax_of(weights: Tree) -> Tree | None:
-    match weights:
-        case Instr("mul", args=(powers, Instr("div", args=(one, total)))) if _number(one) == 1:
-            pass
-        case Instr("div", args=(powers, total)):
-            pass
-        case _:
-            return None
-    total = _unwidened(total)
+    if weights.op == "mul" and (inverse := weights.args[1]).op == "div" and _number(inverse.args[0]) == 1:
+        powers, total = weights.args[0], _unwidened(inverse.args[1])
+    elif weights.op == "div":
+        powers, total = weights.args[0], _unwidened(weights.args[1])
+    else:
+        return None
     if (total.op, total.attr, powers.op) != ("reduce", "add", "exp") or _unwidened(total.args[0]) != powers:
         return None
-    match _unclamped(powers.args[0]):
-        case Instr("sub", args=(logits, Instr("reduce", args=(same,), attr="max"))) if same == logits:
-            return logits
-    return None
+    if (shifted := _unclamped(powers.args[0])).op != "sub":
+        return None
+    logits, largest = shifted.args
+    return logits if (largest.op, largest.attr, largest.args) == ("reduce", "max", (logits,)) else None
 
 
 def _unwidened(tree: Tree) -> Tree:
@@ -100,12 +98,12 @@ def _unwidened(tree: Tree) -> Tree:
 
 
 def _unclamped(tree: Tree) -> Tree:
-    match tree:
-        case Instr("select", args=(Instr("le", args=(low, x)), y, floor)) | Instr(
-            "select", args=(Instr("lt", args=(x, low)), floor, y)
-        ) if x == y and low == floor and _number(floor) <= FLOOR:
-            return x
-    return tree
+    if tree.op != "select":
+        return tree
+    test, *choices = tree.args
+    x, floor = choices if test.op == "le" else reversed(choices)
+    is_clamp = (test.op, test.args) in (("le", (floor, x)), ("lt", (x, floor)))
+    return x if is_clamp and _number(floor) <= FLOOR else tree
 
 
 def _linear(tree: Tree) -> Logits | None:

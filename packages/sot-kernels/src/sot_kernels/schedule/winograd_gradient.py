@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from sot_kernels.ir.sizes import Shape, dense_strides, dims_in, volume
+from sot_kernels.ir.sizes import Shape, dense_strides, dims_in, estimate, volume
 from sot_kernels.loops.steps import Access, Buffer, Depth, Instr, Loop, Store
 from sot_kernels.schedule import conv_costs, costs
 from sot_kernels.schedule.channels_last import without_unit_axes
@@ -27,7 +27,7 @@ _NOISE = 2.0**-22  # of the summed magnitudes of the terms
 class _Gradient(NamedTuple):
     image: Access  # padded, with the strides of the batch, the rows, the columns and the channels
     seed: Access
-    space: tuple[int, int, int]  # the batch, and the windows along each axis
+    space: tuple[int, ...]  # the batch, and the windows along each axis
     channels: int
     filters: int
 
@@ -41,13 +41,14 @@ def schedule_folded(loop: Loop, target: Target) -> Iterator[Step]:
         return
     (batch, *space), matrices, (store,) = found.space, transforms(side, 1), loop.stores
     tiles, points = (batch, *(length // side for length in space)), len(matrices.image)
-    operands = []
+    operands, pitches = [], []
     for source, matrix, count in (
         (found.image, matrices.image, found.channels),
         (found.seed, matrices.products.T, found.filters),
     ):
         sample, down, across, _ = source.strides
-        operands.append(plane := planes("temporary", points, math.prod(tiles) * (pitch := costs.padded_pitch(count))))
+        pitches.append(pitch := estimate(costs.padded_pitch(count)))
+        operands.append(plane := planes("temporary", points, math.prod(tiles) * pitch))
         corners = source._replace(strides=(sample, side * down, side * across, 1))
         places = plane._replace(strides=dense_strides((*tiles, pitch))), (points * plane.strides[0], plane.strides[0])
         yield without_unit_axes(transform_loop(matrix, (*tiles, count), corners, (down, across), *places))
@@ -56,13 +57,7 @@ def schedule_folded(loop: Loop, target: Target) -> Iterator[Step]:
         x._replace(strides=(x.strides[0], *steps)) for x, steps in zip(operands, ((1, 0), (0, 1)), strict=True)
     )
     sums = planes("temporary", points, size)
-    dot = Instr(
-        "dot",
-        "float32",
-        (),
-        (left, right),
-        Depth(math.prod(tiles), *map(costs.padded_pitch, (found.channels, found.filters))),
-    )
+    dot = Instr("dot", "float32", (), (left, right), Depth(math.prod(tiles), pitches[0], pitches[1]))
     product = Store(sums._replace(strides=(sums.strides[0], found.filters, 1)), 0)
     yield as_gemm(Loop((points**2, found.channels, found.filters), (dot,), (product,)), target)
     result, steps = store.access._replace(strides=(1,)), (points * sums.strides[0], sums.strides[0])

@@ -76,7 +76,7 @@ class GraphEntry:
             return
         store.write(self._key, file.getvalue())
 
-    def _plain(self, tree: Any) -> object:
+    def _plain(self, tree: Any) -> Any:
         """All that lowering can learn from a part of the graph, in types that `marshal` takes."""
         kind = type(tree)
         if kind is tuple or kind is list:

@@ -30,9 +30,11 @@ def _contents(t: Trace, variable: Value) -> Value:
 def get(t: Trace, variable: Value, default: Value | None = None, /) -> Value:
     if not t.is_(contents := _contents(t, variable), MISSING):
         return contents
-    if default is None and (t.is_edited(variable) or t.is_(default := t.query(_own_default, variable), MISSING)):
+    if default is not None:
+        return default
+    if t.is_edited(variable) or t.is_(own := t.query(_own_default, variable), MISSING):
         raise opaque(ContextVar.get)
-    return default
+    return own
 
 
 def _own_default(variable: ContextVar[Any]) -> Any:

@@ -48,7 +48,7 @@ def run(t: Trace, layer: Value, inputs: Value, holder: Value, method: Value, /) 
 
 def _run_original(error: str, layer: Any, inputs: Any, holder: Any, method: str) -> Any:
     """If the program runs where its eager ops have failed, they are not tried again."""
-    results = pir_translated_layer._run_dygraph(layer, inputs, holder, method)
+    results = pir_translated_layer._run_dygraph(layer, inputs, holder, method)  # type: ignore[no-untyped-call]
     _decompiled[holder] = f"holds an op whose eager twin raises {error}"
     return results
 

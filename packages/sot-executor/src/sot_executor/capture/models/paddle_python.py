@@ -11,7 +11,7 @@ from types import NoneType
 
 import paddle
 from paddle import nn
-from paddle.base.dygraph import base
+from paddle.base import framework
 
 from sot_executor.base import cpython
 from sot_executor.capture.models.attributes import get_attribute
@@ -46,7 +46,7 @@ def find_member(t: Trace, hook: Value, layer: Value, name: str) -> Value | None:
 
 
 def _keeps_tensors_eager(t: Trace) -> bool:
-    state = fields.instance_dict(t, t.fixed(base.global_var))
+    state = fields.instance_dict(t, t.fixed(framework.global_var))
     is_converting = state and mappings.get_named(t, state, "_in_to_static_mode_")
     return is_converting is not None and t.is_(is_converting, False)
 

@@ -44,7 +44,7 @@ class DataSizes:
         return reasons.DATA_DEPENDENT_SHAPE(op=next((x.op for x in reversed(self._nodes) if x.defines), "an op"))
 
     def _add(self, node: Node) -> None:
-        self._nodes.append(dataclasses.replace(node, fallible=True, location=self.op and self.op.location))
+        self._nodes.append(dataclasses.replace(node, fallible=True, location=self.op.location if self.op else None))
 
 
 class _Bets:
