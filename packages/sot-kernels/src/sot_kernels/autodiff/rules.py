@@ -97,6 +97,7 @@ RULES: dict[str, Rule] = {
     "neg": lambda g, y, x: [-g],
     "abs": lambda g, y, x: [where(x < 0, -g, where(x > 0, g, 0))],
     "sqrt": lambda g, y, x: [0.5 * g / y],
+    "newton_sqrt": lambda g, y, x: [0.5 * g / y],
     "exp": lambda g, y, x: [g * y],
     "expm1": lambda g, y, x: [g * (y + 1)],
     "log": lambda g, y, x: [g / x],

@@ -72,6 +72,7 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
     "rough_erf": vector_math.rough_erf,  # no primitive: a schedule puts it in
+    "newton_sqrt": vector_math.newton_sqrt,
     "pow": vector_math.power,
     "atan": vector_math.atan,
     "sin": vector_math.sin,

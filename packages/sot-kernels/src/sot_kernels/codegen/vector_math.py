@@ -241,3 +241,24 @@ def _scaled(target: Target, x: Reg, power: Reg) -> Reg:
     for part in (half, whole - half):  # two factors, since one may be outside the range of exponents
         x = x * ((part + form.bias) << form.mantissa_bits).convert("bitcast", x.kind)
     return x
+
+
+def newton_sqrt(target: Target, x: Reg) -> Reg:
+    estimate = joined([_inverse_root(target, part) for part in x.parts()])
+    return x * (estimate * (x * -0.5 * (estimate * estimate) + 1.5))
+
+
+def _inverse_root(target: Target, x: Reg) -> Reg:
+    """SSE's and AVX's estimates have the same bits. AVX-512's has others, so its vectors are halved."""
+    if not target.is_x86 or x.kind != "float":
+        return x.fn.reg(1, x.kind) / x.intrinsic("sqrt")
+    lanes, name = (8, "avx.rsqrt.ps.256") if target.vector_bytes > 16 else (4, "sse.rsqrt.ps")
+    if x.lanes == lanes:
+        return x.fn.call(f"llvm.x86.{name}", x.kind, x, lanes=lanes)
+    if x.lanes == 1:
+        return _inverse_root(target, x.splat(lanes)).lane(0)
+    if x.lanes < lanes:
+        return _inverse_root(target, x.shuffled([lane % x.lanes for lane in range(lanes)])).shuffled(range(x.lanes))
+    half = x.lanes // 2
+    low, high = (_inverse_root(target, x.shuffled(range(start, start + half))) for start in (0, half))
+    return low.shuffled(range(x.lanes), high)

@@ -118,6 +118,12 @@ def _shared_shape(conditions: Conditions, operands: Sequence[Type]) -> Shape:
     return shape
 
 
+def _newton_sqrt(x: Array) -> Array:
+    """One step from an estimate of the inverse root. The last bits are the processor's, and 0 has no root."""
+    estimate = 1 / np.sqrt(np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x))
+    return np.asarray(x * (estimate * (x * -0.5 * (estimate * estimate) + 1.5)))
+
+
 def _map(arity: int, kinds: str, function: Callable[..., Any], cost: int = 1, result: str = "") -> Primitive:
     def infer(conditions: Conditions, operands: Sequence[Type]) -> Type:
         require(len(operands) == arity, f"expected {arity} operands")
@@ -408,6 +414,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "trunc": _map(1, "f", np.trunc),
     "rint": _map(1, "f", np.rint),
     "sqrt": _map(1, "f", np.sqrt, cost=6),
+    "newton_sqrt": _map(1, "f", _newton_sqrt, cost=6),
     "exp": _map(1, "f", np.exp, cost=14),
     "expm1": _map(1, "f", np.expm1, cost=18),
     "log": _map(1, "f", np.log, cost=26),

@@ -52,12 +52,14 @@ def negative(x: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    """It is `x * rsqrt(x)`, so infinity gives NaN, a positive subnormal 0, and a negative one infinity."""
+    """It refines an estimate, so even a square's root may be inexact. Infinity gives NaN, and a subnormal 0 or infinity.
+
+    The last bits matter: a batch norm's factor has the same error at every pixel, which later layers magnify.
+    """
     if not _estimates_roots(x):
         return ops.apply("sqrt", x)
-    # Beside the root and not before it, the corrections do not lengthen the chain that the root waits for.
-    root = ops.apply("sqrt", x) + ops.where(in_packet(x), x * 0, -0.0)
-    return ops.where(in_packet(x) & _is_subnormal(x), ops.where(x < 0, math.inf, ops.const(0, x.dtype)), root)
+    estimated = ops.where((x >= 0) & _is_subnormal(x), 0, ops.apply("newton_sqrt", x))
+    return ops.where(in_packet(x), estimated, ops.apply("sqrt", x))
 
 
 def rsqrt(x: Value) -> Value:

@@ -200,7 +200,7 @@ def batch_norm(
         pairs = [(mean, statistics.mean), (variance, statistics.variance)]
         running = [old * keep + ops.reshape(new, old.shape) * (1 - keep) for old, new in pairs]
     factor = _affine(statistics.factor, scale, None, shape)
-    return [x * factor + _affine(-(statistics.mean * factor), None, bias, shape), *running]
+    return [x * factor + _affine(-(statistics.mean * statistics.factor), scale, bias, shape), *running]
 
 
 @derives(
