@@ -40,6 +40,7 @@ _SIDES = {1: (2, 3, 4), 2: (2, 3)}  # by stride
 # These tiles round two and three times worse than the direct way, and the products after them magnify that. A layer
 # with constant filters is held to no other implementation's last bits, so it may use them anywhere.
 _MOST_LAYERS_AFTER = {(3, 1): 32, (4, 1): 32}
+_LONG_CHAIN, _FIRST_LINKS = 56, 4  # products
 
 
 class Problem(NamedTuple):
@@ -70,6 +71,13 @@ def tile_rows(target: Target, panel: int, rows: Size) -> int:
 
 def has_large_filters(target: Target, method: Algorithm) -> bool:
     return 4 * math.prod(method.shape) > target.l2_bytes // 2
+
+
+def is_magnified(problem: Problem, layers_after: int, most_layers: int) -> bool:
+    """Whether it should sum as eager code does, channel by channel: a long chain magnifies its first links' rounding."""
+    has_order = problem.filters[1] > 1 and math.prod(problem.filters[2:]) > 1
+    is_early = most_layers > _LONG_CHAIN and layers_after > most_layers - 1 - _FIRST_LINKS
+    return has_order and is_early and not problem.is_constant
 
 
 def channels_first_cost(target: Target, problem: Problem) -> float:

@@ -65,7 +65,7 @@ def choose_saved_layouts(parts: Split, target: Target) -> tuple[Split, bool]:
 class _Chooser:
     def __init__(self, program: Program, target: Target) -> None:
         self.target, self.constants, self.layers = target, constants_in(program), _products_after(program)
-        self.gain = 0.0
+        self.gain, self.most_layers = 0.0, max(self.layers.values(), default=0)
 
     def convert(self, layouts: Layouts, conv: Value, image: Value, filters: Value) -> Value | None:
         (slides, groups), target = conv.attrs, self.target
@@ -75,6 +75,8 @@ class _Chooser:
         if math.prod(shape[2:]) > conv_costs.MOST_TAPS:
             return None
         problem = Problem(conv.shape[0], image.shape[2:], slides, shape, groups, conv.operands[1] in self.constants)
+        if conv_costs.is_magnified(problem, self.layers[conv], self.most_layers):
+            return None
         method, cost = conv_costs.best_method(target, problem, self.layers[conv])
         as_product = conv_costs.product_cost(target, problem)
         is_product = as_product is not None and as_product < cost
