@@ -27,6 +27,7 @@ _LOOK_AHEAD = 24  # steps from one direction to the other
 
 
 def schedule_recurrences(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+    target = replace(target, has_idle_adders=False)  # a turn has too few rows to repay scaling the weights
     pending = list(steps)
     while pending:
         step = pending.pop(0)
