@@ -104,7 +104,7 @@ def unrolled(loop, turns, rows):
 @pytest.mark.parametrize("rows", [512, dim("rows")], ids=["constant", "symbolic"])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_more_turns_need_no_more_memory(loop, rows):
-    few, many = (plan_arena(plan(unrolled(loop, turns, rows))).nbytes(rows=512) for turns in (16, 40))
+    few, many = (plan_arena(plan(unrolled(loop, turns, rows))).nbytes(rows=512) for turns in (20, 44))
     chunk = 512 * WIDE * 4
     assert many <= few + chunk // 4
     assert many <= 6 * chunk

@@ -12,6 +12,7 @@ import pytest
 from paddle.base import core
 
 import sot
+from sot_executor.capture.trace.data_sizes import CHECK
 from sot_executor.graph import Opaque, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves
 from sot_executor.ops import OPS
@@ -180,8 +181,14 @@ class Audit:
     def run(self, graph, *inputs):
         self.values, self.wrote = dict(zip(graph.inputs, inputs)), False
         self.inputs = tensors_in(inputs)
+        earlier = len(self.faults)
         for node in graph.nodes:
-            self.step(node)
+            try:
+                self.step(node)
+            except ValueError:
+                if node.op == CHECK:  # the sizes so far were a bet, and it is lost
+                    self.faults[earlier:] = [fault for fault in self.faults[earlier:] if " leaves " not in fault]
+                raise
         return tuple(self.values[var] for var in graph.outputs)
 
     def evaluate(self, leaf):

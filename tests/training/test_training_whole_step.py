@@ -164,7 +164,7 @@ def test_a_scheduler_may_step_inside():
         return loss
 
     _, stats = train(step, sizes=[5] * 8, learning_rate=lambda: optimizer.lr.StepDecay(0.1, 2))
-    assert (stats.graphs, stats.translations) == (1, 2)
+    assert (stats.graph_breaks, stats.translations) == (0, 2)
 
 
 def test_groups_of_parameters():

@@ -5,25 +5,26 @@ from __future__ import annotations
 import gc
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _pausers: list[int] = []  # the thread that paused the collector, if one did
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    """Each full collection walks all of Paddle and of the user's libraries. Only the outermost block has an effect."""
-    if not gc.isenabled():
-        yield
-        return
-    _pausers[:] = [threading.get_ident()]
-    gc.disable()
-    try:
-        yield
-    finally:
-        _pausers.clear()
-        gc.enable()
+class Pause:
+    """Each full collection walks all of Paddle and of the user's libraries. Only the outermost block has an effect.
+
+    It is no generator, since `contextlib` would call a `next` that the program has replaced.
+    """
+
+    def __enter__(self) -> None:
+        self._is_outermost = gc.isenabled()
+        if self._is_outermost:
+            _pausers[:] = [threading.get_ident()]
+            gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_outermost:
+            _pausers.clear()
+            gc.enable()
 
 
 def _after_fork() -> None:

@@ -208,5 +208,5 @@ def _report_full(request: Request) -> None:
 
 
 cache = OpcodeExecutorCache(
-    translate, context=sot_env.ACTIVE, policy=_policy, on_full=_report_full, around_translation=collector.paused
+    translate, context=sot_env.ACTIVE, policy=_policy, on_full=_report_full, around_translation=collector.Pause
 )

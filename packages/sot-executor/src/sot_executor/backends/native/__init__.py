@@ -18,7 +18,7 @@ from sot_executor.reporting import timing
 
 def compile_native(graph: FunctionGraph, example_inputs: Sequence[object]) -> Compiled:
     """The code suits any inputs that the graph does, so this does not look at the examples."""
-    with collector.paused():
+    with collector.Pause():
         is_timed, entry, job = timing.laps.get() is not None, GraphEntry(graph), background.Job()
         if is_timed or (script := entry.read()) is None:
             from sot_executor.backends.native.assembly import assemble

@@ -39,8 +39,9 @@ class PlainPython:
         ]
         if (long_loops or instructions - self._start > MOST_INSTRUCTIONS) and (stop := self._stop()):
             for program, index in long_loops:
-                if not program.hidden:
-                    program.long_loops.add(index)  # later translations need not find out again
+                # Later translations need not find out again. But they should see if a loop around it is plain too.
+                if not program.hidden and len(self._turns) == len(long_loops):
+                    program.long_loops.add(index)
             raise stop
 
     def _stop(self) -> reasons.Stop | None:
