@@ -35,6 +35,15 @@ def test_inference_is_one_kernel_and_keeps_paddles_corners(attend):
         np.testing.assert_allclose(fast(*arguments).numpy(), attend(*arguments).numpy(), rtol=1e-4, atol=1e-5)
 
 
+def test_a_mask_may_be_made_from_the_nans_in_other_data():
+    def attend(q, k, v, readings):
+        return spelt_out(q, k, v, paddle.isnan(readings).astype("float32") * -1e9)
+
+    fast, arguments = sot.symbolic_translate(attend), [*operands(99)[:3], paddle.randn([2, 2, 99, 99]).sqrt()]
+    for _ in range(2):
+        np.testing.assert_allclose(fast(*arguments).numpy(), attend(*arguments).numpy(), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(("attend", "dropout"), [(spelt_out, 0.2), (causal, 0.0)])
 def test_training_tiles_its_backward_pass_and_gives_eagers_gradients(attend, dropout):
     def step(function):

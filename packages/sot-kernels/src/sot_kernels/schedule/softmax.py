@@ -1,7 +1,7 @@
 """Recognising `softmax(scale * (q @ k) + bias) @ v` in the loops between two products, however it was spelt.
 
-Expressions here are trees: instructions whose `args` are instructions. They are simplified as if nothing were NaN,
-since the kernel that relies on them declines such a run.
+Expressions here are trees: instructions whose `args` are instructions. They are simplified as if nothing were NaN. That
+may be assumed only of the logits, since the kernel that relies on it declines a run in which one of those is.
 """
 
 from __future__ import annotations
@@ -31,12 +31,13 @@ def as_softmax(loops: Sequence[Loop], rank: int) -> Logits | None:
     first, *_, last = loops
     assert last.dot is not None
     known: dict[Buffer | None, Tree] = {}
+    assumed: set[Tree] = set()  # not to be NaN
     for loop in loops[:-1]:
         if loop.is_scan or loop.shape[rank:] not in ((), first.shape[rank:]):
             return None
         trees: list[Tree] = []
         for instr in loop.body:
-            trees.append(_tree(instr, trees, known, rank))
+            trees.append(_tree(instr, trees, known, assumed, rank))
         for store in loop.stores:
             if store.access.buffer in known or store.access.offset != 0:
                 return None
@@ -47,19 +48,22 @@ def as_softmax(loops: Sequence[Loop], rank: int) -> Logits | None:
     left, depth = last.dot.accesses[0], last.dot.attr
     weights = _stored(left._replace(strides=(*left.strides[:-1], depth.left_stride)), known, rank)
     logits = _softmax_of(weights) if depth.length == first.shape[-1] else None
-    return None if logits is None or _has(logits, "reduce", "unknown") else _linear(logits)
+    if logits is None or _has(logits, "reduce", "unknown"):
+        return None
+    return _linear(logits) if all(logits in (tree, _unshifted(tree)) for tree in assumed) else None
 
 
 def add_tree(body: Body, tree: Tree) -> int:
     return body.add(tree._replace(args=tuple(add_tree(body, arg) for arg in tree.args)))
 
 
-def _tree(instr: Instr, trees: Sequence[Tree], known: dict[Buffer | None, Tree], rank: int) -> Tree:
+def _tree(instr: Instr, trees: Sequence[Tree], known: dict[Buffer | None, Tree], assumed: set[Tree], rank: int) -> Tree:
     if instr.op == "load" and instr.accesses[0].buffer in known:
         return _UNKNOWN if instr.args else _stored(instr.accesses[0], known, rank)
     args = tuple(trees[arg] for arg in instr.args)
     match instr.op, args:
         case "eq", (a, b) if a == b:
+            assumed.add(a)
             return _TRUE
         case "not", (a,) if a == _TRUE:
             return _FALSE
@@ -87,9 +91,13 @@ def _softmax_of(weights: Tree) -> Tree | None:
         return None
     if (total.op, total.attr, powers.op) != ("reduce", "add", "exp") or _unwidened(total.args[0]) != powers:
         return None
-    if (shifted := _unclamped(powers.args[0])).op != "sub":
+    return _unshifted(_unclamped(powers.args[0]))
+
+
+def _unshifted(tree: Tree) -> Tree | None:
+    if tree.op != "sub":
         return None
-    logits, largest = shifted.args
+    logits, largest = tree.args
     return logits if (largest.op, largest.attr, largest.args) == ("reduce", "max", (logits,)) else None
 
 
