@@ -75,6 +75,25 @@ def test_a_write_that_cannot_be_stopped_is_reported_by_the_next_call(write, is_h
     assert np.array_equal(frozen[0].weight, before)
 
 
+def test_a_view_that_outlives_its_weight_is_still_watched(frozen):
+    row, other = frozen[0].weight[3], frozen[0].weight[3]
+    assert row.data_ptr() == other.data_ptr()
+    assert_unchanged(frozen)
+    row[5] = 9.0
+    with pytest.raises(sot.FrozenError, match=r"a write to 0\.weight has had no effect"):
+        frozen(paddle.ones([2, 64]))
+    assert_unchanged(frozen)
+    assert frozen[0].weight[3, 5] != 9
+
+
+def test_a_dense_tensor_keeps_its_weight_alive(frozen):
+    weight = weakref.ref(held := frozen[0].weight)
+    dense, held = held.value().get_tensor(), None
+    assert weight() is not None and np.array_equal(np.array(dense), frozen[0].weight)
+    del dense
+    assert weight() is None
+
+
 def test_a_forward_that_writes_a_weight_is_told():
     class Writing(nn.Linear):
         def forward(self, x):

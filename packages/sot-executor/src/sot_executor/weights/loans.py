@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
@@ -29,16 +30,20 @@ class Ledger:
     """The loans of one frozen layer."""
 
     def __init__(self) -> None:
-        self.open: dict[int, weakref.ref[FrozenParameter]] = {}
+        self.open: dict[int, weakref.ref[_Loan]] = {}  # by the id of each weight
         self.overwritten: list[str] = []  # weights, until the user has been told
 
     def is_intact(self) -> bool:
         """A guard calls this, and there is seldom a loan."""
         if self.open:
-            for loan in list(self.open.values()):
-                if (tensor := loan()) is not None:
-                    tensor._loan.audit(tensor)
+            for reference in list(self.open.values()):
+                if loan := reference():
+                    loan.audit()
         return not self.overwritten
+
+    def loan_of(self, weight: Weight) -> _Loan | None:
+        reference = self.open.get(id(weight))
+        return reference() if reference else None
 
     def report(self) -> None:
         if names := list(self.overwritten):
@@ -65,16 +70,14 @@ class Weight:
 
     def lend(self) -> Any:
         """The same tensor for as long as it lives, so that tied weights are one object."""
-        loan = self.ledger.open.get(id(self))
-        if (tensor := loan() if loan else None) is not None:
-            tensor._loan.audit(tensor)
+        if loan := self.ledger.loan_of(self):
+            loan.audit()
         self.ledger.report()
-        return self.fill(self.blank()) if tensor is None else tensor
+        loan = self.ledger.loan_of(self) or _Loan(self)
+        return loan.attach(self.blank()) if (tensor := loan.tensor()) is None else tensor
 
-    def fill(self, tensor: FrozenParameter) -> FrozenParameter:
+    def fill(self, tensor: FrozenParameter) -> None:
         _Loan(self).attach(tensor)
-        self.ledger.open[id(self)] = weakref.ref(tensor)
-        return tensor
 
     def __repr__(self) -> str:
         return repr(self.stored)
@@ -90,34 +93,43 @@ class _Loan:
         self._words: NDArray[Any] = raw.view(f"u{max(size for size in (1, 2, 4, 8) if not raw.size % size)}")
         self._samples = self._words[:: self._words.size // _SAMPLES + 1]
         self._sum = self._words.sum()
+        self.tensor: Callable[[], Any] = lambda: None
 
-    def attach(self, tensor: Any) -> None:
+    def attach(self, tensor: Any) -> Any:
         name = self.weight.name
         paddle.Tensor.__init__(tensor, value=np.asarray(self), place=CPU, zero_copy=True, name=name, persistable=True)
         object.__setattr__(tensor, "_loan", self)
-        self._signs = self._signs_of(tensor)
+        self._signs, self.tensor = self._signs_of(tensor), weakref.ref(tensor)
+        self.weight.ledger.open[id(self.weight)] = weakref.ref(self)
+        return tensor
 
     def _signs_of(self, tensor: Any) -> tuple[Any, ...]:
         return tensor.inplace_version, tensor._is_initialized() and tensor.data_ptr(), self._samples.tobytes()
 
-    def audit(self, tensor: Any) -> None:
-        """A quick test. A tensor that fails it gets its values back."""
-        if self._signs_of(tensor) != self._signs:
-            self.weight.ledger.overwritten.append(self.weight.stored.name)
-            self._sum = None
+    def audit(self) -> None:
+        """A tensor that has been written gets its values back."""
+        if self.has_changed(tensor := self.tensor()) and tensor is not None:
             _Loan(self.weight).attach(tensor)
 
-    def end(self, tensor: Any) -> None:
-        loans, key = self.weight.ledger.open, id(self.weight)
-        if (loan := loans.get(key)) and (loan() is None or loan() is tensor):
-            loans.pop(key, None)
-        if self._signs_of(tensor) != self._signs:
-            self.weight.ledger.overwritten.append(self.weight.stored.name)
-            self._sum = None
+    def has_changed(self, tensor: Any) -> bool:
+        """If so, that is noted once, and the loan is over. Views that outlive the tensor leave only the slow test."""
+        if self._sum is None:
+            return False
+        if self._words.sum() == self._sum if tensor is None else self._signs_of(tensor) == self._signs:
+            return False
+        self._sum = None
+        self.weight.ledger.overwritten.append(self.weight.stored.name)
+        self._close()
+        return True
+
+    def _close(self) -> None:
+        if self.weight.ledger.loan_of(self.weight) in (None, self):
+            self.weight.ledger.open.pop(id(self.weight), None)
 
     def __del__(self) -> None:
-        if getattr(self, "_sum", None) is not None and self._words.sum() != self._sum:
-            self.weight.ledger.overwritten.append(self.weight.stored.name)
+        if hasattr(self, "_signs"):
+            self.has_changed(None)
+            self._close()
 
 
 class FrozenParameter(EagerParamBase):
@@ -135,13 +147,18 @@ class FrozenParameter(EagerParamBase):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(f"{self.frozen_weight.stored.name} cannot be written")
 
+    def get_tensor(self) -> Any:
+        """Paddle's result only points into this tensor, which no layer keeps alive."""
+        weakref.finalize(dense := super().get_tensor(), id, self).atexit = False
+        return dense
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not (name in ("stop_gradient", "trainable", "requires_grad") and getattr(self, name) == value):
             self._refuse()
 
     def __del__(self) -> None:
         if loan := getattr(self, "_loan", None):
-            loan.end(self)
+            loan.has_changed(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Within a copy of the layer it is a weight of that copy."""
