@@ -89,6 +89,12 @@ def test_gradients_of_given_and_final_states(compiled):
     assert assert_trains_alike(compiled(layer), layer, sequences(30, 50, 3), sequences(2, 30, 6))
 
 
+def test_a_reset_gate_that_shuts_leaves_the_gradient_to_paddle(compiled):
+    layer, x = nn.GRU(3, 6), sequences(30, 50, 3)
+    subject = compiled(layer)
+    assert assert_trains_alike(subject, layer, x) > assert_trains_alike(subject, layer, 1000 * x[:, :, :1].sign() + 0 * x)
+
+
 def test_a_replayed_layer_uses_the_mask_that_was_drawn(compiled):
     layer = nn.GRU(3, 4, 2, "bidirect", dropout=0.3)
     subject = compiled(lambda x, lengths: layer(x, None, lengths))

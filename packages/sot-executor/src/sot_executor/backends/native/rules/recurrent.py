@@ -11,6 +11,7 @@ from sot_kernels import Value, ops
 from sot_kernels.autodiff.sums import is_zero
 
 RNN_BY_MASK = "rnn_by_mask"  # with dropout between its layers, whose one mask a node of its own has drawn
+_LOWEST_GATE = {"float32": -87, "float64": -708}  # whose sigmoid is a normal number
 
 _Parts: TypeAlias = Sequence[Value]
 # From the state, the product and the inputs, to the next state and what its derivative needs besides.
@@ -19,7 +20,7 @@ _Cell: TypeAlias = Callable[[_Parts, _Parts, _Parts], tuple[_Parts, _Parts]]
 
 def _sigmoid(x: Value) -> Value:
     """The derivative of its primitives would be NaN where the exponential overflows."""
-    lowest = -87 if x.dtype == "float32" else -708
+    lowest = _LOWEST_GATE[x.dtype]
     return ops.sigmoid(ops.where(x < lowest, lowest, x))
 
 
@@ -85,6 +86,9 @@ def rnn(
             parameters = (*weights[2 * index :][:2], *weights[2 * (count + index) :][:2])
             is_reverse, steps = index > first, x.shape[0]
             histories = _direction(mode, x, initial, parameters, valid, is_reverse, saves=not is_test)
+            if mode == "GRU" and not is_test:  # Paddle's backward pass divides by the reset gate, which may be 0
+                context.checks.append(ops.everywhere(~(histories[1] < _LOWEST_GATE[x.dtype])))
+            histories = histories[: len(states)]
             outputs.append(ops.narrow(histories[0], 0, int(not is_reverse), steps))
             finals.append([ops.narrow(history, 0, 0 if is_reverse else steps, 1) for history in histories])
         x = ops.concat(outputs, 2) if valid is None else ops.concat(outputs, 2) * valid
@@ -102,6 +106,7 @@ def _valid_steps(context: Context, lengths: Value, x: Value) -> Value:
 def _direction(
     mode: str, x: Value, initial: _Parts, parameters: _Parts, valid: Value | None, is_reverse: bool, saves: bool
 ) -> _Parts:
+    """The history of each part of the state, and then of what the cell saves."""
     (w_x, w_h, b_x, b_h), (steps, batch, features), hidden = parameters, x.shape, initial[0].shape[1]
     (function, saved), shape = _CELLS[mode], (steps, batch, hidden)
     others = [] if valid is None else [ops.broadcast(valid, shape)]
@@ -118,7 +123,7 @@ def _direction(
 
     starts = [*initial, *[ops.const(0, x.dtype, (batch, hidden))] * (saved * saves)]
     sequences = ops.reshape(projected, (steps, batch, w_x.shape[0])), *others
-    return ops.recurrence(cell, starts, ops.transpose(w_h, (1, 0)), *sequences, reverse=is_reverse)[: len(initial)]
+    return ops.recurrence(cell, starts, ops.transpose(w_h, (1, 0)), *sequences, reverse=is_reverse)
 
 
 def _departs(arguments: Arguments, wanted: Container[str]) -> bool:
