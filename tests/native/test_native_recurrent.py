@@ -92,7 +92,9 @@ def test_gradients_of_given_and_final_states(compiled):
 def test_a_reset_gate_that_shuts_leaves_the_gradient_to_paddle(compiled):
     layer, x = nn.GRU(3, 6), sequences(30, 50, 3)
     subject = compiled(layer)
-    assert assert_trains_alike(subject, layer, x) > assert_trains_alike(subject, layer, 1000 * x[:, :, :1].sign() + 0 * x)
+    assert assert_trains_alike(subject, layer, x) > assert_trains_alike(
+        subject, layer, 1000 * x[:, :, :1].sign() + 0 * x
+    )
 
 
 def test_a_replayed_layer_uses_the_mask_that_was_drawn(compiled):

@@ -14,9 +14,9 @@ from sot_kernels.transforms.packed import read_packed
 
 # Rewrites that may spend any effort on a constant operand, since `hoist` comes after them.
 PREPARATIONS: list[Callable[[Program, Target], Program]] = [
+    choose_layouts,
     lambda program, _: read_packed(program),
     lambda program, _: pack_constant_matrices(program),
-    choose_layouts,
 ]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +21,8 @@ _INT4_BUDGET = 6.7  # bits for each weight of the whole model
 # largest would move an ordinary weight by a tenth or more.
 _WIDEST_RANGE = {"int8": 64, "int4": 128}
 _SAMPLED_COLUMNS = 8
+# Each later convolution magnifies an error. The first ones hold few of the weights, and would cause most of the harm.
+_EARLY_SHARE, _MOST_CONVOLUTIONS_AFTER = 1 / 16, 48
 
 
 class Parameter(NamedTuple):
@@ -38,6 +39,7 @@ class Choice(NamedTuple):
 def store(parameters: Sequence[Parameter], precision: str) -> list[Stored]:
     """Copies of the parameters, with the bits of `precision` where that pays."""
     choices = [_choose(parameter, precision) for parameter in parameters]
+    _spare_early_filters(parameters, choices)
     if precision == "int4":
         _favour_tables(parameters, choices)
     return [
@@ -52,16 +54,17 @@ def _choose(parameter: Parameter, precision: str) -> Choice:
         return Choice(None, "only float32 weights are rounded")
     if role is None:
         return Choice(None, "it is not the matrix of a product")
-    if role.is_table and precision == "float32":
-        return Choice(None)  # rows are read fastest as they are
+    if (role.is_table or role.is_filter) and precision == "float32":
+        return Choice(None)  # rows are read fastest as they are, and each convolution packs for its own method
     ordered = values.transpose(role.order)
-    if math.prod(ordered.shape[:-1]) < _LEAST_DEPTH or ordered.shape[-1] < _LEAST_COLUMNS:
+    if ordered.shape[-2] < _LEAST_DEPTH or ordered.shape[-1] < _LEAST_COLUMNS:
         return Choice(None, "it is too small to gain")
     if not native_backend():
         return Choice(None, "sot-kernels is not installed")
-    if precision in _WIDEST_RANGE and _range_of(ordered) > _WIDEST_RANGE[precision]:
+    kept = "int8" if role.is_filter and precision == "int4" else precision
+    if kept in _WIDEST_RANGE and _range_of(ordered) > _WIDEST_RANGE[kept]:
         return Choice("bfloat16", "a few of its inputs have weights far larger than the rest")
-    return Choice(precision)
+    return Choice(kept, "a convolution runs no faster with fewer" * (kept != precision))
 
 
 def _range_of(ordered: NDArray[Any]) -> float:
@@ -72,6 +75,16 @@ def _range_of(ordered: NDArray[Any]) -> float:
     with np.errstate(all="ignore"):
         ranges = sizes[:, -1] / sizes[np.arange(len(sizes)), middle]
     return float(np.sort(np.where(np.isfinite(ranges), ranges, 0))[len(ranges) // 2])
+
+
+def _spare_early_filters(parameters: Sequence[Parameter], choices: list[Choice]) -> None:
+    """Layers are taken to run in the order in which they were added."""
+    filters = [(at, x.values.size) for at, x in enumerate(parameters) if x.role and x.role.is_filter]
+    spare = _EARLY_SHARE * sum(size for _, size in filters)
+    for after, (at, size) in zip(reversed(range(len(filters))), filters, strict=True):
+        spare -= size
+        if choices[at].precision and (spare >= 0 or after > _MOST_CONVOLUTIONS_AFTER):
+            choices[at] = Choice(None, "the convolutions after it would magnify its errors")
 
 
 def _favour_tables(parameters: Sequence[Parameter], choices: list[Choice]) -> None:

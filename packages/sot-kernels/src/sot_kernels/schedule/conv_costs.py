@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sot_kernels.ir.filters import Algorithm
+from sot_kernels.ir.precisions import STRIP, Packing
 from sot_kernels.ir.primitives import Slide
 from sot_kernels.ir.sizes import Shape, Size, estimate, volume
 from sot_kernels.schedule import costs
+from sot_kernels.schedule.instructions import STEPS, best_instruction
 from sot_kernels.schedule.winograd_transforms import TAPS, transforms
 from sot_kernels.target import Target
 
@@ -28,6 +30,10 @@ _IDLE = 1.08  # with channels first, tiles wait this much longer for their opera
 _WIDE_PRODUCT = 96  # channels and filters
 _PANELS = 22, 12  # preparing one vector of its filters: live, and constant
 _PAIRED = 0.87  # of a product that keeps the adders busy too
+
+# Rounded filters.
+_ROUNDING, _COPYING = 5, 6  # one vector of patches
+_RATES = {"matrix": 0.6, "dot": 1.2, "pairs": 2.6, "bytes": 8, "fma": 1}  # of an instruction, on a vector of words
 
 # Winograd's algorithm.
 WINOGRAD_CHANNELS = 32  # whose filters are transformed together
@@ -89,9 +95,11 @@ def channels_first_cost(target: Target, problem: Problem) -> float:
     return problem.pixels / lanes(target) * math.prod(depth) * (count * _IDLE + gathering)
 
 
-def product_cost(target: Target, problem: Problem) -> float | None:
-    """Of a pointwise convolution as a plain matrix product with channels last, if it is large enough for that."""
+def product_cost(target: Target, problem: Problem, packing: Packing | None) -> float | None:
+    """Of a convolution as a plain matrix product with channels last, if its filters are rounded, or wide and pointwise."""
     count, channels, *taps = problem.filters
+    if packing and problem.groups == 1:
+        return _rounded_cost(target, problem, packing)
     if problem.groups != 1 or math.prod(taps) != 1 or min(count, channels) < _WIDE_PRODUCT:
         return None
     for slide, extent in zip(problem.slides, problem.extents, strict=True):
@@ -100,6 +108,16 @@ def product_cost(target: Target, problem: Problem) -> float | None:
             return None
     each = problem.pixels * (_PAIRED if target.has_idle_adders else 1) + _PANELS[problem.is_constant]
     return count * channels / lanes(target) * each
+
+
+def _rounded_cost(target: Target, problem: Problem, packing: Packing) -> float | None:
+    if not all(slide.before in range(slide.dilation * (estimate(slide.taps) - 1) + 1) for slide in problem.slides):
+        return None  # some windows are nothing but padding
+    instruction, depth = best_instruction(target, packing, matrices=True), packing.blocks * packing.traits.block
+    words = depth * STEPS / instruction.block * packing.words[0] * STRIP / instruction.lanes(target)
+    is_copied = packing.depth != problem.filters[1] and problem.filters[1] % instruction.block != 0
+    rounding = depth / lanes(target) * (_ROUNDING + _COPYING * is_copied)
+    return problem.pixels * rounding + words * max(problem.pixels * _RATES[instruction.form], _STREAMING)
 
 
 def best_method(target: Target, problem: Problem, layers_after: int) -> tuple[Algorithm, float]:

@@ -14,14 +14,13 @@ from sot_kernels.autodiff.reverse import substitute
 from sot_kernels.autodiff.saving import Split
 from sot_kernels.ir.constants import constants_in, data
 from sot_kernels.ir.filters import Algorithm
-from sot_kernels.ir.packed import packed_matmul
-from sot_kernels.ir.precisions import STRIP, Packing
-from sot_kernels.ir.primitives import Slide, Span
+from sot_kernels.ir.primitives import VIEWS, Slide
 from sot_kernels.ir.program import Program
-from sot_kernels.ir.sizes import dims_in, estimate, volume
+from sot_kernels.ir.sizes import Size, dense_strides, dims_in, estimate, volume
 from sot_kernels.ir.sliding import pad, windows
-from sot_kernels.ir.values import Value, bitcast, concat, make, param, reshape, transpose, window
+from sot_kernels.ir.values import Value, concat, make, param, reshape, transpose
 from sot_kernels.ir.values import cast as as_dtype
+from sot_kernels.loops.layouts import layout_of
 from sot_kernels.schedule import conv_costs
 from sot_kernels.schedule.conv_costs import Problem
 from sot_kernels.schedule.winograd_guard import suits_winograd
@@ -78,7 +77,8 @@ class _Chooser:
         if conv_costs.is_magnified(problem, self.layers[conv], self.most_layers):
             return None
         method, cost = conv_costs.best_method(target, problem, self.layers[conv])
-        as_product = conv_costs.product_cost(target, problem)
+        matrix = _packed_matrix(filters)
+        as_product = conv_costs.product_cost(target, problem, None if matrix is None else matrix.attrs[0])
         is_product = as_product is not None and as_product < cost
         cost = min(cost, as_product or cost)
         scale = estimate(conv.size) / (problem.pixels * shape[0])
@@ -88,7 +88,9 @@ class _Chooser:
             return None
         self.gain += gain + turning * (conv.operands[0].op == "transpose")
         image = layouts.ordered(image, channels_last(len(shape)))
-        return (_multiplied if is_product else _convolved)(image, filters, slides, method)
+        if not is_product:
+            return _convolved(image, filters, slides, method)
+        return _patches(image, slides) @ (transpose(reshape(filters, shape[:2]), (1, 0)) if matrix is None else matrix)
 
 
 def _products_after(program: Program) -> Counter[Value]:
@@ -100,15 +102,36 @@ def _products_after(program: Program) -> Counter[Value]:
     return layers
 
 
-def _multiplied(image: Value, filters: Value, slides: Sequence[Slide], method: Algorithm) -> Value:
-    count, channels = method.shape[:2]
-    spans = Span(0, image.shape[0]), *(Span(0, slide.length, slide.stride) for slide in slides), Span(0, channels)
-    pixels, matrix = window(image, spans), reshape(filters, (count, channels))
-    pixels = pixels if pixels is image else make("contiguous", [pixels])
-    if not method.is_packed:
-        return pixels @ transpose(matrix, (1, 0))
-    strips = reshape(pad(matrix, [(0, -count % STRIP), (0, 0)]), (-(-count // STRIP), STRIP, channels))
-    return packed_matmul(pixels, bitcast(transpose(strips, (0, 2, 1)), "int32"), Packing("float32", channels, count))
+def _packed_matrix(filters: Value) -> Value | None:
+    """The matrix of which the filters are a view, if it has a row for each tap and channel, in that order."""
+    root, (count, channels, *taps) = filters, filters.shape
+    while root.op in VIEWS:
+        root = root.operands[0]
+    if root.op != "unpack" or root.shape != (volume(taps) * channels, count):
+        return None
+    layout, (*of_taps, of_channels, of_filters) = layout_of(filters, {root}), dense_strides((*taps, channels, count))
+    if layout is None:
+        return None
+    axes = zip(filters.shape, layout.strides, (of_filters, of_channels, *of_taps), strict=True)
+    return root if all(length == 1 or stride == wanted for length, stride, wanted in axes) else None
+
+
+def _patches(image: Value, slides: Sequence[Slide]) -> Value:
+    """The pixels of each window, as one longer pixel."""
+    batch, *space, channels = image.shape
+    if list(slides) == [Slide(1, extent) for extent in space]:
+        return image
+    image = image.operands[0] if image.op == "contiguous" else image  # it is copied anyway
+    padded = pad(image, [*map(_padding, slides, space), (0, 0)])
+    inside = *(slide._replace(before=0) for slide in slides), Slide(channels, 1)
+    patches = make("contiguous", [windows(padded, inside)])
+    return reshape(patches, (batch, *(s.length for s in slides), volume(s.taps for s in slides) * channels))
+
+
+def _padding(slide: Slide, extent: Size) -> tuple[Size, Size]:
+    """If the remainder of a stride is not known, there is room for any window that touches the image."""
+    overhang = slide.reach - slide.before - extent
+    return slide.before, max(overhang, 0) if isinstance(overhang, int) else slide.dilation * (slide.taps - 1)
 
 
 def _convolved(image: Value, filters: Value, slides: Sequence[Slide], method: Algorithm) -> Value:

@@ -119,7 +119,8 @@ def _rounded_by_producers(steps: Sequence[Step]) -> list[Step]:
         if isinstance(step, Rounding):
             (source,) = step.reads
             is_private = source.role == "temporary" and users[source] == 2
-            if is_private and (producer := _rounding_too(kept[writers[source]], step)):
+            writer = kept[writers[source]] if is_private else None
+            if writer and (producer := _rounding_too(writer, step) or _rounding_instead(writer, step)):
                 kept[writers[source]] = producer
                 continue
         writers |= dict.fromkeys(step.writes, len(kept))
@@ -135,3 +136,23 @@ def _rounding_too(step: Step, rounding: Rounding) -> Product | None:
         return None
     stores = (store._replace(access=rounded._replace(strides=(*rounded.strides[:-1], 0))),)
     return replace(step, stores=stores, schedule=replace(step.schedule, rounds_for=rounding.instruction))
+
+
+def _rounding_instead(copy: Step, rounding: Rounding) -> Loop | None:
+    """A copy that gathers runs of whole blocks, such as a convolution's patches, can round them on the way."""
+    if type(copy) is not Loop or len(copy.accesses) != 2 or len(copy.body) != 1 or copy.reduced or copy.is_scatter:
+        return None
+    (source, copied), (read, rounded), instruction = copy.accesses, rounding.accesses, rounding.instruction
+    *rows, run = copy.shape
+    if not (rows and isinstance(run, int) and copy.body[0].is_plain_load and source.strides[-1] == 1):
+        return None
+    are_dense = all(x[1:] == (0, dense_strides(loop.shape)) for x, loop in ((copied, copy), (read, rounding)))
+    is_whole = volume(copy.shape) == volume(rounding.shape) and rounding.shape[-1] == rounding.depth
+    if not (are_dense and is_whole) or run % instruction.block or rounding.depth % run:
+        return None
+    strides = dense_strides((*rows, run // instruction.block * instruction.block_bytes))
+    stores = (Store(rounded._replace(strides=strides), 0),)
+    order = list(range(len(copy.shape)))
+    if run < rounding.depth and len(rows) > 1:  # a tile rounds several rows side by side, and a patch has few runs
+        order[-3:-1] = order[-2], order[-3]
+    return replace(rounding, shape=copy.shape, body=copy.body, stores=stores, depth=run).with_axes(order)

@@ -7,7 +7,8 @@ noise where the direct way is exact: in counts, under masked taps, and in window
 from __future__ import annotations
 
 from sot_kernels.ir.composites import everywhere
-from sot_kernels.ir.sizes import estimate, volume
+from sot_kernels.ir.constants import ancestry
+from sot_kernels.ir.sizes import volume
 from sot_kernels.ir.values import Value, apply, cast, equal, reduce, reshape
 
 _OUTLYING_ELEMENT, _OUTLYING_PIXEL = 2048, 128  # times the mean magnitude of the others
@@ -19,9 +20,10 @@ def suits_winograd(image: Value, filters: Value, is_local: bool) -> Value:
     """A bool scalar. If each result of a tile `is_local` to its own window, then one of zeros gives exactly 0."""
     rows = reshape(filters, (filters.shape[0], volume(filters.shape[1:])))
     on_grid = reduce("add", cast(equal(apply("rint", rows * _GRID), rows * _GRID), rows.dtype), [1])
-    are_learnt = everywhere(
-        (on_grid <= _MOST_ON_GRID * estimate(rows.shape[1])) & (reduce("add", abs(rows), [1]) <= _LARGEST)
-    )
+    # Rounding to fewer bits makes zeros of small weights, and promises no exact result.
+    are_rounded = any(value.op == "unpack" for value in ancestry([filters]))
+    most = rows.shape[1] * (1 if are_rounded else _MOST_ON_GRID)
+    are_learnt = everywhere((on_grid <= most) & (reduce("add", abs(rows), [1]) <= _LARGEST))
     if is_local:
         return are_learnt & _is_even(abs(image), _OUTLYING_ELEMENT)
     norms = apply("sqrt", reduce("add", image * image, [3]))

@@ -12,7 +12,7 @@ from sot_kernels.ir.sizes import estimate
 from sot_kernels.ir.sliding import pad
 from sot_kernels.ir.values import Value, bitcast, reshape, transpose
 
-_LEAST_ELEMENTS = 1 << 14  # a smaller matrix stays in L1 or L2, where its order hardly matters
+_LEAST_ELEMENTS = 1 << 13  # a smaller matrix stays in L1, where its order hardly matters
 
 
 def pack_constant_matrices(program: Program) -> Program:

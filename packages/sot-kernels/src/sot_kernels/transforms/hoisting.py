@@ -14,7 +14,7 @@ from sot_kernels.ir.program import Program, rebuild, with_operands
 from sot_kernels.ir.values import Value, param
 
 _FREE_VIEWS = ("broadcast", "reshape")
-_MOST_GROWTH = 8  # of a result over its data. Winograd's filters grow four times, and padding adds to that.
+_MOST_GROWTH = 32  # of a result over its data. Unpacking and Winograd's transform each grow filters four times.
 _ALWAYS_KEPT = 1 << 20  # bytes
 
 # Programs that need the same result share it, and it goes with the last of them.
