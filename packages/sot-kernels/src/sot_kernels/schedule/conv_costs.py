@@ -96,7 +96,7 @@ def channels_first_cost(target: Target, problem: Problem) -> float:
 
 
 def product_cost(target: Target, problem: Problem, packing: Packing | None) -> float | None:
-    """Of a convolution as a plain matrix product with channels last, if its filters are rounded, or wide and pointwise."""
+    """Of a convolution as a plain product with channels last, if its filters are rounded, or wide and pointwise."""
     count, channels, *taps = problem.filters
     if packing and problem.groups == 1:
         return _rounded_cost(target, problem, packing)

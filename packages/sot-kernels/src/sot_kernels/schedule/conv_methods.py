@@ -121,7 +121,6 @@ def _patches(image: Value, slides: Sequence[Slide]) -> Value:
     batch, *space, channels = image.shape
     if list(slides) == [Slide(1, extent) for extent in space]:
         return image
-    image = image.operands[0] if image.op == "contiguous" else image  # it is copied anyway
     padded = pad(image, [*map(_padding, slides, space), (0, 0)])
     inside = *(slide._replace(before=0) for slide in slides), Slide(channels, 1)
     patches = make("contiguous", [windows(padded, inside)])
