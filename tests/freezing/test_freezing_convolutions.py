@@ -7,6 +7,7 @@ import pytest
 from paddle import nn
 
 import sot
+from sot_kernels import Target
 
 
 def precisions(frozen, x):
@@ -33,7 +34,8 @@ def test_rounded_filters_are_multiplied_as_they_are_stored(name, agrees):
     (rounded := copy.deepcopy(model)).set_state_dict(frozen.state_dict())
     for x in map(paddle.randn, shapes):
         agrees(lambda: frozen(x), rounded(x), 0.02)  # noqa: B023
-    assert precisions(frozen, x) == ["int8"] and "Packed(" in str(sot.explain(frozen)(x))
+    assert precisions(frozen, x) == ["int8"]
+    assert "Packed(" in str(sot.explain(frozen)(x)) or "vnni" not in Target.host().features
 
 
 def test_filters_keep_their_bits_if_they_are_early_narrow_or_grouped():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sot_kernels import PRECISIONS, PackedMatrix, Program, Target, compile_program, dim, evaluate, ops, param
 from sot_kernels.compiler import plan
+from sot_kernels.constants import fold
 from sot_kernels.ir.precisions import GROUP
 from sot_kernels.ir.sizes import resolve
 from sot_kernels.schedule.bounds import verify_steps
@@ -266,3 +267,19 @@ def check_random_network(seed, target, fenced, team=None):
 @given(seed=st.integers(0, 2**32))
 def test_random_networks_agree_with_the_evaluator(seed, target, fenced):
     check_random_network(seed, target, fenced)
+
+
+def test_the_patches_of_a_convolution_are_rounded_as_they_are_gathered(fenced, target):
+    numbers, sizes = np.random.default_rng(0), {"rows": 7}
+    matrix = PackedMatrix.pack(numbers.standard_normal((9 * 128, 200), "float32"), "int8")
+    filters = ops.reshape(ops.unpack(ops.data(matrix.words), matrix.packing), (3, 3, 128, 200))
+    image, slides = param("float32", (1, 128, ROWS, 9)), [ops.Slide(3, ROWS, before=1), ops.Slide(3, 5, 2, before=1)]
+    given = Program([image], [ops.convolve(image, ops.transpose(filters, (3, 2, 0, 1)), slides)])
+    program, constants = fold(given, HOST)
+    steps, x = plan(program), numbers.standard_normal((1, 128, 7, 9), "float32")
+    verify_steps(steps, sizes)
+    if any(value.op == "packed_matmul" for value in program.body):  # unless this processor is faster in float32
+        assert [step.depth for step in walk(steps) if isinstance(step, Rounding)] == [3 * 128]
+    (got,) = compile_program(program, target)(*(fenced(array, at_end=True) for array in (x, *constants)))
+    (want,) = evaluate(given, x)
+    assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
