@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from sot_kernels.ir.composites import everywhere
 from sot_kernels.ir.constants import ancestry
-from sot_kernels.ir.sizes import volume
+from sot_kernels.ir.sizes import estimate, volume
 from sot_kernels.ir.values import Value, apply, cast, equal, reduce, reshape
 
 _OUTLYING_ELEMENT, _OUTLYING_PIXEL = 2048, 128  # times the mean magnitude of the others
@@ -22,7 +22,7 @@ def suits_winograd(image: Value, filters: Value, is_local: bool) -> Value:
     on_grid = reduce("add", cast(equal(apply("rint", rows * _GRID), rows * _GRID), rows.dtype), [1])
     # Rounding to fewer bits makes zeros of small weights, and promises no exact result.
     are_rounded = any(value.op == "unpack" for value in ancestry([filters]))
-    most = rows.shape[1] * (1 if are_rounded else _MOST_ON_GRID)
+    most = estimate(rows.shape[1]) * (1 if are_rounded else _MOST_ON_GRID)
     are_learnt = everywhere((on_grid <= most) & (reduce("add", abs(rows), [1]) <= _LARGEST))
     if is_local:
         return are_learnt & _is_even(abs(image), _OUTLYING_ELEMENT)
