@@ -343,7 +343,7 @@ def test_recompute(trained, use_reentrant, inside):
         return snapshot(x, *net.parameters())
 
     with sot.override(strict_mode=False):
-        trained((lambda x: recomputed(net, x)) if inside else net).agrees(scenario, compiled=inside and use_reentrant)
+        trained((lambda x: recomputed(net, x)) if inside else net).agrees(scenario, compiled=inside)
 
 
 @needs_bridge

@@ -106,7 +106,7 @@ RECOMPUTE = _reason(
     "recompute",
     Scope.STEP,
     "`recompute` calls its function again in the backward pass, so that function is translated on its own",
-    "With use_reentrant=True both calls are compiled. Otherwise ops that need gradients are replayed.",
+    "With use_reentrant=False, its gradients are compiled only if it has no break of its own.",
 )
 EXPORTED = _reason(
     "exported-model",

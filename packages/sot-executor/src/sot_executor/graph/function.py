@@ -34,6 +34,7 @@ class FunctionGraph:
     nodes: list[Node]
     outputs: list[Var]
     name: str = "graph"
+    is_recomputed: bool = False  # it is all the tensor work of a function that was given to `recompute`
 
     @cached_property
     def replay(self) -> Callable[..., tuple[Any, ...]]:

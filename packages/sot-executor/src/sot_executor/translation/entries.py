@@ -14,7 +14,7 @@ from sot_executor.base.errors import GraphBreakError, InternalError
 from sot_executor.base.reasons import Scope
 from sot_executor.capture import probes
 from sot_executor.capture.bytecode.frame import NULL, Frame, Layout, flatten, unflatten
-from sot_executor.capture.models.recomputation import with_function_translated
+from sot_executor.capture.models.recomputation import RECOMPUTED, with_function_translated
 from sot_executor.capture.resume.resumer import Resumer, SideExit, raise_later
 from sot_executor.capture.trace import propagation
 from sot_executor.capture.trace.trace import Trace
@@ -85,6 +85,7 @@ class EntryBuilder:
 
     def _returned(self, value: Value) -> Translation:
         result = value.obj
+        self.t.tape.is_recomputed = RECOMPUTED in self.history
         return self._entry(lambda: result, [value], lambda emitter: f"return {emitter.name(value)}")
 
     def _raised(self, error: Value) -> Translation:

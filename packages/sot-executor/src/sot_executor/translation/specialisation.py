@@ -75,4 +75,5 @@ def _substitute(graph: FunctionGraph, values: Mapping[Symbol, int]) -> FunctionG
             trees[name] = dict(map_leaves(leaf, [*getattr(old, name).items()]))
         return dataclasses.replace(old, **trees)
 
-    return FunctionGraph([*map(leaf, graph.inputs)], [*map(node, graph.nodes)], [*map(leaf, graph.outputs)], graph.name)
+    inputs, nodes, outputs = [*map(leaf, graph.inputs)], [*map(node, graph.nodes)], [*map(leaf, graph.outputs)]
+    return dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=outputs)

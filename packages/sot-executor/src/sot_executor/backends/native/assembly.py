@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sot_executor.backends import recomputation
 from sot_executor.backends.native.binding import Bound
 from sot_executor.backends.native.constants import bind_with_constants
 from sot_executor.backends.native.dropout import with_masks
+from sot_executor.backends.native.lowering import records_gradient
 from sot_executor.backends.native.planning import plan
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.compiled import compile_training
 from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph import FunctionGraph, Input, Node, Var
 from sot_executor.graph.replay import mentions, write_node
+from sot_executor.ops.registry import traits_of
 from sot_executor.paddle_abi import bridge, engine
 
 
@@ -25,15 +28,16 @@ def assemble(graph: FunctionGraph) -> Script:
     if not regions:
         return script
 
+    is_recomputed = graph.is_recomputed and any(x.grad_nodes for x in regions) and all(map(_can_be_recomputed, parts))
     calls: dict[int, Bound] = {}
     for position, part in enumerate(parts):
         if isinstance(part, Region) and part.grad_nodes:
-            parts[position], calls[position] = compile_training(part)
+            parts[position], calls[position] = compile_training(part, is_recomputed)
         elif isinstance(part, Region):
             calls[position] = bind_with_constants(part.program, len(part.numbers), part.layouts)
 
     if any(region.grad_nodes for region in regions) or (lowered is not graph and bridge.is_available()):
-        _write_check_for_hooks(script, graph)
+        _write_check_for_hooks(script, graph, is_recomputed)
     touched = [_locals(part) for part in parts]
     last_use = {var: position for position, names in enumerate(touched) for var in names}
     kept = {*graph.inputs, *graph.outputs}
@@ -49,11 +53,21 @@ def assemble(graph: FunctionGraph) -> Script:
     return script
 
 
-def _write_check_for_hooks(script: Script, graph: FunctionGraph) -> None:
+def _can_be_recomputed(part: Region | Node) -> bool:
+    """Paddle's nodes would keep what they save, and a region may have to run once more than eager code does."""
+    if isinstance(part, Region):
+        return not part.program.updates
+    return not part.writes and (traits_of(part).view or not records_gradient(part))
+
+
+def _write_check_for_hooks(script: Script, graph: FunctionGraph, is_recomputed: bool) -> None:
     """Hooks can tell Paddle's own nodes from ours: by the tensors that are saved, and by the order of gradients."""
     varying = [var.name for var in graph.inputs if isinstance(var, Var) and not var.stop_gradient]
     hooks = f"{script.constant(engine.count_gradient_hooks, 'count_hooks')}({tuple_of(varying)})"
-    with script.block(f"if {script.constant(engine.pack_hook(), 'pack_hook')} or {hooks} > 1"):
+    packs = script.constant(engine.pack_hook(), "pack_hook")
+    if is_recomputed:
+        packs += f" and not {script.constant(recomputation.take_over, 'take_over')}()"
+    with script.block(f"if {hooks} > 1 or {packs}"):
         script.line(f"return {script.constant(graph, 'graph')}({', '.join(map(str, graph.inputs))})")
 
 

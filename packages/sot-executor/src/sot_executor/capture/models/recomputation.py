@@ -12,6 +12,7 @@ from typing import Any
 from paddle import nn
 from paddle.distributed.fleet.recompute.recompute import recompute
 
+from sot_executor.backends.recomputation import Recomputed
 from sot_executor.base import reasons
 from sot_executor.capture.polyfills.translated import call_recomputed
 from sot_executor.capture.resume.resumer import Resumer
@@ -20,6 +21,8 @@ from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.handlers import Invoke
 from sot_executor.capture.vm.locations import user_location
 from sot_executor.capture.vm.registry import models
+
+RECOMPUTED = "recomputed"  # in the history of a table whose calls are those of `recompute`
 
 
 @models(recompute)
@@ -32,6 +35,7 @@ def with_function_translated(t: Trace, step: Invoke, resumer: Resumer) -> Invoke
     function, *args = step.args
     where = user_location(t.frames)
     table = resumer.table.child(f"recompute at line {where and where.lineno}")
+    table.history[RECOMPUTED] = True
     dispatcher = const(resumer.cache.dispatcher(call_recomputed, table, resumer.options))
     return Invoke(step.callee, [t.make(_through, dispatcher, function), *args], step.kwargs)
 
@@ -39,7 +43,7 @@ def with_function_translated(t: Trace, step: Invoke, resumer: Resumer) -> Invoke
 def _through(dispatcher: Callable[..., Any], function: Any) -> Any:
     if not callable(function):
         return function
-    bound = functools.partial(dispatcher, function)
+    bound = Recomputed(functools.partial(dispatcher, function))
     # `recompute` binds keywords by this signature.
     vars(bound)["__wrapped__"] = function.forward if isinstance(function, nn.Layer) else function
     return bound

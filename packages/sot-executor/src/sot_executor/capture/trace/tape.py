@@ -50,6 +50,7 @@ class Tape:
         self.read_gradient = False
         self.exposed_gradients: weakref.WeakSet[Value] = weakref.WeakSet()  # those that `.grad` has given
         self.wrote_input = False
+        self.is_recomputed = False  # see `FunctionGraph`
         self.reshaped: list[Var] = []  # those whose shape or dtype an op has changed in place
         self._first_modes: dict[str, Any] = {}
         self._vars: list[Var] = []
@@ -125,4 +126,4 @@ class Tape:
         numbers: list[Symbol] = [symbol for symbol in symbols.sources if symbol in used]
         sources = [*(value.source for value in objects.values()), *map(symbols.sources.__getitem__, numbers)]
         examples = [*(value.obj for value in objects.values()), *(symbol.hint for symbol in numbers)]
-        return FunctionGraph([*objects, *numbers], nodes, outputs, name), sources, examples
+        return FunctionGraph([*objects, *numbers], nodes, outputs, name, self.is_recomputed), sources, examples

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from sot_executor.backends import recomputation
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
 from sot_executor.backends.native.binding import Bound
 from sot_executor.backends.native.regions import Region
@@ -21,9 +22,9 @@ from sot_executor.paddle_abi.bridge import Tensor
 from sot_kernels.autodiff import Step
 
 
-def compile_training(region: Region) -> tuple[Region, Bound]:
+def compile_training(region: Region, is_recomputed: bool) -> tuple[Region, Bound]:
     """A region whose epilogue attaches its autograd nodes, and its forward call."""
-    forward, epilogue = _Forward(region), dict(region.epilogue)
+    forward, epilogue = _Forward(region, is_recomputed), dict(region.epilogue)
     run = Var("run_", "object", ())  # one more output: what the backward passes need from the forward call
     for grad_node, compiled in zip(region.grad_nodes, forward.passes.backwards, strict=True):
         backward, origin = _Backward(region, grad_node, compiled, forward), region.tape.origins[grad_node.steps[0]]
@@ -40,8 +41,8 @@ class _Run:
 
 
 class _Forward:
-    def __init__(self, region: Region) -> None:
-        self.is_retired = False
+    def __init__(self, region: Region, is_recomputed: bool) -> None:
+        self.is_retired, self.is_recomputed = False, is_recomputed
         self.passes = compile_passes(region)
         self._outputs = len(region.outputs)
         self._first_tensor = len(self.passes.program.size_names) + len(region.numbers)
@@ -67,6 +68,7 @@ class _Saved:
     reads: Sequence[Tensor]
     watched: Sequence[Tensor]
     versions: tuple[int, ...]
+    fetch: recomputation.Fetch | None = None  # in place of the last three
 
 
 class _Backward:
@@ -83,7 +85,10 @@ class _Backward:
         pick: Callable[[int], Tensor] = run.readable.__getitem__
         watched, reads = [*map(pick, self._keepers)], [*map(pick, self._compiled.reads)]
         inner = [*map(bridge.with_current_history, inner)]
-        saved = _Saved(run.inputs, inner, reads, watched, bridge.versions_of(watched))
+        if self._forward.is_recomputed and (fetch := recomputation.defer((self, *run.inputs.sizes().values()), reads)):
+            saved = _Saved(run.inputs, inner, (), (), (), fetch)
+        else:
+            saved = _Saved(run.inputs, inner, reads, watched, bridge.versions_of(watched))
         return bridge.attach(root, sources, partial(self._run, saved))
 
     def _run(self, saved: _Saved, seed: Tensor, create_graph: bool) -> Sequence[Tensor] | None:
@@ -91,7 +96,10 @@ class _Backward:
             changed = zip(self._keepers.values(), versions, saved.versions, strict=True)
             if any(self._are_wanted(saved, [step for steps, new, old in changed if new != old for step in steps])):
                 return None
-        args = (*self._are_wanted(saved, self._compiled.flags), seed, *saved.reads)
+        reads = saved.fetch() if saved.fetch and self._compiled.reads else saved.reads
+        if reads is None and (reads := self._computed_again(saved.inputs)) is None:
+            return None
+        args = (*self._are_wanted(saved, self._compiled.flags), seed, *reads)
         gradients = self._compute(saved.inputs, args)
         if flags.inspects_ops():  # it was set after the forward pass, and only Paddle's ops obey it
             gradients = [gradient.scale() for gradient in gradients]
@@ -100,9 +108,15 @@ class _Backward:
         self._forward.is_retired = True  # from now on Paddle's own nodes do better
         program = self._forward.passes.program
         values = [*program.params[len(self._region.numbers) :], *program.outputs]
-        at_hand = dict(zip(map(values.__getitem__, self._compiled.reads), saved.reads, strict=True))
+        at_hand = dict(zip(map(values.__getitem__, self._compiled.reads), reads, strict=True))
         tape, sources = self._region.tape, self._sources(saved)
         return with_history(saved.inputs, at_hand, tape, self._grad_node, sources, seed, gradients)
+
+    def _computed_again(self, inputs: Inputs) -> Sequence[Tensor] | None:
+        """What the pass reads, if the second call of a recomputed function has run other code than the first."""
+        is_intact = bridge.versions_of(inputs.tensors) == inputs.versions
+        results = self._forward.passes.forward(*inputs.scalars, *inputs.tensors) if is_intact else None
+        return None if results is None else [*map((*inputs.tensors, *results).__getitem__, self._compiled.reads)]
 
     def _compute(self, inputs: Inputs, args: Sequence[Any]) -> Sequence[Tensor]:
         for variant in self._compiled.variants:
