@@ -119,3 +119,19 @@ def test_sizes_that_no_longer_agree_raise_paddles_error_after_one_write():
     with pytest.raises(ValueError, match="Broadcast"):
         fast(*arguments(2), total)
     assert total.item() == 4
+
+
+def test_a_lost_bet_shows_no_tensor_twice_to_hooks_on_saved_tensors():
+    def function(x, mask):
+        return x.tanh()[mask][1:4].exp()
+
+    def packed(function, count):
+        shapes = []
+        with paddle.autograd.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
+            function(*arguments(count, with_gradient=True))
+        return shapes
+
+    fast = sot.symbolic_translate(function)
+    fast(*arguments(6, with_gradient=True))
+    for count in (6, 6, 2, 0, 6):
+        assert packed(fast, count) == packed(function, count)

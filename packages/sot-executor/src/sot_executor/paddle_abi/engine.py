@@ -69,6 +69,11 @@ def grad_fn(tensor: Any) -> Any:
     return node
 
 
+def may_pack() -> bool:
+    """Whether `saved_tensors_hooks` is on, or this build of Paddle does not tell."""
+    return (hook := exported(_PACK_HOOK)) is None or bool(hook)
+
+
 def pack_hook() -> ctypes.c_void_p | None:
     """True while `saved_tensors_hooks` is on. None on a Paddle that cannot have nodes of our own class."""
     return exported(_PACK_HOOK) if _can_derive_nodes() else None

@@ -7,21 +7,22 @@ from typing import Any
 
 from sot_executor.base import reasons
 from sot_executor.base.errors import asks_for_break
-from sot_executor.capture.recording import contents
+from sot_executor.capture.recording import contents, modes
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.graph import Node, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves, tensors_in
 from sot_executor.graph.sizes import hint
 from sot_executor.ops import Op
+from sot_executor.ops.modes import GRAD
 from sot_executor.ops.registry import ask
 from sot_executor.ops.shape_rules import COUNT, Shape, shapes_in
 from sot_executor.ops.signatures import Signature
+from sot_executor.paddle_abi import engine
 
 
 def size_tensors(t: Trace, node: Node, op: Op, signature: Signature) -> set[Var]:
     """The tensors that stand for sizes. The graph breaks if one of them, or anything else, leaves a shape to data."""
-    can_count = op.shape and t.symbols.data.is_allowed and t.dynamic is not False and not node.arguments.get("out")
-    if (axis := ask(op.data_dependent_axis, node.arguments)) is not None and not can_count:
+    if (axis := ask(op.data_dependent_axis, node.arguments)) is not None and not _can_count(t, node, op):
         raise _length_unknown(node, axis)
     sizes = [item for arg in node.arguments.values() if type(arg) is tuple for item in arg if type(item) is slice]
     if signature.operands is not None:
@@ -31,6 +32,14 @@ def size_tensors(t: Trace, node: Node, op: Op, signature: Signature) -> set[Var]
     if not found <= t.tape.contents.keys():
         raise reasons.DATA_DEPENDENT_SHAPE(op=node.op)
     return found
+
+
+def _can_count(t: Trace, node: Node, op: Op) -> bool:
+    if not (op.shape and t.symbols.data.is_allowed and t.dynamic is not False) or node.arguments.get("out"):
+        return False
+    # After a lost bet the ops run again, so hooks would get their tensors twice, and `recompute` would pair them wrongly.
+    saves = modes.read(t, GRAD) or any(earlier.op == GRAD.op for earlier in t.tape.nodes)
+    return not (saves and t.pin(t.query(engine.may_pack)))
 
 
 def predict_shapes(
