@@ -157,6 +157,7 @@ SHARED_QUEUE = _reason(
     frameless=True,
 )
 POLLING_LOOP = _reason("polling-loop", Scope.NOTHING, "another thread or a signal handler changes what this loop reads")
+DATA_LOOP = _reason("data-loop", Scope.NOTHING, "a tensor's data steers this loop, so its body is translated once")
 PLAIN_PYTHON = _reason(
     "plain-python",
     Scope.NOTHING,

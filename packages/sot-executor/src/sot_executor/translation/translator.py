@@ -101,7 +101,7 @@ def _announce(request: Request, reporter: Reporter) -> None:
 def _trace(t: Trace, request: Request, deadline: float) -> Translation:
     target, call = request.target, None
     if isinstance(target, Continuation):
-        resumer = target.resumer
+        resumer, t.profile.is_resumed = target.resumer, True
         named = enumerate(zip(_live_names(target), request.args, strict=True))
         t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
     else:

@@ -36,8 +36,8 @@ def count_elements(counts: Any, elements: Any) -> None:
 
 
 def rows(array: Any) -> Iterator[Any]:
-    for at in range(len(array)):
-        yield array[at]
+    """Not a generator, which could not be followed across a graph break."""
+    return map(array.__getitem__, range(len(array)))
 
 
 def index_expression(maker: Any, index: Any) -> Any:

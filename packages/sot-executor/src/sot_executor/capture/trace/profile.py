@@ -13,6 +13,8 @@ from sot_executor.base import cpython
 from sot_guards import Argument, Item, Source
 
 _VARIES = object()  # stored in place of a value once a second one has been seen
+_WAYS = "ways through loops"
+_MOST_LENGTHS = 3
 _MAX_NESTING, _MAX_ITEMS = 3, 256  # of the containers among the arguments that are searched for tensors
 _shape_of, _stops_gradient, _is_leaf = (
     vars(paddle.Tensor)[name].__get__ for name in ("shape", "stop_gradient", "is_leaf")
@@ -26,6 +28,7 @@ class Profile:
         self._seen = seen
         self._dynamic = dynamic
         self._seen_earlier = set(seen)
+        self.is_resumed = False  # the translation begins at a graph break
         self._likely_to_vary: set[Source] = set()
         self.steady_axes: set[tuple[Source, int]] = set()  # those with the same size in every translation so far
 
@@ -40,6 +43,14 @@ class Profile:
         self._seen[key] = _VARIES if varied else now
         return varied and self._dynamic is not False
 
+    def keeps_changing(self, source: Source, length: int) -> bool:
+        """For a sequence that crosses a graph break, as the results of a loop that data has steered do."""
+        if not self.is_resumed or self._dynamic is False:
+            return False
+        lengths: set[int] = self._seen.setdefault((source, "lengths"), set())
+        lengths.add(length)
+        return len(lengths) > _MOST_LENGTHS
+
     def note_first(self, source: Source, obj: object) -> None:
         """Note a number that this call stored where there was none. If the next finds another, it is a counter."""
         if type(obj) in (int, float):
@@ -47,6 +58,15 @@ class Profile:
 
     def mark_dynamic(self, source: Source) -> None:
         self._seen[source] = _VARIES
+
+    def mark_data(self, source: Source) -> None:
+        """`source` will hold the data of a tensor."""
+        self.mark_dynamic(source)
+        self._seen.setdefault(_WAYS, [])
+
+    def ways_through_loops(self) -> list[Any] | None:
+        """One item for each translation, if a tensor's data is among the arguments: see `vm.data_loops`."""
+        return self._seen.get(_WAYS)
 
     def is_marked(self, source: object) -> bool:
         return self._dynamic is None and self._seen.get(source) is _VARIES

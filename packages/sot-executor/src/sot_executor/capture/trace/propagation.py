@@ -27,7 +27,7 @@ def after_step(t: Trace, values: Sequence[Value], stop: reasons.Stop, history: d
             profile.mark_axes(Argument(position), axes)
     result = Argument(len(values))
     if stop.reason is reasons.TENSOR_VALUE:
-        profile.mark_dynamic(result)
+        profile.mark_data(result)
     if isinstance(stop, reasons.LengthUnknown):
         for source in (result, *(Item(result, index) for index in range(_MAX_RESULTS))):
             profile.mark_axes(source, [stop.axis])

@@ -71,6 +71,8 @@ def items(t: Trace, sequence: Value) -> Any:
     originals = list(storage.__iter__(sequence.obj))[: parts.count] if parts.evictable is None else parts.evictable
     if sequence.known and type(sequence.obj) is tuple:
         tracked = [t.fixed(item) for item in originals]
+    elif storage is list and t.profile.keeps_changing(sequence.source, parts.count):
+        raise reasons.OPAQUE_OBJECT(what="a list whose length keeps changing")
     else:
         t.assume(LengthIs(sequence.source, parts.count))
         base = Call(_deque_items, (sequence.source,)) if storage is deque else sequence.source

@@ -15,6 +15,7 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
 from sot_executor.capture.vm import generators, lifetimes, raising, sharing
 from sot_executor.capture.vm.calls import call
+from sot_executor.capture.vm.data_loops import DataLoops
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
 from sot_executor.capture.vm.plain_python import PlainPython
 from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
@@ -65,6 +66,7 @@ class Machine:
         t.before_first_edit = self._finalisers.watch
         self._safe_points = SafePoints(t)
         self._loops = sharing.Loops(t)
+        self._data_loops = DataLoops(t)
         self._plain_python = PlainPython(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
@@ -155,6 +157,7 @@ class Machine:
         if not frame.program.hidden:
             self._safe_points.poll()
             self._loops.before_jump_back(frame)
+            self._data_loops.before_jump_back(frame, has_just_resumed=self._count <= 1)
 
     def _check_limits(self) -> None:
         if self._count > MAX_INSTRUCTIONS:
