@@ -21,8 +21,8 @@ from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import enter
-from sot_executor.capture.vm.registry import Result, finders, models
-from sot_executor.ops.quantisation import FAKE_QUANTISE, QUANTER_FORWARD, QUANTER_STATE, fake_quantise
+from sot_executor.capture.vm.registry import Model, Result, finders, models
+from sot_executor.ops.quantisation import QUANTISERS, Quantiser
 
 _TABLES = ("_parameters", "_sub_layers", "_buffers")
 _PLAIN_INDICES = cpython.Types(int, slice, NoneType, type(...), paddle.Tensor)
@@ -62,10 +62,17 @@ def prepare_index(t: Trace, tensor: Value, index: Value, /) -> Result:
 models.add([_prepare_index] if _prepare_index else [], prepare_index)
 
 
-@models(QUANTER_FORWARD)
-def quantise(t: Trace, quanter: Value, x: Value, /) -> Result:
-    found = [get_attribute(t, quanter, const(name)) for name in QUANTER_STATE]
-    state = [value for value in found if isinstance(value, Value)]
-    if state != found:
-        return enter(t, t.fixed(QUANTER_FORWARD), (quanter, x), {})
-    return record(t, FAKE_QUANTISE, fake_quantise, (x, *state))
+def _as_one_op(quantiser: Quantiser) -> Model:
+    def model(t: Trace, layer: Value, /, *args: Value, **kwargs: Value) -> Result:
+        found = {name: get_attribute(t, layer, const(name)) for name in quantiser.state}
+        state = {name: value for name, value in found.items() if isinstance(value, Value)}
+        is_plain = state == found and len(args) == 1 and not kwargs
+        if is_plain and t.is_(state.get("_reduce_type", const(None)), None):  # or other processes take part
+            return record(t, quantiser.op, quantiser, (*args, *state.values()))
+        return enter(t, t.fixed(quantiser.forward), (layer, *args), kwargs)
+
+    return model
+
+
+for _quantiser in QUANTISERS:
+    models.add([_quantiser.forward], _as_one_op(_quantiser))
