@@ -8,6 +8,8 @@ import functools
 import heapq
 import inspect
 import threading
+import typing
+import warnings
 
 import numpy as np
 import paddle
@@ -16,7 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle import nn
 from paddle.optimizer import lr
-from paddle.quantization import QAT, QuantConfig
+from paddle.quantization import PTQ, QAT, ImperativeQuantAware, QuantConfig
+from paddle.quantization.observers import AbsmaxObserver
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver as Quanter
 
 import sot
@@ -36,6 +39,13 @@ def test_unions(same_as_eager):
     assert same_as_eager(thrice(f), **WHOLE).translations == 1
 
 
+def test_unions_from_typing(same_as_eager):
+    def f(x):
+        return x + 1, [isinstance(each, typing.Union[list, paddle.Tensor]) for each in (x, 2)]  # noqa: UP007
+
+    same_as_eager(thrice(f), **WHOLE)
+
+
 def test_context_variables(same_as_eager):
     def scenario(jit):
         scale, unset = contextvars.ContextVar("scale", default=2), contextvars.ContextVar("unset")
@@ -47,7 +57,7 @@ def test_context_variables(same_as_eager):
             during = x * scale.get()
             if not keep:
                 scale.reset(token)
-            return before, during, scale.get(7)
+            return before, during, scale.get(7), scale.get()
 
         return [(f(paddle.full([2], float(n)), n == 2), scale.get()) for n in range(5)]
 
@@ -163,6 +173,22 @@ def test_signatures(same_as_eager):
     same_as_eager(scenario, **WHOLE)
 
 
+def test_a_signature_is_new_and_follows_a_wrapped_function_that_has_changed(same_as_eager):
+    def scenario(jit):
+        def inner(scale=1): ...
+
+        outer = functools.wraps(inner)(lambda *_: None)
+
+        def f(x):
+            are_one = inspect.signature(outer) is inspect.signature(outer)
+            inner.__defaults__ = (inner.__defaults__[0] + 1,)
+            return x * inspect.signature(outer).parameters["scale"].default, are_one
+
+        return [jit(f)(paddle.ones([1])) for _ in range(4)]
+
+    same_as_eager(scenario, backend="replay")
+
+
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(
     st.lists(st.integers(0, 5), max_size=9), st.lists(st.sampled_from("push pop replace pushpop".split()), max_size=6)
@@ -202,14 +228,46 @@ def test_numpy_functions(same_as_eager):
     same_as_eager(lambda jit: [jit(f)(paddle.ones([2]), np.array([1.0, n])) for n in range(3)], **WHOLE)
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-def test_fake_quantisation(same_as_eager, is_training):
+def test_numpy_warns_once_of_too_few_elements(same_as_eager):
+    def f(x, a):
+        return x + 1, np.isnan([np.mean(a), np.median(a), a.var(ddof=1)])
+
     def scenario(jit):
-        plain = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
-        model = QAT(QuantConfig(activation=Quanter(), weight=Quanter())).quantize(plain)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            results = [jit(f)(paddle.ones([2]), np.ones(length)) for length in (2, 2, 0, 1, 0)]
+        return results, [str(each.message) for each in caught]
+
+    same_as_eager(scenario, backend="replay")
+
+
+def calibrated(model):
+    method = PTQ(QuantConfig(activation=AbsmaxObserver(), weight=AbsmaxObserver()))
+    model.eval()
+    (model := method.quantize(model))(paddle.randn([3, 4]))
+    with warnings.catch_warnings(action="ignore"):
+        return method.convert(model)
+
+
+def in_place(**options):
+    return lambda model: ImperativeQuantAware(**options).quantize(model) or model
+
+
+QUANTISATIONS = {
+    "quanters": lambda model: QAT(QuantConfig(activation=Quanter(), weight=Quanter())).quantize(model),
+    "layers": in_place(),
+    "layers by channel": in_place(weight_quantize_type="channel_wise_abs_max"),
+    "converted": calibrated,
+}
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("name", QUANTISATIONS)
+def test_fake_quantisation(same_as_eager, name, is_training):
+    def scenario(jit):
+        model = QUANTISATIONS[name](nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)))
         model(paddle.randn([3, 4]))
         model.train() if is_training else model.eval()
-        outputs = [jit(model)(paddle.randn([3, 4])) for _ in range(3)]
+        outputs = [jit(model)(paddle.randn([rows, 4])) for rows in (3, 3, 2, 5)]
         if is_training:
             outputs[-1].sum().backward()
         return outputs, [(weight, weight.grad) for weight in model.parameters()]

@@ -63,6 +63,7 @@ _METHODS = {
     3: "clip swapaxes repeat take diagonal",
     64: "reshape transpose item",
 }
+_STATISTICS = {"mean", "std", "var", "median", "average"}  # they warn of too few elements, whatever `errstate` says
 _OPERATORS = " ".join(
     [
         f"__{side}{name}__"
@@ -121,9 +122,12 @@ def _caller(function: Callable[..., Any], keywords: tuple[str, ...], serial: int
 
     def call(*values: Any) -> Any:
         split = len(values) - len(keywords)
+        options = dict(zip(keywords, values[split:], strict=True))
         # NumPy's warning would name the wrong line, so the guard fails, and the interpreter makes the call.
+        if call.__name__ in _STATISTICS and min(np.shape(values[0]), default=1) <= options.get("ddof", 0):
+            raise ValueError("too few elements")
         with np.errstate(divide="raise", over="raise", invalid="raise"):
-            return function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+            return function(*values[:split], **options)
 
     call.__name__ = call.__qualname__ = getattr(function, "__name__", "call")
     return call

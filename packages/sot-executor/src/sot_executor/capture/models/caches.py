@@ -8,9 +8,11 @@ from typing import Any
 
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.polyfills import protocols
+from sot_executor.capture.polyfills.opcodes import build_tuple
 from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.folding import source_for
 from sot_executor.capture.trace.literals import is_literal
+from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import Keywords, apply, enter, opaque
@@ -35,6 +37,8 @@ def call_cached(t: Trace, wrapper: Value, args: list[Value], kwargs: Keywords) -
 def _source_of_key(t: Trace, wrapper: Value, key: Value) -> Source:
     if is_literal(key.obj):
         return source_for(t, key)
+    if t.type_of(key) is tuple:  # as for `Union[int, str]`
+        return Call(build_tuple, tuple(_source_of_key(t, wrapper, item) for item in items(t, key)))
     if key.is_new or type(mappings.token(t, key)) is not mappings.Identity:
         raise opaque(wrapper.obj)
     return key.source

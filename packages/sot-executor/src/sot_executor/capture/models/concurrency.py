@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import _thread
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 from sot_executor.base import reasons
@@ -32,14 +32,14 @@ def get(t: Trace, variable: Value, default: Value | None = None, /) -> Value:
         return contents
     if default is not None:
         return default
-    if t.is_edited(variable) or t.is_(own := t.query(_own_default, variable), MISSING):
+    if t.is_(own := t.query(_own_default, variable), MISSING):
         raise opaque(ContextVar.get)
     return own
 
 
 def _own_default(variable: ContextVar[Any]) -> Any:
     try:
-        return variable.get()
+        return Context().run(variable.get)
     except LookupError:
         return MISSING
 

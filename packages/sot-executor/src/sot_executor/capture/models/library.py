@@ -9,13 +9,14 @@ from typing import Any
 
 from sot_executor.base import cpython
 from sot_executor.capture.polyfills import heaps
-from sot_executor.capture.trace import fields
+from sot_executor.capture.trace import fields, mappings
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import apply, opaque
 from sot_executor.capture.vm.registry import Model, Result, methods, models
 
 _MOST_HEAP_ITEMS = 256
+_MOST_WRAPPERS = 8
 
 
 def _union(method: Any) -> Model:
@@ -38,19 +39,28 @@ def signature(t: Trace, target: Value, /) -> Value:
     """The guards ask for it again, and then guard what is read from it."""
     is_method = t.type_of(target) is MethodType
     function = fields.get(t, target, "__func__") if is_method else target
-    if t.type_of(function) is not FunctionType or function.is_new or t.is_edited(function):
-        raise opaque(inspect.signature)
-    attributes = fields.instance_dict(t, function)
-    if attributes and t.is_edited(attributes):
+    if not _is_as_it_was(t, function):
         raise opaque(inspect.signature)
     try:
-        return t.query(_signature_of_method if is_method else inspect.signature, function)
+        return t.query(_signature, function, const(is_method), const(next(t.tape.serials)))
     except (TypeError, ValueError):
         raise opaque(inspect.signature) from None
 
 
-def _signature_of_method(function: FunctionType) -> inspect.Signature:
-    return inspect.signature(MethodType(function, object))
+def _is_as_it_was(t: Trace, function: Value, depth: int = 0) -> bool:
+    """Whether the call has changed neither a function nor any that it wraps."""
+    if depth > _MOST_WRAPPERS or t.type_of(function) is not FunctionType or function.is_new or t.is_edited(function):
+        return False
+    attributes = fields.instance_dict(t, function)
+    if attributes and t.is_edited(attributes):
+        return False
+    wrapped = attributes and mappings.get_named(t, attributes, "__wrapped__")
+    return wrapped is None or _is_as_it_was(t, wrapped, depth + 1)
+
+
+def _signature(function: FunctionType, is_method: bool, serial: int) -> inspect.Signature:
+    """Guards make one object for equal calls, so each call has a number of its own."""
+    return inspect.signature(MethodType(function, object) if is_method else function)
 
 
 def _on_heap(function: Any) -> Model:
