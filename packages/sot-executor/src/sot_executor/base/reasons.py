@@ -158,6 +158,11 @@ SHARED_QUEUE = _reason(
 )
 POLLING_LOOP = _reason("polling-loop", Scope.NOTHING, "another thread or a signal handler changes what this loop reads")
 DATA_LOOP = _reason("data-loop", Scope.NOTHING, "a tensor's data steers this loop, so its body is translated once")
+PLAIN_DATA = _reason(
+    "plain-data",
+    Scope.NOTHING,
+    "the rest of this function works on a tensor's data in Python, so the interpreter runs it between two graphs",
+)
 PLAIN_PYTHON = _reason(
     "plain-python",
     Scope.NOTHING,

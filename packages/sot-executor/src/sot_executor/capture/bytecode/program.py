@@ -122,7 +122,7 @@ class Program:
     try_blocks: TryBlocks = field(default_factory=TryBlocks)
     polling_loops: set[int] = field(default_factory=set)  # the backward jumps of loops that wait for another thread
     long_loops: set[int] = field(default_factory=set)  # those of loops that have run for long with no tensor op
-    data_loops: set[int] = field(default_factory=set)  # the first offsets of loops that a tensor's data steers
+    data_loops: set[int] = field(default_factory=set)  # the first instructions of loops that a tensor's data steers
     loops: dict[int, Loop] | None = None  # see `loop_exits`
     assembled: dict[object, CodeType] = field(default_factory=dict)
 

@@ -43,7 +43,7 @@ def decompile(holder: Any, weights: Mapping[str, str]) -> Decompiled:
     if not outputs or len({*outputs}) < len(outputs) or not all(x.dtype for x in outputs):
         raise UnreadableError("has results that are not distinct tensors")
     function = script.compile(["layer", *(x.name for x in inputs)])
-    return Decompiled(function, [(x.dtype, value.shape) for x, value in zip(inputs, holder.input_vars, strict=True)])
+    return Decompiled(function, [(x.dtype, [*value.shape]) for x, value in zip(inputs, holder.input_vars, strict=True)])
 
 
 class _Writer:

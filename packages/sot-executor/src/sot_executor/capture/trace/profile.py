@@ -13,7 +13,7 @@ from sot_executor.base import cpython
 from sot_guards import Argument, Item, Source
 
 _VARIES = object()  # stored in place of a value once a second one has been seen
-_WAYS = "ways through loops"
+_WAYS = "ways after data"
 _MOST_LENGTHS = 3
 _MAX_NESTING, _MAX_ITEMS = 3, 256  # of the containers among the arguments that are searched for tensors
 _shape_of, _stops_gradient, _is_leaf = (
@@ -64,8 +64,8 @@ class Profile:
         self.mark_dynamic(source)
         self._seen.setdefault(_WAYS, [])
 
-    def ways_through_loops(self) -> list[Any] | None:
-        """One item for each translation, if a tensor's data is among the arguments: see `vm.data_loops`."""
+    def ways_after_data(self) -> list[Any] | None:
+        """One item for each translation, if a tensor's data is among the arguments: see `vm.steering`."""
         return self._seen.get(_WAYS)
 
     def is_marked(self, source: object) -> bool:

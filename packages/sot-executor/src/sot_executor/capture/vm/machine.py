@@ -15,10 +15,10 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Thrown, Value, const
 from sot_executor.capture.vm import generators, lifetimes, raising, sharing
 from sot_executor.capture.vm.calls import call
-from sot_executor.capture.vm.data_loops import DataLoops
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
 from sot_executor.capture.vm.plain_python import PlainPython
 from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
+from sot_executor.capture.vm.steering import Steering
 from sot_guards import interrupts
 
 MAX_INSTRUCTIONS = 3_000_000
@@ -66,13 +66,15 @@ class Machine:
         t.before_first_edit = self._finalisers.watch
         self._safe_points = SafePoints(t)
         self._loops = sharing.Loops(t)
-        self._data_loops = DataLoops(t)
+        self._steering = Steering(t)
         self._plain_python = PlainPython(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
     def run(self, request: Request = None) -> Completion:
         """Never raises: whatever goes wrong, the frames are left where the interpreter can take over."""
+        if stop := self._steering.begin():
+            return Stopped(stop)
         pending = [request]  # handed over, so that an exception dies when its handler ends
         while True:
             try:
@@ -104,6 +106,7 @@ class Machine:
             request = self._call = None
             frame, t.outcome = frames[-1], NULL
             instrs, has_handlers = frame.program.instrs, frame.program.exception_entries
+            data_loops = frame.program.data_loops
             while request is None:
                 instr = instrs[pc := frame.pc]
                 if instr.restartable:
@@ -115,6 +118,8 @@ class Machine:
                         raise reasons.ABANDONED_GENERATOR()
                     if finalisers and instr.first and self._finalisers.any_dropped():
                         raise reasons.FINALISER()
+                    if data_loops and pc in data_loops and self._count > 1:
+                        raise reasons.DATA_LOOP()
                     if has_handlers:
                         self._safe_points.before_instruction(frame)
                 frame.pc = pc + 1
@@ -143,6 +148,7 @@ class Machine:
                 increments.note_sum(t, request.callee.obj, request.args, result)
         elif type(request) is Leave:
             result = request.value
+            self._steering.after_return()
         else:
             assert isinstance(request, Propagate)
             uncaught = raising.unwind(t, request.error)
@@ -157,7 +163,7 @@ class Machine:
         if not frame.program.hidden:
             self._safe_points.poll()
             self._loops.before_jump_back(frame)
-            self._data_loops.before_jump_back(frame, has_just_resumed=self._count <= 1)
+            self._steering.before_jump_back(frame)
 
     def _check_limits(self) -> None:
         if self._count > MAX_INSTRUCTIONS:
@@ -169,6 +175,7 @@ class Machine:
         self._plain_python.check(self._count)
 
     def _stopped(self, stop: Stop) -> Stopped:
+        self._steering.after_stop()
         if stop.reason.scope is Scope.STEP or stop.reason is reasons.SHARED_QUEUE:
             if self._call is not None:
                 return Stopped(stop, self._call, stop.error if isinstance(stop, StepFailed) else None)

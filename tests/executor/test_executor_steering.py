@@ -1,10 +1,14 @@
 """Experts that may each be skipped, and loops that end on a tensor's value, need few translations."""
 
+import itertools
+
 import numpy as np
 import paddle
 import pytest
 
 import sot
+
+pytestmark = pytest.mark.filterwarnings("error::sot.TranslationWarning")
 
 EXPERTS = 32
 
@@ -93,3 +97,24 @@ def test_a_loop_that_data_does_not_steer_stays_unrolled():
         for _ in range(2):
             assert fast(paddle.full([2], 2, dtype)).tolist() == [8, 8]
     assert sot.stats().cache_hits == sot.stats().translations == 10
+
+
+def test_a_function_that_counts_tokens_in_python_is_left_to_the_interpreter():
+    def repeats(tokens):
+        counts = {}
+        for row in range(tokens.shape[0]):
+            ids = tokens[row].tolist()
+            for pair in itertools.pairwise(ids):
+                counts[pair] = counts.get(pair, 0) + 1
+        return max(counts.values())
+
+    def function(tokens):
+        return (tokens * 2).sum() + repeats(tokens % 4)
+
+    fast, translations = sot.symbolic_translate(function, backend="replay"), []
+    for length in range(5, 35):
+        tokens = paddle.randint(0, 100, [2, length])
+        assert fast(tokens).item() == function(tokens).item()
+        translations.append(sot.stats().translations)
+    assert translations[-1] == translations[15] < 15
+    assert not sot.stats().fallbacks
