@@ -7,6 +7,7 @@ import enum
 import functools
 import heapq
 import inspect
+import itertools
 import threading
 import typing
 import warnings
@@ -207,6 +208,40 @@ def test_heaps(start, steps):
     sot.reset()
     fast = sot.symbolic_translate(f, **WHOLE)
     assert fast() == fast() == f()
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.integers(0, 3), max_size=8), st.lists(st.integers(-1, 2), max_size=7), st.integers(0, 7))
+def test_groups_inside_a_translation_and_after_it(numbers, steps, inside):
+    def follow(groups, group, steps, log):
+        for count in steps:
+            if count < 0:
+                key, group = next(groups, (None, group))
+                log.append(key)
+            else:
+                log.append(list(itertools.islice(group, count)))
+        return groups, group
+
+    def f(log):
+        groups = itertools.groupby(numbers, key=lambda number: log.append(number) or number // 2)
+        return follow(groups, iter(()), steps[:inside], log)
+
+    def outcome(function):
+        groups, group = follow(*function(log := []), steps[inside:], log)
+        return type(groups), type(group), list(group), [(key, list(rest)) for key, rest in groups], log
+
+    sot.reset()
+    fast = sot.symbolic_translate(f, backend="replay")
+    assert outcome(fast) == outcome(fast) == outcome(f)
+
+
+def test_groups_of_layers(same_as_eager):
+    def f(x):
+        for kind, group in itertools.groupby(enumerate("aabccc"), lambda pair: pair[1]):
+            x = x * len(list(group)) + ord(kind)
+        return x, [list(group) for _, group in list(itertools.groupby("aab"))]
+
+    same_as_eager(thrice(f), **WHOLE)
 
 
 def test_cached_functions(same_as_eager):

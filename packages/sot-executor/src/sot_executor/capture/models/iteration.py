@@ -19,7 +19,7 @@ import paddle
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.bytecode.frame import NULL
 from sot_executor.capture.models.dicts import ITEMS, KEYS, VALUES, View, view_of
-from sot_executor.capture.polyfills import combinators, filters, functions, iterators, opcodes, protocols
+from sot_executor.capture.polyfills import combinators, filters, functions, groups, iterators, opcodes, protocols
 from sot_executor.capture.polyfills.opcodes import DONE
 from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.literals import is_literal
@@ -315,6 +315,7 @@ _POLYFILL_CLASSES = {
     zip: iterators.Zip,
     map: iterators.Map,
     filter: iterators.Filter,
+    itertools.groupby: groups.GroupBy,
     **combinators.STANDS_FOR,
     **filters.STANDS_FOR,
 }
