@@ -96,6 +96,17 @@ def test_a_branch_on_such_a_size_breaks_the_graph_once():
     assert [found.id for found in sot.explain(function)(*arguments(3)).breaks] == ["data-dependent-shape"]
 
 
+def test_paddles_own_tests_for_an_empty_tensor_are_bets():
+    def function(x, mask):
+        labels = x.argmax(1)
+        return F.cross_entropy(x[mask], labels[mask]), paddle.unique(labels[mask]), x[mask].std()
+
+    assert_alike(sot.symbolic_translate(function, fullgraph=True), function, [5, 2, 7, 1], with_gradient=True)
+    assert sot.stats().translations == 1
+    fast = sot.symbolic_translate(lambda x, mask: function(x, mask)[:2])
+    assert_alike(fast, lambda x, mask: function(x, mask)[:2], [3, 0, 3, 0, 0, 4, 0, 2, 0, 5])
+
+
 def test_bets_that_keep_being_lost_end_in_a_break():
     def function(x, mask):
         return x[mask][1:4] * 2, x[mask][2:]

@@ -79,7 +79,7 @@ def test_answers_hold_wherever_the_guards_do(program, a, b):
     if outcome(program, a, b) is None:
         return
     guards = []
-    symbols = Symbols(guards.append, {}, True, DataSizes([], guards.append, {}))
+    symbols = Symbols(guards.append, {}, True, DataSizes([], guards.append, {}, bool))
     names = {"a": Poly.of(symbols.symbol(Argument(0), a, least=0)), "b": Poly.of(symbols.symbol(Argument(1), b))}
     answers = [evaluate(tree, names, symbols) for tree in program]
     assert first_failure(guards, None, (a, b)) is None

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
+
+import paddle
+
+PADDLE_FOLDER = f"{Path(paddle.__file__).parent}{os.sep}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,14 @@
 """Sizes that only the graph can tell, such as the length of what a mask selects.
 
-No guard can ask about one. What an op needs of it becomes a *bet*, which a node checks; any other question breaks the
-graph. A bet that is lost hands its call to the interpreter, and retires the translation.
+No guard can ask about one. What an op needs of it becomes a *bet*, which a node checks, and so does the test for an
+empty tensor with which many of Paddle's functions begin. Any other question breaks the graph. A bet that is lost hands
+its call to the interpreter, and retires the translation.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +22,11 @@ MOST_LOSSES = 3  # after these, its ops whose shapes depend on data break the gr
 
 
 class DataSizes:
-    def __init__(self, nodes: list[Node], assume: Callable[[Guard], None], history: dict[Any, Any]) -> None:
-        self._nodes, self._assume, self._bets = nodes, assume, _Bets(history)
+    def __init__(
+        self, nodes: list[Node], assume: Callable[[Guard], None], history: dict[Any, Any], may_ask: Callable[[], bool]
+    ) -> None:
+        """`may_ask` says whether the Python that is running may bet that a tensor is not empty."""
+        self._nodes, self._assume, self._bets, self._may_ask = nodes, assume, _Bets(history), may_ask
         self.is_allowed = history.get(LOSSES, 0) < MOST_LOSSES
         self.count = 0
         self.op: Node | None = None  # the one that is being recorded, if it has such a size
@@ -35,7 +40,7 @@ class DataSizes:
         return symbol
 
     def bet(self, relation: Callable[[int, int], bool], left: Size, right: Size, answer: bool) -> None:
-        if self.op is None:
+        if self.op is None and not ((relation, left, answer) == (operator.lt, 0, True) and self._may_ask()):
             raise self.unknown()
         self._assume(Is(Call(self._bets.stand), True))
         self._add(Node(CHECK, self._bets.check, (left, relation.__name__, right, answer)))

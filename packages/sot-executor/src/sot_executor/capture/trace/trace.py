@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from sot_env import Settings
 from sot_executor.base import cpython, reasons
+from sot_executor.base.locations import PADDLE_FOLDER
 from sot_executor.base.options import Options
 from sot_executor.capture.bytecode.frame import NULL, Frame
 from sot_executor.capture.bytecode.program import Program
@@ -46,9 +47,8 @@ class Trace:
         self.dynamic = settings.allow_dynamic_shape and options.dynamic
         self.profile = Profile(history, self.dynamic)
         self.tape = Tape()
-        self.symbols = Symbols(
-            self.assume, self.profile, self.dynamic, DataSizes(self.tape.nodes, self.assume, history)
-        )
+        data_sizes = DataSizes(self.tape.nodes, self.assume, history, self._may_bet_on_size)
+        self.symbols = Symbols(self.assume, self.profile, self.dynamic, data_sizes)
         self.outcome: Any = NULL  # the result of this instruction's call, once made: it must not be repeated
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.followed: dict[tuple[Value, int], tuple[CodeType, Program]] = {}  # see `calls.enter`
@@ -79,6 +79,11 @@ class Trace:
         vars(self).clear()
 
     # Assumptions
+
+    def _may_bet_on_size(self) -> bool:
+        """In the user's code, a test for an empty tensor suggests that there will be some."""
+        code = next((frame.program.code for frame in reversed(self.frames) if not frame.program.hidden), None)
+        return code is not None and code.co_filename.startswith(PADDLE_FOLDER) and not self.tape.wrote_input
 
     def assume(self, guard: Guard) -> None:
         if guard in self._assumed:

@@ -10,12 +10,10 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import paddle
-
-from sot_executor.base.locations import Location
+from sot_executor.base.locations import PADDLE_FOLDER, Location
 from sot_executor.capture.bytecode.frame import Frame
 
-_PACKAGES = tuple(f"{folder}{os.sep}" for folder in (Path(paddle.__file__).parent, Path(__file__).parents[2]))
+_PACKAGES = (PADDLE_FOLDER, f"{Path(__file__).parents[2]}{os.sep}")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
