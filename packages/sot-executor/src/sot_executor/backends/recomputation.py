@@ -74,7 +74,7 @@ class _Call:
 
 class _Token(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(context: Any, x: Tensor, keep: Callable[[Any], None]) -> Tensor:  # type: ignore[override]
+    def forward(context: Any, x: Tensor, keep: Callable[[Any], None]) -> Tensor:
         context.save_for_backward(x)
         keep(context)
         return x.clone()

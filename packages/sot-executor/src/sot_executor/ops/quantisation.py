@@ -6,24 +6,25 @@ Each layer names a new tensor and branches on its statistics, so its own code ru
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle.nn.quant import format as converted
 from paddle.nn.quant import quant_layers as layers
 from paddle.quantization.quanters.abs_max import FakeQuanterWithAbsMaxObserverLayer
 
-from sot_executor.graph import Var
-from sot_executor.graph.sizes import Sizes
+from sot_executor.graph import Sizes, Var
 from sot_executor.graph.ir import tensors_in
 from sot_executor.ops.registry import define
 from sot_executor.ops.shape_rules import Shape, like_x, require
 
 
-class Quantiser(NamedTuple):
+@dataclass(frozen=True)
+class Quantiser:
     op: str
     forward: Callable[..., Any]
-    state: list[str]  # the layer's attributes that `forward` reads, which follow `x` among the op's arguments
+    state: tuple[str, ...]  # the layer's attributes that `forward` reads, which follow `x` among the op's arguments
 
     def __call__(self, x: Any, *state: Any) -> Any:
         return self.forward(SimpleNamespace(**dict(zip(self.state, state, strict=True))), x)
@@ -31,7 +32,7 @@ class Quantiser(NamedTuple):
 
 def _quantiser(op: str, forward: Any, state: str, shape: Callable[..., Shape] = like_x, **traits: Any) -> Quantiser:
     define(op, f"x {state}".replace(" _", " "), shape, **traits)
-    return Quantiser(op, forward, state.replace(";", "").split())
+    return Quantiser(op, forward, (*state.replace(";", "").split(),))
 
 
 def _averages(scale: Var, accum: Var, state: Var, training: bool) -> list[Var]:

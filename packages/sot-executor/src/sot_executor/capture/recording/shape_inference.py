@@ -37,7 +37,7 @@ def size_tensors(t: Trace, node: Node, op: Op, signature: Signature) -> set[Var]
 def _can_count(t: Trace, node: Node, op: Op) -> bool:
     if not (op.shape and t.symbols.data.is_allowed and t.dynamic is not False) or node.arguments.get("out"):
         return False
-    # After a lost bet the ops run again, so hooks would get their tensors twice, and `recompute` would pair them wrongly.
+    # After a lost bet the ops run again: hooks would get their tensors twice, and `recompute` would mismatch them.
     saves = modes.read(t, GRAD) or any(earlier.op == GRAD.op for earlier in t.tape.nodes)
     return not (saves and t.pin(t.query(engine.may_pack)))
 
