@@ -134,3 +134,21 @@ def test_saved_tensors_are_dropped_and_nothing_outlives_the_history(fetched, mon
         assert all(alive() is None for alive in (*reads, *calls))
     finally:
         gc.enable()
+
+
+def test_after_a_second_derivative_paddle_keeps_the_hooks(fetched):
+    net, calls = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Sigmoid()), []
+
+    def function(x):
+        return recompute(lambda x: calls.append(None) or net(x), x * 2, use_reentrant=False)
+
+    def curvature(function):
+        calls.clear()
+        x = paddle.ones([2, 4]).requires_grad_()
+        paddle.grad(function(x).sum(), x, create_graph=True)[0].square().sum().backward()
+        return x.grad.numpy(), len(calls)
+
+    fast, wanted = sot.symbolic_translate(function), curvature(function)
+    found = [curvature(fast) for _ in range(3)]
+    assert fetched == [True]
+    assert_alike([found[1][0], *found[2]], [wanted[0], *wanted])

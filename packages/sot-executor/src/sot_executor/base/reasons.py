@@ -89,7 +89,7 @@ DATA_DEPENDENT_SHAPE = _reason(
     "data-dependent-shape",
     Scope.STEP,
     "the shape of the result of {op} depends on the data in a tensor",
-    "Use a mask with paddle.where, or pass sizes as Python ints.",
+    "A graph holds what a mask selects, until Python asks about its length. Pass other sizes as Python ints.",
     frameless=True,
 )
 UNKNOWN_OP = _reason("unknown-op", Scope.STEP, "{op} is not in the table of ops that a graph can hold")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from sot_executor.backends import recomputation
 from sot_executor.backends.native.binding import Bound
@@ -11,7 +12,7 @@ from sot_executor.backends.native.dropout import with_masks
 from sot_executor.backends.native.lowering import records_gradient
 from sot_executor.backends.native.planning import plan
 from sot_executor.backends.native.regions import Region
-from sot_executor.backends.native.training.compiled import compile_training
+from sot_executor.backends.native.training.compiled import Forward, compile_training
 from sot_executor.base.script import Script, tuple_of
 from sot_executor.graph import FunctionGraph, Input, Node, Var
 from sot_executor.graph.replay import mentions, write_node
@@ -30,14 +31,17 @@ def assemble(graph: FunctionGraph) -> Script:
 
     is_recomputed = graph.is_recomputed and any(x.grad_nodes for x in regions) and all(map(_can_be_recomputed, parts))
     calls: dict[int, Bound] = {}
+    forwards: list[Forward] = []
     for position, part in enumerate(parts):
         if isinstance(part, Region) and part.grad_nodes:
-            parts[position], calls[position] = compile_training(part, is_recomputed)
+            parts[position], forward = compile_training(part, is_recomputed)
+            calls[position] = forward
+            forwards.append(forward)
         elif isinstance(part, Region):
             calls[position] = bind_with_constants(part.program, len(part.numbers), part.layouts)
 
     if any(region.grad_nodes for region in regions) or (lowered is not graph and bridge.is_available()):
-        _write_check_for_hooks(script, graph, is_recomputed)
+        _write_check_for_hooks(script, graph, forwards if is_recomputed else ())
     touched = [_locals(part) for part in parts]
     last_use = {var: position for position, names in enumerate(touched) for var in names}
     kept = {*graph.inputs, *graph.outputs}
@@ -60,15 +64,19 @@ def _can_be_recomputed(part: Region | Node) -> bool:
     return not part.writes and (traits_of(part).view or not records_gradient(part))
 
 
-def _write_check_for_hooks(script: Script, graph: FunctionGraph, is_recomputed: bool) -> None:
+def _write_check_for_hooks(script: Script, graph: FunctionGraph, recomputed: Sequence[Forward]) -> None:
     """Hooks can tell Paddle's own nodes from ours: by the tensors that are saved, and by the order of gradients."""
     varying = [var.name for var in graph.inputs if isinstance(var, Var) and not var.stop_gradient]
     hooks = f"{script.constant(engine.count_gradient_hooks, 'count_hooks')}({tuple_of(varying)})"
     packs = script.constant(engine.pack_hook(), "pack_hook")
-    if is_recomputed:
-        packs += f" and not {script.constant(recomputation.take_over, 'take_over')}()"
+    if recomputed:
+        packs += f" and not {script.constant(partial(_take_over, recomputed), 'take_over')}()"
     with script.block(f"if {hooks} > 1 or {packs}"):
         script.line(f"return {script.constant(graph, 'graph')}({', '.join(map(str, graph.inputs))})")
+
+
+def _take_over(forwards: Sequence[Forward]) -> bool:
+    return not any(forward.is_retired for forward in forwards) and recomputation.take_over()
 
 
 def _locals(part: Region | Node) -> list[Var]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from sot_executor.backends import recomputation
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
-from sot_executor.backends.native.binding import Bound
 from sot_executor.backends.native.regions import Region
 from sot_executor.backends.native.training.higher import Inputs, with_history
 from sot_executor.backends.native.training.passes import BackwardPass, compile_passes
@@ -22,9 +21,9 @@ from sot_executor.paddle_abi.bridge import Tensor
 from sot_kernels.autodiff import Step
 
 
-def compile_training(region: Region, is_recomputed: bool) -> tuple[Region, Bound]:
+def compile_training(region: Region, is_recomputed: bool) -> tuple[Region, Forward]:
     """A region whose epilogue attaches its autograd nodes, and its forward call."""
-    forward, epilogue = _Forward(region, is_recomputed), dict(region.epilogue)
+    forward, epilogue = Forward(region, is_recomputed), dict(region.epilogue)
     run = Var("run_", "object", ())  # one more output: what the backward passes need from the forward call
     for grad_node, compiled in zip(region.grad_nodes, forward.passes.backwards, strict=True):
         backward, origin = _Backward(region, grad_node, compiled, forward), region.tape.origins[grad_node.steps[0]]
@@ -40,7 +39,9 @@ class _Run:
     readable: tuple[Tensor, ...]  # the inputs, the outputs and the saved tensors
 
 
-class _Forward:
+class Forward:
+    """A region's forward call. It gives None, so that the region is replayed, once it has retired."""
+
     def __init__(self, region: Region, is_recomputed: bool) -> None:
         self.is_retired, self.is_recomputed = False, is_recomputed
         self.passes = compile_passes(region)
@@ -72,7 +73,7 @@ class _Saved:
 
 
 class _Backward:
-    def __init__(self, region: Region, grad_node: GradNode, compiled: BackwardPass, forward: _Forward) -> None:
+    def __init__(self, region: Region, grad_node: GradNode, compiled: BackwardPass, forward: Forward) -> None:
         self._region, self._grad_node, self._compiled, self._forward = region, grad_node, compiled, forward
         self.inner = [var for var in grad_node.sources if var not in region.tensors]  # the sources that are no inputs
         # The positions of the tensors that Paddle's nodes would keep, each with the steps that fail if it is written.
