@@ -1,6 +1,7 @@
 """State that a translated call shares with other threads: counters, queues, flags and the random generator."""
 
 import collections
+import io
 import itertools
 import signal
 import threading
@@ -172,3 +173,17 @@ def test_threads_that_reach_a_graph_together_compile_it_once():
     with wrapping(lambda graph, run: compiled.append(graph) or run), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(call, range(4))) == [3] * 4
     assert len(compiled) == 1
+
+
+def test_the_progress_line_is_not_one_of_the_programs_threads(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    take = sot.symbolic_translate(lambda queue: queue.pop() + 1, backend="replay")
+    assert [float(take([paddle.to_tensor(1.0)])) for _ in range(3)] == [2, 2, 2]
+    on_a_terminal = sot.stats().translations, sot.stats().graph_breaks
+
+    terminal.isatty = lambda: False
+    sot.reset()
+    assert [float(take([paddle.to_tensor(1.0)])) for _ in range(3)] == [2, 2, 2]
+    assert on_a_terminal == (sot.stats().translations, sot.stats().graph_breaks)

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from sot_executor.base import threads
+
 QUIET_SECONDS = 2.0
-THREAD_NAME = "sot progress"
 _CLEAR_LINE = "\r\x1b[K"
 
 
 @contextmanager
 def showing(activity: str) -> Iterator[None]:
-    stream = sys.stderr
-    if not _is_terminal(stream):
-        yield
-        return
-    done = threading.Event()
-    thread = threading.Thread(target=_tick, name=THREAD_NAME, args=(stream, activity, done), daemon=True)
-    thread.start()
+    stream, done, thread = sys.stderr, threading.Event(), None
+    if _is_terminal(stream):
+        with suppress(RuntimeError):
+            thread = threads.start("sot progress", functools.partial(_tick, stream, activity, done))
     try:
         yield
     finally:
-        done.set()
-        thread.join()
+        if thread:
+            done.set()
+            thread.join()
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
@@ -41,10 +41,9 @@ def _tick(stream: TextIO, activity: str, done: threading.Event) -> None:
     if done.wait(QUIET_SECONDS):
         return
     printable = "".join(filter(str.isprintable, activity))[:60]
-    for seconds in itertools.count(round(QUIET_SECONDS)):
-        stream.write(f"{_CLEAR_LINE}sot: {printable}, {seconds} s")
-        stream.flush()
-        if done.wait(1):
-            break
-    stream.write(_CLEAR_LINE)
-    stream.flush()
+    with suppress(OSError, ValueError):  # the terminal has gone
+        for seconds in itertools.count(round(QUIET_SECONDS)):
+            print(f"{_CLEAR_LINE}sot: {printable}, {seconds} s", end="", file=stream, flush=True)
+            if done.wait(1):
+                break
+        print(_CLEAR_LINE, end="", file=stream, flush=True)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import signal
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sot_hook
-from sot_executor.base import reasons
+from sot_executor.base import reasons, threads
 from sot_executor.base.errors import GraphBreakError, InternalError, TranslationWarning, asks_for_break
 from sot_executor.base.options import Backend
 from sot_executor.capture.resume.interrupts import Site, request_site
@@ -60,8 +59,7 @@ class GraphRunner:
     def compile_with_users_backend(self, inputs: Sequence[Any]) -> None:
         """It may run the graph, which must leave no trace. It may also hang, so Ctrl-C must reach it."""
         copies = copies_of(self._graph, inputs)
-        is_alone = sum(thread.name != progress.THREAD_NAME for thread in threading.enumerate()) == 1
-        saved = self.rollback.save(copies, is_alone)
+        saved = self.rollback.save(copies, is_alone=not threads.program_has_several())
         try:
             self._compile(functools.partial(_interruptible, self._unclaimed.pop()), copies)
         finally:

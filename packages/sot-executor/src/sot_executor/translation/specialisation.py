@@ -17,6 +17,7 @@ from sot_executor.base.options import Backend, Compiled
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.graph import FunctionGraph, Node, Opaque, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
+from sot_executor.reporting import progress
 from sot_guards import Call, Constant, Dimension, Source
 
 
@@ -51,7 +52,7 @@ def _compile(backend: Backend, steady: set[Symbol], graph: FunctionGraph, exampl
             return special(*inputs)
         if not is_claimed:
             is_claimed = True  # other threads replay meanwhile
-            with sot_hook.intercept(None):
+            with sot_hook.intercept(None), progress.showing(f"compiling {graph.name}"):
                 general = backend(graph, inputs)
         return general(*inputs)
 

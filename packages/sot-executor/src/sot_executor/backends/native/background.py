@@ -15,6 +15,7 @@ from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from sot_executor.base import threads
 from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph
 from sot_kernels.runtime.workers import Worker
@@ -74,7 +75,7 @@ class _Queue:
     def put(self, job: Job) -> None:
         with self._lock:
             if not self._jobs:
-                threading.Thread(target=self._serve, name="sot compiler", daemon=True).start()
+                threads.start("sot compiler", self._serve)
             self._jobs.append(job)
 
     def _serve(self) -> None:

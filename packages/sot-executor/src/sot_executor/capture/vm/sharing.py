@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
 import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
 from types import CellType
 from typing import Any
 
-from sot_executor.base import cpython, reasons
+from sot_executor.base import cpython, reasons, threads
 from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.bytecode.program import Op
 from sot_executor.capture.trace import mappings, sequences
@@ -24,7 +23,7 @@ _FIRST_CHECK = {False: 4, True: 1024}  # the turn of a `while` and of a `for` lo
 
 
 def has_other_threads(t: Trace) -> bool:
-    return bool(t.pin(t.query(bool, t.query(_thread._count))))
+    return bool(t.pin(t.query(threads.program_has_several)))
 
 
 def refuse_to_take_shared(t: Trace, args: Sequence[Value]) -> None:
