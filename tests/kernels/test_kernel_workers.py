@@ -1,5 +1,8 @@
 """Other processes compile the same code, and whatever happens to them costs only time."""
 
+import errno
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -63,6 +66,33 @@ def test_the_work_of_a_worker_that_fails_or_hangs_is_done_here(monkeypatch, comm
         for unit in units(5):
             work.add(unit)
         assert work.finish() == {unit.symbol: jit.object_code(unit.content, HOST) for unit in units(5)}
+
+
+def test_a_process_that_can_open_no_more_files_does_the_work_itself(monkeypatch):
+    def socketpair():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(batch, "_TEXT_FOR_A_WORKER", 1)
+    monkeypatch.setattr(socket, "socketpair", socketpair)
+    with closing(Batch(HOST, 1)) as work:
+        work.add(*units(1))
+        assert work.finish().keys() == {"f0"}
+
+
+def test_a_worker_waits_for_work_whatever_the_hosts_timeout_for_sockets(request):
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
+    socket.setdefaulttimeout(5)
+    with closing(Worker()) as worker:
+        assert worker.call(os.get_blocking, 0)
+
+
+def test_a_folder_that_a_worker_cannot_write_is_reported(tmp_path):
+    (tmp_path / "file").touch()
+    failures = []
+    with DiskCache(tmp_path / "file", on_failure=failures.append).in_use(), closing(Worker()) as worker:
+        x = param("float32", (3,))
+        assert Request(Program([x], [x + x]), HOST, is_threaded=False).build_in(worker)
+    assert len(failures) == 1
 
 
 def test_a_whole_program_is_built_alike_in_a_worker(tmp_path):

@@ -52,6 +52,11 @@ class Request:
 
     def build(self, workers: int = 0) -> Binary:
         """At most this many other processes share LLVM's part."""
+        binary = self._build(workers)
+        binary.write()
+        return binary
+
+    def _build(self, workers: int) -> Binary:
         program, target = self.program, self.target
         nonnegative = verify(program)
         steps, work = scheduled(program, target, self.is_threaded)
@@ -70,16 +75,17 @@ class Request:
             for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
                 if function:
                     batch.add(Unit(name, jit.module_of(function, name, is_tuned=False)))
-            binary = Binary(self.key, batch.finish(), tuple(x if isinstance(x, int) else 0 for x in measured))
-        binary.write()
-        return binary
+            return Binary(self.key, batch.finish(), tuple(x if isinstance(x, int) else 0 for x in measured))
 
     def build_in(self, worker: Worker) -> Binary | None:
         """All of the work, in another process. None if that fails, for any reason."""
         if self._record and (cache := disk_cache.in_use()):
             with suppress(OSError):
                 options = self.target, self.is_threaded, self.is_timed
-                return Binary(*worker.call(_build_record, self._record, options, cache.folder, cache.limit))
+                built: Binary = worker.call(_build_record, self._record, options, cache.folder, cache.limit)
+                binary = built._replace(key=self.key)
+                binary.write()  # here, where a failure is reported
+                return binary
         return None
 
     @functools.cached_property
@@ -89,7 +95,7 @@ class Request:
 
 def _build_record(record: bytes, options: tuple[Target, bool, bool], folder: Path, limit: int) -> Binary:
     with disk_cache.DiskCache(folder, limit).in_use():
-        return Request(from_record(record), *options).build()
+        return Request(from_record(record), *options)._build(0)
 
 
 def scheduled(program: Program, target: Target, is_threaded: bool) -> tuple[list[Step], Size]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sot_kernels.runtime import disk_cache, jit
@@ -43,7 +44,8 @@ class Batch:
         self._waiting.append(unit)
         self._text += len(text)
         if len(self._workers) < min(self._most_workers, self._text // _TEXT_FOR_A_WORKER):
-            self._workers[Worker()] = deque()
+            with suppress(OSError):
+                self._workers[Worker()] = deque()
         self._exchange()
 
     def finish(self) -> dict[str, bytes]:

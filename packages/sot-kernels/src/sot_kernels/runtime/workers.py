@@ -27,13 +27,17 @@ def spare_cores() -> int:
 
 
 class Worker:
-    """Calls functions in another process, in order. Once anything has gone wrong it gives no more results."""
+    """Calls functions in another process, in order. Once anything has gone wrong it gives no more results.
+
+    Making one raises `OSError` if this process can open no more files.
+    """
 
     def __init__(self) -> None:
         self._outgoing, self._incoming = bytearray(), bytearray()
         self._process: subprocess.Popen[bytes] | None = None
         self._socket, theirs = socket.socketpair()
         with theirs, suppress(OSError, ValueError, subprocess.SubprocessError):
+            theirs.setblocking(True)  # whatever the host has given `socket.setdefaulttimeout`
             if command := _command():
                 quiet = subprocess.DEVNULL
                 self._process = subprocess.Popen(

@@ -11,7 +11,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -20,8 +20,8 @@ from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph
 from sot_kernels.runtime.workers import Worker
 
-# It finishes one region, given a worker. It must hold `in_llvm` whenever it compiles or loads in this process.
-Task: TypeAlias = Callable[[Worker], None]
+# It finishes one region, with a worker if there is one. It must hold `in_llvm` whenever it compiles or loads in this process.
+Task: TypeAlias = Callable[[Worker | None], None]
 
 collecting: ContextVar[list[Task] | None] = ContextVar("sot_executor.background", default=None)
 
@@ -55,7 +55,7 @@ class Job:
 
         return run if self._tasks else compiled
 
-    def finish(self, worker: Worker) -> None:
+    def finish(self, worker: Worker | None) -> None:
         try:
             for task in self._tasks:
                 task(worker)
@@ -79,7 +79,10 @@ class _Queue:
             self._jobs.append(job)
 
     def _serve(self) -> None:
-        with closing(Worker()) as worker:
+        with ExitStack() as stack:
+            worker = None
+            with suppress(OSError):
+                worker = stack.enter_context(closing(Worker()))
             while True:
                 with self._lock:
                     job = self._jobs[0]

@@ -68,9 +68,11 @@ def _bind(program: Program, numbers: int, layouts: Sequence[Layout], must_run: b
         return later
 
 
-def _finish(later: loading.Later, request: Request, signature: Signature, cache: DiskCache, worker: Worker) -> None:
+def _finish(
+    later: loading.Later, request: Request, signature: Signature, cache: DiskCache, worker: Worker | None
+) -> None:
     with cache.in_use():
-        binary = request.find() or request.build_in(worker)
+        binary = request.find() or (worker and request.build_in(worker))
         with background.queue.in_llvm:
             later.call = loading.load(binary or request.build(), signature)
 
