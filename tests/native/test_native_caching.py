@@ -85,10 +85,21 @@ def test_a_folder_that_cannot_be_written_gets_one_warning(compiled, tmp_path, ca
 
 
 SCRIPT = """
-import sys
+import os, sys
 import paddle, sot
-fast = sot.symbolic_translate(lambda x: paddle.nn.functional.relu(x) + 1)
-print([float(fast(paddle.to_tensor(-3.0))) for _ in range(2)][1], "sot_kernels.building" in sys.modules)
+from paddle.nn.functional import dropout, relu
+
+def function(x):
+    return relu(dropout(x * 2, 0.5)).sum() + relu(-x).sum()
+
+def answer(function):
+    paddle.seed(1)
+    return float(function(paddle.arange(64, dtype="float32") - 3))
+
+for path in sys.argv[1:]:
+    os.utime(path)
+fast = sot.symbolic_translate(function)
+print([answer(fast) for _ in range(2)][1] == answer(function), "sot_kernels.building" in sys.modules)
 """
 
 
@@ -96,13 +107,14 @@ def test_a_second_process_imports_no_compiler_until_a_rule_is_edited(tmp_path):
     copy = shutil.copytree(Path(sot_executor.__file__).parent, tmp_path / "path" / "sot_executor")
     variables = {"PYTHONPATH": str(copy.parent), "SOT_CACHE_DIR": str(tmp_path / "cache")}
 
-    def run():
-        return subprocess.check_output([sys.executable, "-c", SCRIPT], env=os.environ | variables, text=True).strip()
+    def run(*edited_after_import):
+        command = [sys.executable, "-c", SCRIPT, *edited_after_import]
+        return subprocess.check_output(command, env=os.environ | variables, text=True).strip()
 
-    assert [run(), run()] == ["1.0 True", "1.0 False"]
+    assert [run(copy / "graph" / "replay.py"), run(), run()] == ["True True", "True True", "True False"]
     with (copy / "backends" / "native" / "rules" / "activations.py").open("a") as rules:
         rules.write("\nfrom .registry import RULES, Rule\nRULES['relu'] = Rule(lambda context, x: abs(x), False)\n")
-    assert run() == "4.0 True"
+    assert run() == "False True"
 
 
 def until(condition):

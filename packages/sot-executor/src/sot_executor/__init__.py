@@ -2,7 +2,7 @@
 
 from sot_executor import psdb
 from sot_executor.api import reset, stats, symbolic_translate
-from sot_executor.base import builtin_names
+from sot_executor.base import builtin_names, store  # noqa: F401 - `store` notes when the source was read
 from sot_executor.base.errors import (
     ExportError,
     FrozenError,

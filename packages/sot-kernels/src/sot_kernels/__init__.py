@@ -6,6 +6,8 @@ The names of `api.py` are imported on first use, since loading code that is alre
 import importlib
 from typing import TYPE_CHECKING
 
+import sot_kernels.runtime.sources  # noqa: F401 - it notes when the source was read
+
 if TYPE_CHECKING:
     from sot_kernels.api import *  # noqa: F403
 else:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sot_executor.backends.native.rules.random import DROPOUT_BY_MASK, MULTINOMIAL_BY_DRAWS
-from sot_executor.backends.native.rules.recurrent import RNN_BY_MASK
 from sot_executor.graph import FunctionGraph, Node, Var
 from sot_executor.paddle_abi import bridge, generator
 from sot_executor.paddle_abi.bridge import Tensor
 
 DRAW = "dropout_mask"
+DROPOUT_BY_MASK = "dropout_by_mask"  # the arithmetic of a dropout, once its mask has been drawn by a node of its own
+MULTINOMIAL_BY_DRAWS = "multinomial_by_draws"  # the same, from a uniform number for each sample
+RNN_BY_MASK = "rnn_by_mask"  # with dropout between its layers, whose one mask a node of its own has drawn
 _MOST_SAMPLES = 8  # each goes through all the weights, where Paddle searches
 _OPS: Any = paddle._C_ops
 

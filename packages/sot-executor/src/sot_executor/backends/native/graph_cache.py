@@ -6,6 +6,7 @@ region as the key of its object code. If a graph or its script holds anything el
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -27,14 +28,26 @@ from sot_executor.base import store
 from sot_executor.base.locations import Location
 from sot_executor.base.script import Script
 from sot_executor.graph import FunctionGraph, Node, Opaque, Poly, Symbol, Var
-from sot_executor.paddle_abi import flags, tensors
+from sot_executor.paddle_abi import engine, flags, generator, tensors
 from sot_kernels.runtime.binary import Binary
 from sot_kernels.runtime.jit import key_of
 from sot_kernels.target import Target
 
 _PLAIN = frozenset({NoneType, EllipsisType, bool, int, float, complex, str, bytes})
 _KNOWN_BY_REPR = (core.DataType, core.VarDesc.VarType, core.Place, core.CPUPlace, Location)
-_PICKLED = (Script, FunctionGraph, functools.partial, slice, tensors.Operand, loading.Signature, type, FunctionType)
+_PICKLED = (
+    Script,
+    FunctionGraph,
+    Node,
+    Var,
+    Poly,
+    tensors.Operand,
+    loading.Signature,
+    functools.partial,
+    slice,
+    type,
+    FunctionType,
+)
 _WITHOUT_EFFECT = {"cache_dir", "background_compile", "log_level"}  # settings that change no code
 
 
@@ -53,7 +66,9 @@ class GraphEntry:
             self._key = ""
             return
         settings = [pair for pair in sot_env.settings() if pair[0] not in _WITHOUT_EFFECT]
-        modes = paddle.is_grad_enabled(), flags.changed_flags(), tensors.IS_AVAILABLE, bool(paddle_team())
+        # Asking also readies the generator, for a script that draws its own masks.
+        can_draw = any(node.random for node in graph.nodes) and generator.is_available()
+        modes = paddle.is_grad_enabled(), flags.changed_flags(), tensors.IS_AVAILABLE, bool(paddle_team()), can_draw
         self._key = key_of(f"graph {hashlib.sha256(described).hexdigest()} {modes} {settings}", Target.host())
 
     def read(self) -> Script | None:
@@ -132,6 +147,8 @@ class _Writer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) in (BuiltinFunctionType, loading.Later) and obj in loading.recipes:
             return _region, loading.recipes[obj]
+        if type(obj) is ctypes.c_void_p and obj is engine.pack_hook():
+            return engine.pack_hook, ()
         if type(obj) not in _PICKLED:
             raise _UncachedError
         return NotImplemented

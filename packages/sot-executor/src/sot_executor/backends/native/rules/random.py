@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+from sot_executor.backends.native.dropout import DROPOUT_BY_MASK, MULTINOMIAL_BY_DRAWS
 from sot_executor.backends.native.rules.context import Context, Number
 from sot_executor.backends.native.rules.registry import Gradients, derives, lowers
 from sot_kernels import Value, ops
-
-DROPOUT_BY_MASK = "dropout_by_mask"  # the arithmetic of a dropout, once its mask has been drawn by a node of its own
-MULTINOMIAL_BY_DRAWS = "multinomial_by_draws"  # the same, from a uniform number for each sample
 
 
 @lowers("dropout")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from typing import Literal, TypeAlias, cast
 
+from sot_executor.backends.native.dropout import RNN_BY_MASK
 from sot_executor.backends.native.rules.context import Context, Float, Number, need
 from sot_executor.backends.native.rules.registry import Arguments, as_spelt, lowers
 from sot_kernels import Value, ops
 from sot_kernels.autodiff.sums import is_zero
 
-RNN_BY_MASK = "rnn_by_mask"  # with dropout between its layers, whose one mask a node of its own has drawn
 _LOWEST_GATE = {"float32": -87, "float64": -708}  # whose sigmoid is a normal number
 
 _Parts: TypeAlias = Sequence[Value]
