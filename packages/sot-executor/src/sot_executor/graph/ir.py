@@ -42,6 +42,7 @@ class Opaque:
 
 
 Input: TypeAlias = Var | Symbol | Opaque
+_NAMING = frozenset({Var, Symbol, Opaque, Poly})
 
 
 @dataclass(eq=False, slots=True)
@@ -68,9 +69,9 @@ class Node:
     location: Location | None = None  # the user's line
     arguments: Mapping[str, Any] = field(default_factory=dict)  # its tensors come in the order of `operands`
 
-    def operands(self) -> Iterator[Input]:
-        for leaf in leaves((self.args, tuple(self.kwargs.values()))):
-            yield from inputs_of(leaf)
+    def operands(self) -> list[Input]:
+        names = (leaf for leaf in leaves((*self.args, *self.kwargs.values())) if type(leaf) in _NAMING)
+        return [name for leaf in names for name in (leaf.symbols() if type(leaf) is Poly else (leaf,))]
 
     def results(self) -> Iterator[Var]:
         yield from tensors_in(self.result)
@@ -86,20 +87,22 @@ class Node:
         return [name for name in dict.fromkeys(names) if isinstance(name, Symbol) and name.from_data]
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if type(tree) in (list, tuple):
-        for item in tree:
-            yield from leaves(item)
-    elif type(tree) is slice:
-        yield from leaves((tree.start, tree.stop, tree.step))
-    else:
-        yield tree
+def leaves(tree: Any) -> list[Any]:
+    found, pending = [], [tree]
+    while pending:
+        if (kind := type(item := pending.pop())) is list or kind is tuple:
+            pending += item[::-1]
+        elif kind is slice:
+            pending += item.step, item.stop, item.start
+        else:
+            found.append(item)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(function, item) for item in tree)
-    if type(tree) is slice:
+    if (kind := type(tree)) is list or kind is tuple:
+        return kind([map_leaves(function, item) for item in tree])
+    if kind is slice:
         return slice(*map_leaves(function, (tree.start, tree.stop, tree.step)))
     return function(tree)
 

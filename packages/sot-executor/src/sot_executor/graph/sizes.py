@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 _serials = itertools.count()
+_serial_of = operator.attrgetter("serial")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -41,9 +43,11 @@ class Poly:
         return Poly((((symbol,), 1),))
 
     def __add__(self, other: Size) -> Size:
-        return _collect([*self.terms, *terms_of(other)])
+        return _collect([*self.terms, *terms_of(other)]) if other else self
 
     def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
         pairs = itertools.product(self.terms, terms_of(other))
         return _collect((left + right, a * b) for (left, a), (right, b) in pairs)
 
@@ -54,13 +58,13 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return 0 if self == other else self + -other
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
     def symbols(self) -> Iterator[Symbol]:
-        return iter(dict.fromkeys(symbol for monomial, _ in self.terms for symbol in monomial))
+        return iter({symbol: None for monomial, _ in self.terms for symbol in monomial})
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
         total: Size = 0
@@ -106,6 +110,8 @@ def is_from_data(size: Size) -> bool:
 
 def hint(size: Size) -> int:
     """The value that `size` had when it was traced."""
+    if not isinstance(size, Poly):
+        return size
     return sum(c * math.prod(int(s.hint) for s in monomial) for monomial, c in terms_of(size))
 
 
@@ -146,7 +152,7 @@ def split_multiples(size: Size, divisor: int) -> tuple[Size, Size]:
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
-        key = tuple(sorted(monomial, key=lambda symbol: symbol.serial))
+        key = tuple(sorted(monomial, key=_serial_of)) if len(monomial) > 1 else monomial
         sums[key] = sums.get(key, 0) + coefficient
     kept = [(monomial, coefficient) for monomial, coefficient in sums.items() if coefficient]
     if not any(monomial for monomial, _ in kept):

@@ -20,7 +20,7 @@ from sot_executor.base.options import Compiled
 from sot_executor.graph import FunctionGraph
 from sot_kernels.runtime.workers import Worker
 
-# It finishes one region, with a worker if there is one. It must hold `in_llvm` whenever it compiles or loads in this process.
+# It finishes one region, with the worker if there is one. It must hold `in_llvm` to compile or load in this process.
 Task: TypeAlias = Callable[[Worker | None], None]
 
 collecting: ContextVar[list[Task] | None] = ContextVar("sot_executor.background", default=None)

@@ -12,11 +12,12 @@ from paddle.profiler.utils import in_profiler_mode
 from sot_executor.capture.models.scalars import pure
 from sot_executor.capture.recording import modes
 from sot_executor.capture.trace.folding import fold, freeze
-from sot_executor.capture.trace.sequences import new_tuple
+from sot_executor.capture.trace.mappings import new_dict
+from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
-from sot_executor.capture.vm.calls import opaque
-from sot_executor.capture.vm.registry import Model, models
+from sot_executor.capture.vm.calls import enter, opaque
+from sot_executor.capture.vm.registry import Model, Result, models
 from sot_executor.ops.modes import AMP_ATTRIBUTES, AMP_LISTS, GRAD, Mode
 
 _TRACER = vars(core.Tracer)
@@ -75,6 +76,15 @@ def read_flag(t: Trace, registry: Value, name: Value, /) -> Value:
     if freeze(t, name) not in _FLAGS:
         raise opaque(paddle.get_flags)
     return t.query(_read_flag, name)
+
+
+@models(paddle.get_flags)
+def get_flags(t: Trace, flags: Value) -> Result:
+    """Many ops' wrappers ask for a flag, so that case is not interpreted."""
+    names = items(t, flags) if t.type_of(flags) is list else [flags]
+    if all(t.type_of(name) is str and t.pin(name) in _FLAGS and _FLAGS.is_public(name.obj) for name in names):
+        return new_dict(t, [(name, t.query(_read_flag, name)) for name in names])
+    return enter(t, t.fixed(paddle.get_flags), (flags,), {})
 
 
 def _fact_about_flag(method: Any) -> Model:

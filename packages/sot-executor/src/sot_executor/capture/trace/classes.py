@@ -14,11 +14,14 @@ from sot_guards import MISSING, ClassAttr, Is, IsNot
 
 def lookup(t: Trace, cls: type, name: str) -> Value | None:
     """What `cls`, which guards have determined, or one of its bases holds under `name`."""
-    key = (id(cls), name)
-    if key not in t.class_attributes:
-        written = name in t.class_writes or id(cls) in t.new_classes
-        t.class_attributes[key] = lookup_among(t, cpython.mro_of(cls), name) if written else _read(t, cls, name)
-    return t.class_attributes[key]
+    try:
+        return t.class_attributes[id(cls), name]
+    except KeyError:
+        pass
+    written = name in t.class_writes or id(cls) in t.new_classes
+    found = lookup_among(t, cpython.mro_of(cls), name) if written else _read(t, cls, name)
+    t.class_attributes[id(cls), name] = found
+    return found
 
 
 def lookup_among(t: Trace, classes: tuple[type, ...], name: str) -> Value | None:

@@ -11,7 +11,7 @@ import paddle
 from sot_executor.base import cpython, reasons
 from sot_executor.capture.polyfills.opcodes import build_list, build_tuple
 from sot_executor.capture.trace import fields, mappings
-from sot_executor.capture.trace.literals import NUMPY_SCALARS, is_literal, is_literal_type
+from sot_executor.capture.trace.literals import LITERAL_TYPES, NUMPY_SCALARS, is_literal, is_literal_type
 from sot_executor.capture.trace.paddle_size import Size
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.symbols import MAX_DEPTH
@@ -22,13 +22,14 @@ from sot_guards import Call, Source
 SLICE_PARTS = ("start", "stop", "step")
 _BUILDERS = {tuple: build_tuple, list: build_list, Size: build_list}
 _PINNED = cpython.Types(type, type(paddle.dtype), BuiltinFunctionType, GenericAlias, UnionType)
+_PINNED_WHOLE = (LITERAL_TYPES | _PINNED).ids
 
 
 def freeze(t: Trace, value: Value, path: tuple[Value, ...] = ()) -> Any:
     """Guard all of a value that is built of constants, and return it. Anything else breaks the graph."""
     cls = type(value.obj)
-    if is_literal_type(cls) or cls in _PINNED:
-        return t.pin(value)
+    if id(cls) in _PINNED_WHOLE:
+        return value.obj if value.known else t.pin(value)
     if value.known and is_literal(value.obj):
         return value.obj
     t.type_of(value)
@@ -37,14 +38,15 @@ def freeze(t: Trace, value: Value, path: tuple[Value, ...] = ()) -> Any:
     if cls in _BUILDERS:
         parts = items(t, value)
     elif cls in (dict, set, frozenset):
-        parts = [part for pair in mappings.pairs(t, value) for part in pair]
+        parts = mappings.undetermined_parts(t, value)
         mappings.pin_layout(t, value)
     elif cls is slice:
         parts = [fields.get(t, value, name) for name in SLICE_PARTS]
     else:
         raise reasons.OPAQUE_OBJECT(what=f"this use of a {cpython.name_of(cls)}")
     for part in parts:
-        freeze(t, part, (*path, value))
+        if not (part.known and type(part.obj) is str):
+            freeze(t, part, (*path, value))
     return value.obj
 
 

@@ -32,4 +32,4 @@ def is_literal(obj: object) -> bool:
     """Whether `obj` is a literal, or a tuple or frozenset of literals."""
     if type(obj) is tuple or type(obj) is frozenset:
         return all(map(is_literal, obj))
-    return is_literal_type(type(obj))
+    return id(type(obj)) in _LITERAL_IDS

@@ -332,6 +332,13 @@ def pairs(t: Trace, container: Value) -> Iterator[tuple[Value, Value]]:
     return iter([pair_at(tracked, key) for key in _keys_of(container.obj)])
 
 
+def undetermined_parts(t: Trace, container: Value) -> list[Value]:
+    """The keys and the values, less those that `read_all` has fixed. A set of names has none."""
+    tracked = read_all(t, container)
+    keys = [key_value(tracked, key) for key in _keys_of(container.obj) if type(key) is not str or tracked.symbolic]
+    return keys + [value for value in tracked.values.values() if value is not None and value is not PRESENT]
+
+
 def _keys_of(container: Any) -> tuple[Any, ...]:
     return tuple(storage_of(type(container)).__iter__(container))
 

@@ -217,7 +217,7 @@ class Symbols:
     # Questions, whose answers are guarded
 
     def simplify(self, size: Size) -> Size:
-        while isinstance(size, Poly) and any(symbol in self._solved for symbol in size.symbols()):
+        while isinstance(size, Poly) and not self._solved.keys().isdisjoint(size.symbols()):
             size = size.substitute(self._solved)
         return size
 
@@ -291,9 +291,11 @@ class Symbols:
         value.typed = value.known = True
 
     def _range(self, size: Size) -> tuple[float, float]:
+        if not isinstance(size, Poly):
+            return size, size
         low: float = 0
         high: float = 0
-        for monomial, coefficient in terms_of(size):
+        for monomial, coefficient in size.terms:
             bounds = [self._bounds[symbol] for symbol in monomial]
             if self._least_from_data:
                 bounds = [(max(a, 1) if x.from_data else a, b) for x, (a, b) in zip(monomial, bounds, strict=True)]

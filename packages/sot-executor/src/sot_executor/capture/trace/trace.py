@@ -132,6 +132,8 @@ class Trace:
 
     def fixed(self, obj: Any) -> Value:
         """An object, such as a class, that guards or our own code have already determined."""
+        if type(obj) is str:  # the name in each access to an attribute
+            return Value(obj, None)
         value = self._by_identity.get(id(obj))
         if value is None:
             if is_literal_type(type(obj)) or type(obj) is tuple:
@@ -151,7 +153,7 @@ class Trace:
     def type_of(self, value: Value) -> Any:
         cls = type(value.obj)
         if not value.typed:
-            if cls in SINGLETONS and cls is not bool:
+            if id(cls) in SINGLETONS.ids and cls is not bool:
                 self.pin(value)
             else:
                 self.assume(TypeIs(value.source, cls))

@@ -55,10 +55,10 @@ class Bound(NamedTuple):
 
 
 def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Result:
-    obj = callee.obj
-    if id(obj) in sharing.TAKING.ids:
+    identity = id(obj := callee.obj)
+    if identity in sharing.TAKING.ids:
         sharing.refuse_to_take_shared(t, args)
-    if (model := models.get(obj)) is not None:
+    if (model := models.by_id.get(identity)) is not None:
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if issubclass(type(arg.obj), EmulatedIterator) and _may_keep_arguments(t, obj):
                 emulated_iterators.expose(t, arg)
@@ -70,13 +70,13 @@ def call(t: Trace, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_K
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
         raise opaque(obj)  # the arguments do not fit the model
-    if (polyfill := substitutes.get(obj)) is not None:
+    if (polyfill := substitutes.by_id.get(identity)) is not None:
         _check_receiver(t, callee, args)
         for arg in args:
             refuse_opaque_iterator(arg)
         return enter(t, t.fixed(polyfill), args, kwargs)
     cls = t.type_of(callee)
-    if (caller := callers.get(cls)) is not None:
+    if (caller := callers.by_id.get(id(cls))) is not None:
         return caller(t, callee, args, kwargs)  # type: ignore[no-any-return]
     method = classes.lookup(t, cls, "__call__")
     if method is None:
@@ -136,7 +136,7 @@ def refuse_opaque_iterator(value: Value) -> None:
 
 def _check_receiver(t: Trace, callee: Value, args: Sequence[Value]) -> None:
     obj = t.pin(callee)
-    if type(obj) in C_METHODS and not (args and cpython.is_subtype(t.type_of(args[0]), obj.__objclass__)):
+    if id(type(obj)) in C_METHODS.ids and not (args and cpython.is_subtype(t.type_of(args[0]), obj.__objclass__)):
         t.fail(operator.call, callee, *args)
 
 

@@ -21,20 +21,22 @@ class Registry:
     """A table keyed by identity, since looking an object up must not run its `__hash__`."""
 
     def __init__(self) -> None:
-        self._rows: dict[int, tuple[object, Any]] = {}
+        self.by_id: dict[int, Any] = {}  # for loops that cannot spare the call of `get`
+        self._keys: list[object] = []  # so that no other object gets the id of one
 
     def get(self, key: object) -> Any:
-        row = self._rows.get(id(key))
-        return row and row[1]
+        return self.by_id.get(id(key))
 
     def add(self, keys: Iterable[object], entry: Any) -> None:
         for key in keys:
-            if self._rows.setdefault(id(key), (key, entry))[1] is not entry:
+            self._keys.append(key)
+            if self.by_id.setdefault(id(key), entry) is not entry:
                 raise ValueError(f"{key!r} is registered twice")
 
     def add_missing(self, keys: Iterable[object], make: Callable[[Any], Any]) -> None:
         for key in keys:
-            self._rows.setdefault(id(key), (key, make(key)))
+            self._keys.append(key)
+            self.by_id.setdefault(id(key), make(key))
 
     def __call__(self, *keys: object) -> Callable[[M], M]:
         def register(entry: M) -> M:
