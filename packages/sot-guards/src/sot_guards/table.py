@@ -31,6 +31,11 @@ class Table(TableBase):
         self._outlived: Source | None = None  # of an object that has died and taken an entry with it, until the next
         registry.add(self)
 
+    @property
+    def unused(self) -> int:
+        """How many translations, other than trivial ones, have been stored since the last hit."""
+        return self._unused
+
     def child(self, key: Hashable) -> Table:
         """The table for a part of this code, with a limit and a history of its own."""
         table = self._children.get(key)

@@ -163,6 +163,11 @@ PLAIN_DATA = _reason(
     Scope.NOTHING,
     "the rest of this function works on a tensor's data in Python, so the interpreter runs it between two graphs",
 )
+REPEATED_TURN = _reason(
+    "repeated-turn",
+    Scope.NOTHING,
+    "each turn of this loop runs a large model again, so later turns share one graph",
+)
 PLAIN_PYTHON = _reason(
     "plain-python",
     Scope.NOTHING,

@@ -48,6 +48,7 @@ SECONDS_FOR_ONE_CODE = 40.0
 SECONDS_IN_ALL = 15 * 60.0
 _FAST_PATH_HITS = 32
 _PATIENCE = 4  # translations in a row that no call hits, before the cache backs off
+_TURNS_TO_SETTLE = 2  # if a loop's turn misses after so many others have, no two are alike, and the rest is unrolled
 _TRIVIAL_GUARDS = 50  # a few ops need this many, and translate in a millisecond or two
 _STACK_NEEDED = 150
 # An entry whose objects die frees its place, so the size limit alone would not end the translating.
@@ -102,6 +103,7 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
     target, call = request.target, None
     if isinstance(target, Continuation):
         resumer, t.profile.is_resumed = target.resumer, True
+        t.profile.observe_locals(request.args)
         named = enumerate(zip(_live_names(target), request.args, strict=True))
         t.frames += unflatten(target.layouts, [t.track(Argument(index, name), arg) for index, (name, arg) in named])
     else:
@@ -114,7 +116,8 @@ def _trace(t: Trace, request: Request, deadline: float) -> Translation:
             for index, (name, arg) in enumerate(zip(names, request.args, strict=True))
         ]
         call = Invoke(t.track(Callee(), target), args[:split], dict(zip(request.keywords, args[split:], strict=True)))
-    completion = Machine(t, deadline).run(call)
+    unrolls_all = t.options.fullgraph or request.table.unused >= _TURNS_TO_SETTLE
+    completion = Machine(t, deadline, unrolls_all).run(call)
     start = target.layouts if isinstance(target, Continuation) else ()
     return EntryBuilder(t, resumer, request.table.history, start).of(completion)
 

@@ -47,6 +47,7 @@ _ON_SIZES: dict[Any, Callable[[Symbols, Size, Size], Size | bool]] = {
     operator.le: lambda symbols, a, b: not symbols.less(b, a),
     operator.ge: lambda symbols, a, b: not symbols.less(a, b),
 }
+_WITH_OFFSET_OR_LIMIT = (operator.add, operator.sub, operator.lt, operator.le, operator.gt, operator.ge)
 _OPERATOR_NAMES = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor matmul".split()
 _BINARY_METHODS = frozenset(
     [f"__{side}{name}__" for name in _OPERATOR_NAMES for side in ("", "r")]
@@ -65,6 +66,8 @@ def compute(t: Trace, function: Callable[..., Any], left: Value, right: Value) -
     on_ints = type(left.obj) is int is type(right.obj) and function in _ON_SIZES
     fails = on_ints and not right.obj and function in (operator.floordiv, operator.mod)
     if on_ints and not fails and (symbols.varies(left) | symbols.varies(right)):
+        if function in _WITH_OFFSET_OR_LIMIT:
+            symbols.vary_together(left, right)
         result = _ON_SIZES[function](symbols, symbols.size_of(left), symbols.size_of(right))
         return const(result) if isinstance(result, bool) else symbols.value_of(result)
     return fold(t, function, (left, right))

@@ -30,6 +30,7 @@ class Profile:
         self._seen_earlier = set(seen)
         self.is_resumed = False  # the translation begins at a graph break
         self._likely_to_vary: set[Source] = set()
+        self._locals: set[Source] = set()
         self.steady_axes: set[tuple[Source, int]] = set()  # those with the same size in every translation so far
 
     def is_dynamic(self, key: object, now: object) -> bool:
@@ -85,6 +86,16 @@ class Profile:
         varied = [any(self._varied_axes(source, _shape_of(x))) for source, x in tensors.items()]
         if any(varied):
             self._likely_to_vary = {source for source, x in tensors.items() if _stops_gradient(x) or not _is_leaf(x)}
+
+    def observe_locals(self, values: Sequence[object]) -> None:
+        """For a continuation, whose arguments are what its frames hold."""
+        self._locals = {Argument(at) for at, x in enumerate(values) if cpython.is_instance(x, (int, list, tuple, dict))}
+
+    def is_local(self, source: Source) -> bool:
+        """Whether it is a variable of a resumed frame, or lies within a container there. A layer's settings do not."""
+        while source.operands:
+            source = source.operands[0]
+        return source in self._locals
 
     def dynamic_axes(self, source: Source, tensor: paddle.Tensor) -> list[bool]:
         """For each axis of a graph's input, whether its size is to be symbolic.

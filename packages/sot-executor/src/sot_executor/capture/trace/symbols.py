@@ -88,6 +88,12 @@ class Symbols:
             self.let_vary(value)
         return True
 
+    def vary_together(self, *ints: Value) -> None:
+        """One of these varies. The length where a loop began, or where it will end, changes with the next call."""
+        for value in ints:
+            if not (value.known or value.is_new) and value.parts is None and self._profile.is_local(value.source):
+                self.let_vary(value)
+
     def let_vary(self, value: Value, depth: int = 0) -> None:
         """Make symbolic a number or a string whose type has been guarded."""
         value.typed = True

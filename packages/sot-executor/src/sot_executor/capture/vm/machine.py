@@ -17,6 +17,7 @@ from sot_executor.capture.vm import generators, lifetimes, raising, sharing
 from sot_executor.capture.vm.calls import call
 from sot_executor.capture.vm.handlers import HANDLERS, Invoke, Leave, Propagate, Request
 from sot_executor.capture.vm.plain_python import PlainPython
+from sot_executor.capture.vm.repetition import Repetition
 from sot_executor.capture.vm.safe_points import Interrupt, SafePoints
 from sot_executor.capture.vm.steering import Steering
 from sot_guards import interrupts
@@ -58,7 +59,7 @@ Completion: TypeAlias = Returned | Raised | Stopped | Interrupted
 
 
 class Machine:
-    def __init__(self, t: Trace, deadline: float) -> None:
+    def __init__(self, t: Trace, deadline: float, unrolls_all: bool = True) -> None:
         self.t = t
         self._deadline = deadline
         self._count = 0
@@ -68,6 +69,7 @@ class Machine:
         self._loops = sharing.Loops(t)
         self._steering = Steering(t)
         self._plain_python = PlainPython(t)
+        self._repetition = None if unrolls_all else Repetition(t)
         self._call: Invoke | None = None
         self._checkpoint: tuple[Frame[Value], int, list[Value]] | None = None
 
@@ -164,6 +166,8 @@ class Machine:
             self._safe_points.poll()
             self._loops.before_jump_back(frame)
             self._steering.before_jump_back(frame)
+            if self._repetition:
+                self._repetition.before_jump_back(frame)
 
     def _check_limits(self) -> None:
         if self._count > MAX_INSTRUCTIONS:

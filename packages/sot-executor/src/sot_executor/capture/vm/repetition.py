@@ -1,0 +1,64 @@
+"""Loops that run a whole model on each turn, as decoding does. One turn is translated, and later ones hit it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sot_executor.base import reasons
+from sot_executor.capture.bytecode.frame import Frame
+from sot_executor.capture.bytecode.program import Program
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Value
+from sot_executor.graph import Node, Var
+from sot_executor.graph.sizes import hint, product
+from sot_executor.ops.frozen import stored_among
+from sot_executor.weights.stored import Stored
+
+LEAST_OPS = 100  # of one turn; fewer are quick to unroll
+LEAST_ELEMENTS = 8 << 20  # of the inputs that it reads, beside which a further hit costs nothing
+
+
+class _Loop(NamedTuple):
+    depth: int  # of its frame
+    program: Program
+    end: int  # the index after its jump
+    start: int  # of its present turn, on the tape
+
+    def may_enclose(self, other: _Loop) -> bool:
+        is_in_same_code = self.depth == other.depth and self.program is other.program
+        return self.depth < other.depth or (is_in_same_code and self.end > other.end)
+
+
+class Repetition:
+    def __init__(self, t: Trace) -> None:
+        self._t = t
+        self._loops: list[_Loop] = []  # those under way that have turned, the outermost first
+
+    def before_jump_back(self, frame: Frame[Value]) -> None:
+        """Ends the graph if this turn has read only what the one before did. A loop over layers reads new weights."""
+        t, nodes = self._t, self._t.tape.nodes
+        start = self._begin_turn(frame)
+        if len(turn := nodes[start:]) < LEAST_OPS or any(frame.running for frame in t.frames):
+            return
+        read = self._inputs_of(turn)
+        is_heavy = sum(hint(product(x.shape)) for x in read) >= LEAST_ELEMENTS
+        # A translation that resumes at this jump has no earlier turn. A backward pass is best left in one piece.
+        is_repeated = is_heavy and (not start or read <= self._inputs_of(nodes[max(start - len(turn), 0) : start]))
+        if is_repeated and all(var.stop_gradient for node in turn for var in node.results()):
+            raise reasons.REPEATED_TURN()
+
+    def _begin_turn(self, frame: Frame[Value]) -> int:
+        """Gives the start of the turn that ends here, or for a loop's first, its end."""
+        loops, now = self._loops, _Loop(len(self._t.frames), frame.program, frame.pc, len(self._t.tape.nodes))
+        start = now.start
+        while loops and not loops[-1].may_enclose(now):
+            if (last := loops.pop())[:3] == now[:3]:
+                start = last.start
+        loops.append(now)
+        return start
+
+    def _inputs_of(self, nodes: Sequence[Node]) -> set[Var | Stored]:
+        inputs = self._t.tape.inputs
+        tensors = {name for node in nodes for name in node.operands() if isinstance(name, Var) and name in inputs}
+        return {*tensors, *stored_among([node.args for node in nodes])}
