@@ -100,3 +100,21 @@ def test_a_generator_is_not_left_to_the_interpreter():
             yield (x := model(x, layers))
 
     assert len(traced_ops(lambda *args: list(stream(*args)), paddle.ones([WIDTH]), weights(2))) == 1
+
+
+def attend(token, cache):
+    grown = [[paddle.concat([old, token], 1) for old in pair] for pair in cache]
+    return sum(key * value for key, value in grown).mean(1, keepdim=True), grown
+
+
+def test_a_key_value_cache_is_expected_to_grow(same_as_eager):
+    def scenario(jit):
+        step, token = jit(attend), paddle.randn([2, 1, 3, 4])
+        cache = [[paddle.randn([2, 5, 3, 4]) for _ in "kv"] for _ in range(2)]
+        for _ in range(3):
+            token, cache = step(token, cache)
+        return token
+
+    assert same_as_eager(scenario).translations == 1
+    sot.reset()
+    assert same_as_eager(scenario, dynamic=False).translations == 3

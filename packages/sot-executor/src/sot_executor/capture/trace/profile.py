@@ -16,6 +16,7 @@ _VARIES = object()  # stored in place of a value once a second one has been seen
 _WAYS = "ways after data"
 _MOST_LENGTHS = 3
 _MAX_NESTING, _MAX_ITEMS = 3, 256  # of the containers among the arguments that are searched for tensors
+_SEQUENCES = cpython.Types(list, tuple)
 _shape_of, _stops_gradient, _is_leaf = (
     vars(paddle.Tensor)[name].__get__ for name in ("shape", "stop_gradient", "is_leaf")
 )
@@ -81,11 +82,19 @@ class Profile:
         return axes
 
     def observe_arguments(self, args: Sequence[object]) -> None:
-        """If one tensor among a call's arguments changes its shape, the others are likely to follow."""
+        """If one tensor among a call's arguments changes its shape, the others are likely to follow.
+
+        A key-value cache need not be seen to: it grows with every call.
+        """
         tensors = {source: x for at, arg in enumerate(args) for source, x in _tensors_in(Argument(at), arg)}
         varied = [any(self._varied_axes(source, _shape_of(x))) for source, x in tensors.items()]
-        if any(varied):
+        is_decoding = self._dynamic is None and any(map(_is_key_value_cache, args))
+        if any(varied) or is_decoding:
             self._likely_to_vary = {source for source, x in tensors.items() if _stops_gradient(x) or not _is_leaf(x)}
+        if is_decoding and not self._seen_earlier:
+            self.steady_axes.update(
+                (source, axis) for source, x in tensors.items() for axis in range(len(_shape_of(x)))
+            )
 
     def observe_locals(self, values: Sequence[object]) -> None:
         """For a continuation, whose arguments are what its frames hold."""
@@ -116,6 +125,16 @@ class Profile:
         if self._dynamic is None and (source, len(shape), 0) in self._seen_earlier:
             self.steady_axes.update((source, axis) for axis in range(len(shape)) if not varied[axis])
         return varied
+
+
+def _is_key_value_cache(obj: Any) -> bool:
+    """A pair of tensors for each of several layers, all of one shape: batch, heads, positions and features."""
+    if not (type(obj) in _SEQUENCES and 1 < len(obj) <= _MAX_ITEMS):
+        return False
+    if not all(type(pair) in _SEQUENCES and len(pair) == 2 for pair in obj):
+        return False
+    shapes = {tuple(_shape_of(x)) if type(x) is paddle.Tensor else () for pair in obj for x in pair}
+    return len(shapes) == 1 and len(shapes.pop()) == 4
 
 
 def _tensors_in(source: Source, obj: Any, depth: int = 0) -> Iterator[tuple[Source, paddle.Tensor]]:
