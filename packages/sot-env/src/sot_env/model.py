@@ -93,7 +93,7 @@ class Settings(BaseSettings):
     export: OptionalFolder = Field(default=None, description="A folder that receives each graph as a runnable script.")
     cache_dir: Folder = Field(
         default_factory=_user_cache_folder,
-        description="Where compiled kernels are kept, shared between processes. "
+        description="Where compiled code is kept, shared between processes. "
         "The default is the folder sot in the user's cache folder.",
     )
     background_compile: Flag = Field(
