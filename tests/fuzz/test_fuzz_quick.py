@@ -41,11 +41,6 @@ def test_a_seed_fixes_its_program():
 
 def test_a_wrong_translation_is_found_and_shrunk():
     source = "def main(x, y, n, m, a, *rest):\n    x = x + 1\n    a.append(5)\n    return x"
-    real = models.get
-
-    def forgetful(function):
-        return (lambda t, *_: t.fixed(None)) if function is list.append else real(function)
-
-    with mock.patch.object(models, "get", forgetful):
+    with mock.patch.dict(models.by_id, {id(list.append): lambda t, *_: t.fixed(None)}):
         assert "differs in" in find_fault(source, 0)
         assert shrink(source, 0, inject=False) == "def main(x, y, n, m, a, *rest):\n    a.append(5)"
