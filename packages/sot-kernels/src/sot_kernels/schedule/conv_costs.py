@@ -80,7 +80,7 @@ def has_large_filters(target: Target, method: Algorithm) -> bool:
 
 
 def is_magnified(problem: Problem, layers_after: int, most_layers: int) -> bool:
-    """Whether it should sum as eager code does, channel by channel: a long chain magnifies its first links' rounding."""
+    """Whether to sum as eager code does, channel by channel: a long chain magnifies its first links' rounding."""
     has_order = problem.filters[1] > 1 and math.prod(problem.filters[2:]) > 1
     is_early = most_layers > _LONG_CHAIN and layers_after > most_layers - 1 - _FIRST_LINKS
     return has_order and is_early and not problem.is_constant

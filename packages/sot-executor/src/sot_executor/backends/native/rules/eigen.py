@@ -52,7 +52,7 @@ def negative(x: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    """It refines an estimate, so even a square's root may be inexact. Infinity gives NaN, and a subnormal 0 or infinity.
+    """It refines an estimate, so a square's root may be inexact. Infinity gives NaN, and a subnormal 0 or infinity.
 
     The last bits matter: a batch norm's factor has the same error at every pixel, which later layers magnify.
     """
