@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -45,11 +45,11 @@ class Laboratory:
         subprocess.run([BENCHMARKS / "build_llama_cpp.sh", self.llama_cpp], check=True)
         return self.run(f"llama.cpp-{form}", "llama_cpp.py", [str(self.llama_cpp / "bin"), form])[form]
 
-    def run(self, label: str, script: str, arguments: Sequence[str], variables: Mapping[str, str] = {}) -> Any:
+    def run(self, label: str, script: str, arguments: Sequence[str]) -> Any:
         """What a script writes with `--json`. It starts with an empty kernel cache."""
         if not (file := self.results / f"{label}.json").exists():
             self.results.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory() as cache:
                 command = [sys.executable, BENCHMARKS / script, *arguments, "--json", file]
-                subprocess.run(command, env={**os.environ, **variables, "SOT_CACHE_DIR": cache}, check=False)
+                subprocess.run(command, env={**os.environ, "SOT_CACHE_DIR": cache}, check=False)
         return json.loads(file.read_text())

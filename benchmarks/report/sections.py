@@ -84,17 +84,11 @@ def precisions(lab: Laboratory) -> str:
 
 
 def startup(lab: Laboratory) -> str:
-    usual = lab.run("waiting", "waiting.py", [])
-    background = lab.run("waiting-background", "waiting.py", [], {"SOT_BACKGROUND_COMPILE": "1"})
-
-    def seconds(figures: Callable[[Any], list[float]]) -> list[float]:
-        (cold, _, warm, _), (_, stall, _, _) = map(figures, (usual, background))
-        return [cold * usual["unit_s"], warm * usual["unit_s"], stall * background["unit_s"]]
-
-    rows = [[name, *seconds(lambda run, name=name: run["workloads"][name])] for name in usual["workloads"]]
-    rows.append(["**geometric mean**", *seconds(lambda run: run["means"])])
+    run = lab.run("waiting", "waiting.py", [])
+    named = {**run["workloads"], "**geometric mean**": run["means"]}
+    rows = [[name, *(run["unit_s"] * debt for debt in figures[::2])] for name, figures in named.items()]
     headings = ["", "Empty cache, s", "Full cache, s", "Longest stall with `background_compile`, s"]
-    return f"{table(headings, rows)}\n\n`import paddle` takes {figure(usual['unit_s'])} s."
+    return f"{table(headings, rows)}\n\n`import paddle` takes {figure(run['unit_s'])} s."
 
 
 def memory(lab: Laboratory) -> str:

@@ -138,7 +138,9 @@ def test_an_error_leaves_eagers_random_stream(backend):
     assert sot.stats().graphs == 1
 
 
-def test_a_backend_that_runs_the_graph_in_a_thread_of_its_own_leaves_no_trace():
+def test_a_backend_that_runs_the_graph_in_a_thread_of_its_own_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr("sot_executor.base.threads.program_has_several", lambda: False)  # pytest-xdist has one more
+
     def backend(graph, examples):
         in_another_thread(lambda: graph(*examples))
         return graph

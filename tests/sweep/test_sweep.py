@@ -38,13 +38,14 @@ def test_same_as_eager(compare, case, symbolic_gradients):
     breaks = re.search(r"breaks: ([\w-]+)", CASES[case])
     if PADDLE_3_2 and not compare.runs_eagerly(case):
         pytest.skip("this Paddle lacks the function, or this form of it")
-    comparison = compare(case, fullgraph=not breaks)
+    may_break = breaks or "breaks on some data" in CASES[case]
+    comparison = compare(case, fullgraph=not may_break)
     for _ in ("cold", "warm"):
         comparison.call(3, 4, gradients=not symbolic_gradients)
     before = sot.stats().translations
     returned = [comparison.call(*sizes, gradients=symbolic_gradients) for sizes in ((5, 6), (4, 7), (3, 4), (7, 8))]
     assert any(returned) or symbolic_gradients, "the case fails in eager mode"
-    assert breaks or "static" in CASES[case] or symbolic_gradients or sot.stats().translations - before <= 2
+    assert may_break or "static" in CASES[case] or symbolic_gradients or sot.stats().translations - before <= 2
     comparison.call(7, 8, strided=True)
     for _ in range(6 if {"rate", "step"} & {*comparison.names} else 1):
         comparison.call(7, 8, hostile=True)

@@ -11,7 +11,7 @@ from sot_kernels.autodiff.rules import RULES
 from sot_kernels.ops import Slide, Span
 
 M = (3, 4)
-UNARY = "copy neg abs sqrt exp expm1 log log1p tanh erf sin cos atan floor ceil trunc rint"
+UNARY = "copy neg abs sqrt newton_sqrt exp expm1 log log1p tanh erf sin cos atan floor ceil trunc rint"
 CASES = {
     **{op: (partial(ops.apply, op), M) for op in UNARY.split()},
     **{op: (partial(ops.apply, op), M, (4,)) for op in "add sub mul div fmod pow max min".split()},

@@ -38,8 +38,9 @@ def _loops_around_both(start: Layouts, end: Layouts) -> Iterator[tuple[int, Prog
         if (program := before.program) is not after.program:
             return
         first, last = (program.instrs[max(layout.pc - 1, 0)].offset for layout in (before, after))
+        start_offsets = {first, program.instrs[before.pc].offset}  # an inner loop may exit to the outer one's head
         if not program.hidden:
-            yield from ((depth, program, loop) for loop in loops_around(program, last).values() if first in loop)
+            yield from ((depth, program, loop) for loop in loops_around(program, last).values() if start_offsets & loop)
         if first != last:
             return
 

@@ -266,6 +266,7 @@ class Recurrence:
 
     product: Loop
     cell: Loop
+    is_parallel: ClassVar[bool] = False  # its schedule replaces it
 
     @cached_property
     def reads(self) -> set[Buffer]:
