@@ -4,6 +4,7 @@ Each line of `cases/*.txt` is a case, over the arguments that `conftest.py` name
 each word. A case is captured whole and serves every size after three translations, unless its comment says:
 
     # breaks: REASON    the graph breaks, for the reason with this id
+    # breaks on some data
     # static            more translations are needed, as when sizes are specialised
 
 Static sizes are tried with gradients, and symbolic ones without. SWEEP_THOROUGH=1 adds the other way round.
