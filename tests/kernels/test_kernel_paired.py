@@ -19,6 +19,8 @@ def compiled(program, is_paired=True, team=None):
     """With small blocks, on any core that has the instructions."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "PAIRED_ROW_BLOCK", 42)
+        patch.setattr(costs, "WORTH_PAIRING", (24, 96, 96))
+        patch.setattr(costs, "ROWS_FOR_TURNING", 0)
         patch.setattr(products, "spare_sizes", lambda _: [0, 0, 0])  # whatever the sizes are when it runs
         patch.setattr(costs, "PAIRED_COLUMN_BLOCK", 96)
         target = dataclasses.replace(HOST, l2_bytes=128 << 10, has_idle_adders=is_paired)
@@ -143,7 +145,8 @@ def test_other_operands_are_as_exact_as_the_direct_way(name):
     assert ours[finite].max(initial=0) <= 3 * theirs[finite].max(initial=0)
 
 
-def test_a_size_that_turns_out_small_takes_the_direct_way():
+def test_a_size_that_turns_out_small_takes_the_direct_way(monkeypatch):
+    monkeypatch.setattr(costs, "WORTH_PAIRING", (24, 96, 96))
     a, b = params = [param("float32", shape) for shape in ((50, dim("k")), (dim("k"), 110))]
     executable = compile_program(Program(params, [a @ b * 2]), dataclasses.replace(HOST, has_idle_adders=True))
     for depth, is_direct in ((20, True), (100, False)):

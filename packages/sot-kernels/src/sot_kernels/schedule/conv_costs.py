@@ -106,7 +106,8 @@ def product_cost(target: Target, problem: Problem, packing: Packing | None) -> f
         rest = extent - slide.reach
         if slide.before != 0 or (rest < 0 if isinstance(rest, int) else slide.stride == 1):
             return None
-    each = problem.pixels * (_PAIRED if target.has_idle_adders else 1) + _PANELS[problem.is_constant]
+    is_paired = target.has_idle_adders and min(count, channels) >= costs.WORTH_PAIRING[1]
+    each = problem.pixels * (_PAIRED if is_paired else 1) + _PANELS[problem.is_constant]
     return count * channels / lanes(target) * each
 
 

@@ -43,7 +43,8 @@ FEW_FILTERS, L1_K_BLOCK = 64, 144  # with this few filters, packing patches into
 PANELS_EACH, ROWS_EACH = 6, 32  # the least that is worth giving to a thread
 
 # Winograd's inner product.
-WORTH_PAIRING = 24, 96, 96  # the least rows, columns and depth
+WORTH_PAIRING = 24, 160, 160  # the least rows, columns and depth
+ROWS_FOR_TURNING = 48  # the least, if the right operand must be transposed before it is scaled
 SPARSE_GRADIENT = 4  # if one row in this many is zero, leaving those out gains more
 PAIRED_ROW_BLOCK, PAIRED_COLUMN_BLOCK = 264, 3072
 _DEEPEST_PAIRED_BLOCK = 384  # more rows of a wide matrix would not fit in the sets of L2 that they share

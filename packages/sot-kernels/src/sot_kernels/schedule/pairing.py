@@ -32,6 +32,8 @@ def as_paired(loop: Loop, target: Target) -> Product | None:
     )
     if not is_readable or depth.is_packed or 1 not in (left.strides[-2], depth.left_stride):
         return None
+    if right.strides[-1] != 1 and not depth.packing and not may_exceed(rows, costs.ROWS_FOR_TURNING):
+        return None
     if not all(may_exceed(spare, -1) for spare in spare_sizes(loop)):
         return None
     row_block = _block(rows, costs.PAIRED_ROW_BLOCK, PAIRED_ROWS)
