@@ -61,12 +61,13 @@ def test_weights_are_live_and_arrays_are_taken(load):
 
 class Control(nn.Layer):
     def forward(self, x):
-        steps, seen = paddle.zeros([], "int64"), []
+        steps = paddle.zeros([], "int64")
+        seen = paddle.tensor.create_array("float32")  # for a list, Paddle's converter reads memory that it has freed
         while x.abs().max() > 1:
             x = x * 0.5 if x.sum() > 0 else x * -0.25
             steps += 1
         for at in range(x.shape[0]):
-            seen.append(x[at] * 2)
+            paddle.tensor.array_write(x[at] * 2, paddle.tensor.array_length(seen), seen)
         return paddle.stack(seen), steps
 
 
