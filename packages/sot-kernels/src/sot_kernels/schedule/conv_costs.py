@@ -46,7 +46,7 @@ _SIDES = {1: (2, 3, 4), 2: (2, 3)}  # by stride
 # These tiles round two and three times worse than the direct way, and the products after them magnify that. A layer
 # with constant filters is held to no other implementation's last bits, so it may use them anywhere.
 _MOST_LAYERS_AFTER = {(3, 1): 32, (4, 1): 32}
-_LONG_CHAIN, _FIRST_LINKS = 56, 4  # products
+_LONG_CHAIN, _FIRST_LINKS = 56, 6  # products
 
 
 class Problem(NamedTuple):
