@@ -60,7 +60,7 @@ class Request:
         program, target = self.program, self.target
         nonnegative = verify(program)
         steps, work = scheduled(program, target, self.is_threaded)
-        measured = [*(size for value in (*program.params, *program.outputs) for size in value.shape), work]
+        measured = measured_sizes(program, work)
         with closing(Batch(target, workers)) as batch:
 
             @functools.cache
@@ -103,6 +103,10 @@ def scheduled(program: Program, target: Target, is_threaded: bool) -> tuple[list
     loops = fused_loops(program)
     steps, work = schedule(loops, target), sum(loop.work for loop in loops)
     return parallelize(steps, work) if is_threaded else steps, work
+
+
+def measured_sizes(program: Program, work: Size) -> list[Size]:
+    return [*(size for value in (*program.params, *program.outputs) for size in value.shape), work]
 
 
 @functools.lru_cache(_KEPT_IN_MEMORY)

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from sot_kernels.building import Request, scheduled
+from sot_kernels.building import Request, measured_sizes, scheduled
 from sot_kernels.codegen.driver import Status
 from sot_kernels.constants import fold
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify
-from sot_kernels.ir.sizes import Dim, resolve
+from sot_kernels.ir.sizes import Dim, Size, resolve
 from sot_kernels.runtime.jit import Code
 from sot_kernels.runtime.thread_pool import Team
 from sot_kernels.schedule.plan import Step
@@ -47,9 +47,26 @@ class Executable:
         self.binary = request.find() or request.build()
         self.entries = self.binary.load(team, {"lap": lap} if lap else {})
 
-    @cached_property
+    @property
+    def run(self) -> Code:
+        return self.entries.run
+
+    @property
+    def measure(self) -> Code | None:
+        return self.entries.measure
+
+    @property
+    def measured(self) -> list[Size]:
+        """What `measure` computes, as expressions."""
+        return measured_sizes(self.program, self._scheduled[1])
+
+    @property
     def steps(self) -> list[Step]:
-        return scheduled(self.program, self._target, bool(self._team))[0]
+        return self._scheduled[0]
+
+    @cached_property
+    def _scheduled(self) -> tuple[list[Step], Size]:
+        return scheduled(self.program, self._target, bool(self._team))
 
     @cached_property
     def _nonnegative(self) -> list[Dim]:
@@ -87,9 +104,7 @@ class Executable:
         """`run`, from Python. The caller vouches for the memory, and has called `output_shapes`."""
         names = self.program.size_names
         buffers = (ctypes.c_void_p * len(addresses))(*addresses)
-        status = _ENTRY_POINT(self.entries.run.address)(
-            buffers, (ctypes.c_int64 * len(names))(*map(sizes.__getitem__, names))
-        )
+        status = _ENTRY_POINT(self.run.address)(buffers, (ctypes.c_int64 * len(names))(*map(sizes.__getitem__, names)))
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("there is no memory for the program's temporaries")
         if status == Status.CHECK_FAILED:

@@ -66,7 +66,7 @@ class Program:
 
 
 def with_operands(value: Value, operands: Sequence[Value]) -> Value:
-    return Value(value.op, tuple(operands), value.attrs, value.type, value.origin)
+    return Value(value.op, tuple(operands), value.attrs, value.type, origin=value.origin)
 
 
 def rebuild(program: Program, rewrite: Callable[[Value, Sequence[Value]], Value]) -> Program:

@@ -25,8 +25,8 @@ class Value:
     operands: tuple[Value, ...]
     attrs: tuple[Any, ...]
     type: Type
-    origin: Hashable = field(default_factory=ORIGIN.get)
     serial: int = field(default_factory=itertools.count().__next__)
+    origin: Hashable = field(default_factory=ORIGIN.get)
 
     @property
     def dtype(self) -> str:

@@ -72,6 +72,11 @@ class DiskCache:
         except OSError as error:
             self._on_failure(error)
 
+    def fetch(self, key: str, produce: Callable[[], bytes]) -> bytes:
+        if (payload := self.read(key)) is None:
+            self.write(key, payload := produce())
+        return payload
+
     def _read(self, name: str) -> bytes | None:
         if not _is_private(self.folder.stat()):
             return None

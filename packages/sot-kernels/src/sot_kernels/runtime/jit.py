@@ -53,8 +53,8 @@ class Code:
 def link(function: Function, target: Target, imports: Mapping[str, Code] | None = None) -> Code:
     """Compile one function, or find it on disk, and load it."""
     text = module_of(function, "entry")
-    if (code := disk_cache.read(key_of(text, target))) is None:
-        disk_cache.write(key_of(text, target), code := object_code(text, target))
+    produce, cache = functools.partial(object_code, text, target), disk_cache.in_use()
+    code = cache.fetch(key_of(text, target), produce) if cache else produce()
     return load({"entry": code}, ["entry"], imports or {})["entry"]
 
 
