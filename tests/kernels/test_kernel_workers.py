@@ -145,6 +145,6 @@ def test_a_hit_runs_no_pass(tmp_path, monkeypatch):
 def test_more_layers_add_only_rows_to_the_drivers_table():
     def lines(program):
         steps, work = scheduled(program, HOST, is_threaded=False)
-        return Driver(steps, program, work, lambda _: "kernel").fn.text("run").count("\n")
+        return Driver(steps, program, work, Target.host(), lambda _: "kernel").fn.text("run").count("\n")
 
     assert lines(layers(40)) < 1.1 * lines(layers(10))

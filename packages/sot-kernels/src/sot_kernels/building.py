@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,7 @@ from pathlib import Path
 from sot_kernels.codegen.driver import Driver, emit_measure
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.codegen.kernels import emit_kernel
-from sot_kernels.codegen.sorting import Sorter
-from sot_kernels.codegen.tiles import AnyTile
+from sot_kernels.codegen.nest import Callee
 from sot_kernels.ir.program import Program, verify
 from sot_kernels.ir.records import from_record, to_record
 from sot_kernels.ir.sizes import Size
@@ -64,13 +64,13 @@ class Request:
         with closing(Batch(target, workers)) as batch:
 
             @functools.cache
-            def symbol(kernel: Loop | Sorter) -> str:
-                units = _kernel_units(kernel, target) if isinstance(kernel, Loop) else [_tile_unit(kernel, target)]
+            def symbol(kernel: Callee) -> str:
+                units = _units(kernel, target)
                 for unit in units:
                     batch.add(unit)
                 return units[-1].symbol
 
-            driver = Driver(steps, program, work, symbol, self.is_timed)
+            driver = Driver(steps, program, work, target, symbol, self.is_timed)
             measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
             for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
                 if function:
@@ -110,16 +110,14 @@ def measured_sizes(program: Program, work: Size) -> list[Size]:
 
 
 @functools.lru_cache(_KEPT_IN_MEMORY)
-def _kernel_units(kernel: Loop, target: Target) -> list[Unit]:
-    """The register tiles that it calls, and then the kernel."""
-    fn, tiles = emit_kernel(kernel, target)
-    callees = {tile.name: _tile_unit(tile, target) for tile in sorted(tiles, key=lambda tile: tile.name)}
-    return [*callees.values(), _unit(fn, {name: unit.symbol for name, unit in callees.items()}, is_tuned=False)]
-
-
-@functools.lru_cache(_KEPT_IN_MEMORY)
-def _tile_unit(tile: AnyTile | Sorter, target: Target) -> Unit:
-    return _unit(tile.emit(target), {}, is_tuned=True)
+def _units(kernel: Callee, target: Target) -> list[Unit]:
+    """All that it calls, and then the kernel."""
+    if not isinstance(kernel, Loop):
+        return [_unit(kernel.emit(target), {}, is_tuned=True)]
+    fn, callees = emit_kernel(kernel, target)
+    needed = {name: _units(callee, target) for callee, name in callees.items()}
+    symbols = {name: units[-1].symbol for name, units in needed.items()}
+    return [*itertools.chain(*needed.values()), _unit(fn, symbols, is_tuned=False)]
 
 
 def _unit(function: Function, callees: dict[str, str], is_tuned: bool) -> Unit:

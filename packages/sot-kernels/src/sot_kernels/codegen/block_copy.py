@@ -20,17 +20,13 @@ class BlockCopy:
 
     transposes: bool
 
-    @property
-    def name(self) -> str:
-        return f"block_copy_{self.transposes:d}"
-
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "i64", "i64", "ptr", "i64"])
         start, stride, rows, columns, copy, pitch = fn.parameters
         source, result = block_access("float32", dim("stride")), block_access("float32", dim("pitch"))
         origins = {source._replace(strides=source.strides[:: -1 if self.transposes else 1]): start, result: copy}
         sizes = {dim("stride"): stride, dim("pitch"): pitch}
-        frame = Frame(fn, target, lambda n: n if isinstance(n, int) else sizes[n], origins, Share(), {}, set())
+        frame = Frame(fn, target, lambda n: n if isinstance(n, int) else sizes[n], origins, Share(), {}, {})
         loop, side = copy_loop((), *origins), costs.lanes(target, "float32")
         if not self.transposes:
             emit_block(frame, loop, rows, columns)

@@ -14,13 +14,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TypeAlias
 
+from sot_kernels.codegen.calls import as_call
 from sot_kernels.codegen.emitter import Function, Int, Reg
-from sot_kernels.codegen.kernels import as_call
 from sot_kernels.codegen.lookahead import Lookahead
-from sot_kernels.codegen.nest import computed
+from sot_kernels.codegen.nest import Callee, computed
 from sot_kernels.codegen.sorting import Sorter
 from sot_kernels.codegen.table import Sum, TableFunction, Word
-from sot_kernels.codegen.threads import LINE_WORDS, Member, Share, ceil_div
+from sot_kernels.codegen.threads import LINE_WORDS, Member, Share
 from sot_kernels.ir.primitives import DTYPES
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import Dim, Size, dim, volume
@@ -31,13 +31,14 @@ from sot_kernels.schedule.axes import collapsed
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.parallel import THREADS, granule, is_shared, part_size, waits
 from sot_kernels.schedule.plan import For, If, Let, Product, Step, walk
-from sot_kernels.target import ALIGNMENT
+from sot_kernels.target import ALIGNMENT, Target
 
 _LARGEST_STACK_ARENA = 4096
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
 _PART, _EACH, _HOLDS = dim("part of this step"), dim("parts for each thread"), dim("condition of this step")
 _ROW = dim("row to sort")
 _Range: TypeAlias = tuple[Size, Size]
+_Extents: TypeAlias = tuple[tuple[Size, int], ...]  # of nested loops, each with its step
 _SIZE_FUNCTIONS: dict[str, Callable[[Function, Int, Int], Int]] = {
     "min": Function.minimum,
     "max": Function.maximum,
@@ -60,6 +61,7 @@ class SizeReader:
         self._fn = fn
         self._local: dict[str, Word] = {}
         self._depth = 0  # the words that hold local sizes
+        self._inner: dict[tuple[Dim, ...], SizeReader] = {}  # one for equal steps, so that their rows are recognised
         self.outside_rows: Callable[[Size], Int] = functools.cache(lambda size: computed(size, named))
 
     def __call__(self, size: Size) -> Reg:
@@ -75,10 +77,11 @@ class SizeReader:
 
     def with_locals(self, *names: Dim) -> SizeReader:
         """A reader that has words for these sizes too. They hide any of the same name."""
-        reader = copy.copy(self)
-        words = {str(name): self._fn.word(("local", depth)) for depth, name in enumerate(names, self._depth)}
-        reader._local, reader._depth = self._local | words, self._depth + len(names)
-        return reader
+        if names not in self._inner:
+            self._inner[names] = reader = copy.copy(self)
+            words = {str(name): self._fn.word(("local", depth)) for depth, name in enumerate(names, self._depth)}
+            reader._local, reader._depth, reader._inner = self._local | words, self._depth + len(names), {}
+        return self._inner[names]
 
     def __setitem__(self, name: Dim, value: Int) -> None:
         self._fn.assign(self._local[str(name)], value)
@@ -137,7 +140,8 @@ class Driver:
         steps: Sequence[Step],
         program: Program,
         work: Size,
-        symbol: Callable[[Loop | Sorter], str],
+        target: Target,
+        symbol: Callable[[Callee], str],
         is_timed: bool = False,
     ) -> None:
         names, count = program.size_names, len(program.params) + len(program.outputs)
@@ -167,7 +171,7 @@ class Driver:
 
         laps = {id(step): position for position, step in enumerate(walk(steps))} if is_timed else {}
         if (task := self.task) is None:
-            _Calls(fn, symbol, size, arenas, memory, None, leave).emit(steps, size, laps)
+            _Calls(fn, target, symbol, size, arenas, memory, None, leave).emit(steps, size, laps)
             return
         with fn.loop((threads + 1) * LINE_WORDS) as word:
             memory.at(word, "i64").store(0)
@@ -176,7 +180,7 @@ class Driver:
         member = Member(board, *place)
         size = SizeReader(task, sizes, names, member.threads)
         memory = board.at(_board_bytes(member.threads))
-        _Calls(task, symbol, size, arenas, memory, member, task.ret).emit(steps, size, laps)
+        _Calls(task, target, symbol, size, arenas, memory, member, task.ret).emit(steps, size, laps)
 
 
 def _board_bytes(threads: Int | None) -> Int:
@@ -189,14 +193,15 @@ class _Calls:
     def __init__(
         self,
         fn: TableFunction,
-        symbol: Callable[[Loop | Sorter], str],
+        target: Target,
+        symbol: Callable[[Callee], str],
         size: SizeReader,
         arenas: Sequence[Arena],
         memory: Reg,
         member: Member | None,
         leave: Callable[[Int], None],
     ) -> None:
-        self.fn, self._symbol, self._member, self._leave = fn, symbol, member, leave
+        self.fn, self._target, self._symbol, self._member, self._leave = fn, target, symbol, member, leave
         self._thread, self._threads = (member.thread, member.threads) if member else (fn.reg(0), fn.reg(1))
         self._arena = arenas[0]
         common, private = (_Offsets(self.fn, arena, size) for arena in arenas)
@@ -222,23 +227,18 @@ class _Calls:
                 continue
             is_serial = not (step.is_parallel or is_shared(step))
             if member and (must_wait or (has_serial and not is_serial)):
-                with fn.row():
-                    if has_serial:
-                        member.pass_serial_steps()
-                    if must_wait:
-                        member.wait()
+                fn.add_row(_synchronise, member, has_serial, must_wait)
             has_serial = is_serial
             if self._laps:
                 with fn.row(), fn.when(self._thread.eq(0)):
                     fn.call("lap", "void", size(self._laps[id(step)]))
-            with fn.rows_if(lambda: self._thread.eq(0)) if member and is_serial else nullcontext():
+            with fn.rows_if(self._thread.eq, 0) if member and is_serial else nullcontext():
                 if self._lookahead and looks_ahead(step):
                     with fn.row():
                         self._lookahead.prepare(step, self._threads.eq(1))
                 self._stage(step, size)
         if member and has_serial:
-            with fn.row():
-                member.pass_serial_steps()
+            fn.add_row(member.pass_serial_steps)
 
     def _stage(self, step: Step, size: SizeReader) -> None:
         fn, member = self.fn, self._member
@@ -254,8 +254,7 @@ class _Calls:
         elif member and isinstance(step, For) and is_shared(step):
             with self._turns(step, size, None) as (inner, _):
                 self._stages(step.body, inner)
-                with fn.row():
-                    member.wait()
+                fn.add_row(member.wait)
         else:
             self._step(step, size)
 
@@ -266,13 +265,13 @@ class _Calls:
                 for each in branch:
                     self._step(each, inner)
         elif isinstance(step, For):
-            size = self._range(size, lambda: _all_turns(step, size), 1) if is_part else size
+            size = self._range(size, _nested(step), 1) if is_part else size
             self._for(step, size, (_FIRST, _FIRST + _ROWS) if is_part else None)
         elif isinstance(step, Sort):
-            size = self._range(size, lambda: size(step.rows), 1) if is_part else size
+            size = self._range(size, ((step.rows, 1),), 1) if is_part else size
             self._sort(step, size, (_FIRST, _FIRST + _ROWS) if is_part else None)
         elif isinstance(step, Loop) and is_part and not isinstance(step, Product):
-            size = self._range(size, lambda: size(step.shape[0]), granule(step))
+            size = self._range(size, ((step.shape[0], 1),), granule(step))
             rows = step.map_accesses(lambda access: access.moved(0, _FIRST))
             rows = replace(rows, shape=(_ROWS, *step.shape[1:]), is_parallel=False)
             self._call(rows if rows.reduced else collapsed(rows), size)
@@ -282,33 +281,27 @@ class _Calls:
     @contextmanager
     def _parts(self, step: Step, outer: SizeReader, member: Member) -> Iterator[SizeReader]:
         """The rows of the block run for each part that this thread can claim."""
-        fn, size = self.fn, outer.with_locals(_PART, _EACH)
-        with fn.row():
-            work, worth = map(size, part_size(step))
-            each = fn.maximum(fn.minimum(work // (worth * member.threads), costs.PARTS_EACH), 1)
-            size[_EACH] = member.threads.eq(1).select(1, each)
-
-        def claims() -> Reg:
-            size[_PART] = part = member.next_part(size(_EACH))
-            return part >= 0
-
-        with fn.rows_while(claims):
+        size = outer.with_locals(_PART, _EACH)
+        self.fn.add_row(_choose_parts, member, size, *part_size(step))
+        with self.fn.rows_while(_claims_part, member, size):
             yield size
 
-    def _range(self, outer: SizeReader, length: Callable[[], Int], granule: int) -> SizeReader:
+    def _range(self, outer: SizeReader, extents: _Extents, granule: int) -> SizeReader:
         """A reader that knows the `_FIRST` and the `_ROWS` of the part that this thread has claimed."""
         size = outer.with_locals(_FIRST, _ROWS)
-        with self.fn.row():
-            start, stop = Share(size(_PART), size(_EACH) * self._threads).of(self.fn, length(), granule)
-            size[_FIRST], size[_ROWS] = start, stop - start
+        self.fn.add_row(self._locate_part, size, extents, granule)
         return size
+
+    def _locate_part(self, size: SizeReader, extents: _Extents, granule: int) -> None:
+        start, stop = Share(size(_PART), size(_EACH) * self._threads).of(self.fn, _all_turns(extents, size), granule)
+        size[_FIRST], size[_ROWS] = start, stop - start
 
     def _branches(self, step: If, outer: SizeReader) -> Iterator[tuple[Sequence[Step], SizeReader]]:
         size = outer.with_locals(_HOLDS)
         with self.fn.row():
             size[_HOLDS] = self._holds(step.condition, size).convert("zext", "i64")
         for holds, branch in ((1, step.then), (0, step.otherwise)):
-            with self.fn.rows_if(lambda: size(_HOLDS).eq(holds)):  # noqa: B023 - it is called at once
+            with self.fn.rows_if(_took_branch, size, holds):
                 yield branch, size
 
     def _knowing(self, step: Let, outer: SizeReader) -> SizeReader:
@@ -344,23 +337,17 @@ class _Calls:
         fn, size = self.fn, outer.with_locals(loop.start, turn, stop, each)
         with fn.row():
             first: Int = 0
-            count = _count(loop, outer)
+            count: Int = _count(loop.extent, loop.step, outer)
             if part:
-                size[each] = inside = _all_turns(loop.inner, outer) if loop.inner else fn.reg(1)
+                size[each] = inside = _all_turns(_nested(loop.inner), outer) if loop.inner else fn.reg(1)
                 first = fn.maximum(outer(part[0]), 0) // inside
                 count = fn.minimum((outer(part[1]) + inside - 1) // inside, count)
             size[turn], size[stop] = first - 1, count
-
-        def advances() -> Reg:
-            size[turn] = number = size(turn) + 1
-            size[loop.start] = number * size(loop.step)
-            return number < size(stop)
-
-        with fn.rows_while(advances):
+        with fn.rows_while(_advances, size, turn, stop, loop.start, loop.step):
             yield size, part and (part[0] - turn * each, part[1] - turn * each)
 
     def _call(self, loop: Loop, size: SizeReader, *part: Size) -> None:
-        call, cursor = as_call(loop), []
+        call, cursor = as_call(loop, self._target), []
         places = [self._address(place.buffer, size, place.offset) for place in call.places if place.buffer]
         if (lookahead := self._lookahead) and looks_ahead(loop):
             cursor = [[[self.fn.word("cursor", lambda: lookahead.cursor)]]]
@@ -385,11 +372,42 @@ class _Calls:
         return [[start], *(size.terms(offset) if offset != 0 else ())]
 
 
-def _all_turns(loop: For, size: SizeReader) -> Int:
-    return _count(loop, size) * (_all_turns(loop.inner, size) if loop.inner else 1)
+def _synchronise(member: Member, has_serial: bool, must_wait: bool) -> None:
+    if has_serial:
+        member.pass_serial_steps()
+    if must_wait:
+        member.wait()
 
 
-def _count(loop: For, size: SizeReader) -> Int:
-    if isinstance(loop.extent, int):
-        return size(-(-loop.extent // loop.step))
-    return ceil_div(size(loop.extent), loop.step)
+def _choose_parts(member: Member, size: SizeReader, work: Size, worth: int) -> None:
+    each = member.fn.minimum(size(work) // (size(worth) * member.threads), costs.PARTS_EACH)
+    size[_EACH] = member.threads.eq(1).select(1, member.fn.maximum(each, 1))
+
+
+def _claims_part(member: Member, size: SizeReader) -> Reg:
+    size[_PART] = part = member.next_part(size(_EACH))
+    return part >= 0
+
+
+def _took_branch(size: SizeReader, holds: int) -> Reg:
+    return size(_HOLDS).eq(holds)
+
+
+def _advances(size: SizeReader, turn: Dim, stop: Dim, start: Dim, step: int) -> Reg:
+    size[turn] = number = size(turn) + 1
+    size[start] = number * size(step)
+    return number < size(stop)
+
+
+def _nested(loop: For) -> _Extents:
+    return (loop.extent, loop.step), *(_nested(loop.inner) if loop.inner else ())
+
+
+def _all_turns(extents: _Extents, size: SizeReader) -> Reg:
+    return functools.reduce(operator.mul, [_count(extent, step, size) for extent, step in extents])
+
+
+def _count(extent: Size, step: int, size: SizeReader) -> Reg:
+    if isinstance(extent, int):
+        return size(-(-extent // step))
+    return size(extent) if step == 1 else (size(extent) + (step - 1)) // step

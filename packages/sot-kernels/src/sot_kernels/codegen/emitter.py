@@ -28,9 +28,11 @@ _FLOATS = {"float": "f32", "double": "f64"}
 
 def _operator(integer: str, floating: str = "", reflected: bool = False) -> Callable[[Reg, Term], Reg]:
     def emit(self: Reg, other: Term) -> Reg:
-        opcode = floating if self.is_float else integer
+        opcode = floating if self.kind in _FLOATS else integer
+        if not isinstance(other, Reg):
+            other = self.fn.reg(other, self.kind)
         a, b = (other, self) if reflected else (self, other)
-        if not (isinstance(a, Reg) and isinstance(b, Reg) and a.lanes == b.lanes):
+        if a.lanes != b.lanes:
             a, b = self.fn.matched(a, b)
         result = "i1" if "cmp" in opcode else a.kind
         return self.fn.op(result, a.lanes, f"{opcode} {a.type} {{}}, {{}}", a, b)
@@ -231,20 +233,23 @@ class Function:
         return vector
 
     def op(self, kind: str, lanes: int, template: str, *operands: Reg) -> Reg:
-        names, given = [], [operand.names for operand in operands]
-        for part in range(max(map(len, given), default=1)):
-            text = template.format(*[each[part % len(each)] for each in given])
-            names.append(f"%v{next(self._serials)}")
-            self._lines.append(text if kind == "void" else f"{names[-1]} = {text}")
-        return Reg(self, kind, lanes, tuple(names))
+        """One instruction, or one for each part of the operands that have several."""
+        given = [name for operand in operands for name in operand.names]
+        if len(given) > len(operands):
+            parts = [operand.parts() for operand in operands]
+            rows = ([each[part % len(each)] for each in parts] for part in range(max(map(len, parts))))
+            return joined([self.op(kind, lanes, template, *row) for row in rows])
+        name, text = f"%v{next(self._serials)}", template.format(*given)
+        self._lines.append(text if kind == "void" else f"{name} = {text}")
+        return Reg(self, kind, lanes, (name,))
 
     def call(self, callee: str | Reg, result: str, *arguments: Int, lanes: int = 1) -> Reg:
         regs = [self.reg(argument) for argument in arguments]
-        returned = type_name(result, lanes)
+        returned, types = type_name(result, lanes), [reg.type for reg in regs]
         if isinstance(callee, str):
-            self._declarations[callee] = f"declare {returned} @{callee}({', '.join(reg.type for reg in regs)})"
+            self._declarations[callee] = f"declare {returned} @{callee}({', '.join(types)})"
         target = f"@{callee}" if isinstance(callee, str) else callee.names[0]
-        return self.op(result, lanes, f"call {returned} {target}({', '.join(f'{r.type} {{}}' for r in regs)})", *regs)
+        return self.op(result, lanes, f"call {returned} {target}({', '.join([f'{x} {{}}' for x in types])})", *regs)
 
     def symbol(self, name: str) -> Reg:
         """The address of something that is supplied when the function is linked."""
@@ -283,14 +288,21 @@ class Function:
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
             yield start
             return
-        counter = Variable(self.reg(start))
-        with self.when(self.reg(start) < stop):
-            body, end = (f"b{next(self._serials)}" for _ in range(2))
-            self._lines += [f"br label %{body}", f"{body}:"]
-            index = counter.get()
-            yield index
-            counter.set(following := self.op("i64", 1, f"add nsw i64 {{}}, {step}", index))
-            self._lines += [f"br i1 {(following < stop).names[0]}, label %{body}, label %{end}", f"{end}:"]
+        if isinstance(start, int) and isinstance(stop, int):
+            enters = self.reg(start < stop, "i1")
+        else:
+            enters = self.reg(start) < stop
+        label, (first, last) = f"b{next(self._serials)}", (self.reg(end).names[0] for end in (start, stop))
+        self._lines.append(
+            f"br i1 {enters.names[0]}, label %{label}.enter, label %{label}.end\n{label}.enter:\nbr label %{label}\n"
+            f"{label}:\n%{label}.i = phi i64 [{first}, %{label}.enter], [%{label}.next, %{label}.latch]"
+        )
+        yield Reg(self, "i64", 1, (f"%{label}.i",))
+        self._lines.append(
+            f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add nsw i64 %{label}.i, {step}\n"
+            f"%{label}.more = icmp slt i64 %{label}.next, {last}\n"
+            f"br i1 %{label}.more, label %{label}, label %{label}.end\n{label}.end:"
+        )
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Reg], None]]:
@@ -315,6 +327,8 @@ def type_name(kind: str, lanes: int) -> str:
 
 
 def _literal(number: float, kind: str) -> str:
+    if kind == "i64" and type(number) is int and abs(number) < 1 << 63:
+        return str(number)
     if kind in _FLOATS:  # LLVM spells a float as the double that equals it
         return "0x" + struct.pack(">d", float(np.float32(number)) if kind == "float" else number).hex()
     if kind == "ptr":

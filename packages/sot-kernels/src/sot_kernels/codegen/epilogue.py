@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from sot_kernels.codegen.calls import as_call
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
@@ -20,13 +21,26 @@ def emit_epilogue(frame: Frame, loop: Loop, block: Reg, pitch: Size, rows: Int, 
     inner = loop.with_axes([-2, -1])
     body = tuple(Instr("load", i.dtype, (), (products,)) if i.op == "dot" else i for i in inner.body)
     origins = {new: frame.origins[old] for old, new in zip(loop.accesses, inner.accesses, strict=True)}
-    emit_block(replace(frame, origins={**origins, products: block}), Loop((), body, inner.stores), rows, columns)
+    call_block(replace(frame, origins={**origins, products: block}), Loop((), body, inner.stores), rows, columns)
 
 
 def emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
+    emit_loop_or_transposition(*_with_extents(frame, loop, rows, columns))
+
+
+def call_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
+    """The same out of line, where products of other sizes share it."""
+    frame, loop = _with_extents(frame, loop, rows, columns)
+    indices = {x: dim(f"index {n}") for n, x in enumerate(loop.accesses) if x.buffer is None}
+    frame = frame.knowing({name: frame.origins[x] for x, name in indices.items()})
+    call = as_call(loop.map_accesses(lambda x: x._replace(offset=indices.get(x, x.offset))), frame.target)
+    frame.call(call.kernel, *(frame.origins[place] for place in call.places), *map(frame.size, call.sizes))
+
+
+def _with_extents(frame: Frame, loop: Loop, rows: Int, columns: Int) -> tuple[Frame, Loop]:
     extents: dict[Size, Int] = {_ROWS: rows, _COLUMNS: columns}
     shape = tuple(extent if isinstance(extent, int) else name for name, extent in extents.items())
-    emit_loop_or_transposition(frame.knowing(extents), replace(loop, shape=shape))
+    return frame.knowing(extents), replace(loop, shape=shape)
 
 
 def block_access(dtype: str, pitch: Size) -> Access:

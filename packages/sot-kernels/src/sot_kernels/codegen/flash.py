@@ -45,10 +45,6 @@ class SoftmaxBlock:
 
     bias: str | None  # "rows" or "numbers"
 
-    @property
-    def name(self) -> str:
-        return f"softmax_block_{self.bias}"
-
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "ptr", "i64", "ptr", "ptr", "i64"])
         scores, bias, keys, state, sums, width = fn.parameters

@@ -41,10 +41,6 @@ class IndirectTile:
     rows: int
     vectors: int
 
-    @property
-    def name(self) -> str:
-        return f"indirect_tile_{self.rows}_{self.vectors}"
-
     def emit(self, target: Target) -> Function:
         fn, lanes = Function("void", ["ptr", *["i64"] * 4, "ptr", "ptr", "i64", "ptr", "i64"]), conv_costs.lanes(target)
         table, pitch, taps, first, stop, filters, block, adds, ahead, gap = fn.parameters

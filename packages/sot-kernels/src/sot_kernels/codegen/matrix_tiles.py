@@ -26,10 +26,6 @@ class MatrixTile:
     instruction: Instruction
     strips: int
 
-    @property
-    def name(self) -> str:
-        return f"matrix_tile_{self.instruction}_{self.strips}"
-
     def emit(self, target: Target) -> Function:
         fn, strips = Function("void", [*TILE_PARAMETERS, "i64"]), range(self.strips)
         left, down, right, across, blocks, sums, sums_across, pitch, adds, stored, apart, ahead, gap, rows = (

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,15 +17,17 @@ from sot_kernels.codegen.lanes import fewest_lanes, lane_mask, store_first
 from sot_kernels.codegen.threads import Share
 from sot_kernels.codegen.tiles import AnyTile
 from sot_kernels.ir.primitives import DTYPES
-from sot_kernels.ir.sizes import Shape, Size
-from sot_kernels.loops.steps import Access, Instr, Loop, Store
+from sot_kernels.ir.sizes import Shape, Size, remainder
+from sot_kernels.loops.steps import Access, Buffer, Instr, Loop, Store
 from sot_kernels.schedule.axes import rows_summed_together, scattered_accesses, vector_axis
 from sot_kernels.schedule.costs import WIDEST_SHUFFLE
 from sot_kernels.target import Target
 
-_INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
+INTERLEAVE = 4  # independent vectors in flight, which hides the latency of long chains
 _MANY_VALUES = 32  # loads and stores: a body with more fills the registers by itself
 _LONG_BODY = 200  # a body this costly has enough parallel work of its own, and is slow to compile
+
+Callee: TypeAlias = AnyTile | Loop  # a function that kernels share
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,10 @@ class Frame:
     origins: Mapping[Access, Reg]  # each access at the point zero: a pointer, or else the number itself
     share: Share  # this thread's part of a product. Any other loop is called with only its thread's rows.
     scratch: Mapping[str, Reg]
-    tiles: set[AnyTile]  # those that have been called
+    callees: dict[Callee, str]  # the names of those that have been called
 
-    def call(self, tile: AnyTile, *arguments: Int) -> None:
-        self.tiles.add(tile)
-        self.fn.call(tile.name, "void", *arguments)
+    def call(self, callee: Callee, *arguments: Int, result: str = "void") -> Reg:
+        return self.fn.call(self.callees.setdefault(callee, f"callee{len(self.callees)}"), result, *arguments)
 
     def knowing(self, sizes: Mapping[Size, Int]) -> Frame:
         return replace(self, size=lambda size: sizes[size] if size in sizes else self.size(size))
@@ -77,14 +79,15 @@ class _Strip:
 
 
 def emit_loop(frame: Frame, loop: Loop) -> None:
-    _Nest(frame, loop).descend(frame, 0, None, {})
+    nest = _Nest(frame, loop)
+    nest.descend(replace(frame, origins={x: frame.origins[x] for x, _ in nest.bases.values()}), 0, None, {})
 
 
 def computed(size: Size, named: Mapping[str, Reg]) -> Int:
     if isinstance(size, int):
         return size
-    terms: list[Int] = [functools.reduce(operator.mul, map(named.__getitem__, names), k) for names, k in size.terms]
-    return functools.reduce(operator.add, terms)
+    terms: list[list[Int]] = [[*map(named.__getitem__, names), *[k] * (k != 1 or not names)] for names, k in size.terms]
+    return functools.reduce(operator.add, [functools.reduce(operator.mul, factors) for factors in terms])
 
 
 class _Nest:
@@ -96,6 +99,7 @@ class _Nest:
         self.totals: dict[Store, list[Variable]] = {}
         self.summed_rows = rows_summed_together(loop)
         self.first_row: Int = 0
+        self.bases = _bases(loop)
         # Each instruction is computed just inside the last axis on which it depends.
         self.depths: list[int] = []
         for instr in loop.body:
@@ -108,7 +112,7 @@ class _Nest:
         by_lane = scattered_accesses(loop, self.axis) or any(map(_divides_integers, loop.body))
         by_lane = by_lane or (loop.is_scatter and loop.stores[0].access.strides[self.axis] != 1)
         is_wide = len(loop.accesses) > _MANY_VALUES
-        self.interleave = 1 if by_lane or is_wide else _INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
+        self.interleave = 1 if by_lane or is_wide else INTERLEAVE // (2 if loop.cost > _LONG_BODY else 1)
         if isinstance(length, int):
             self.interleave = max(1, min(self.interleave, length // self.lanes))
 
@@ -151,14 +155,15 @@ class _Nest:
         if isinstance(length, int) and length < width:
             yield 0, _Strip(1, lane_mask(self.fn, self.lanes, length), length)
             return
-        rest = length % width
-        with self.fn.loop(length - rest, step=width) as start:
+        known = remainder(self.loop.shape[self.axis], width)
+        rest = length % width if known is None else known
+        whole = length if known == 0 else length - rest
+        with self.fn.loop(whole, step=width) as start:
             yield start, _Strip(self.interleave)
-        if isinstance(rest, Reg) or rest:
-            with self.fn.loop(length, length - rest, self.lanes) as start:
-                is_full = isinstance(rest, int) and rest % self.lanes == 0
-                left = length - start
-                yield start, _Strip(1) if is_full else _Strip(1, lane_mask(self.fn, self.lanes, left), left)
+        if known != 0:
+            with self.fn.loop(rest, step=self.lanes) as done:
+                is_full, left = known is not None and known % self.lanes == 0, rest - done
+                yield whole + done, _Strip(1) if is_full else _Strip(1, lane_mask(self.fn, self.lanes, left), left)
 
     def _instruction(self, frame: Frame, instr: Instr, strip: _Strip | None, values: Mapping[int, Reg]) -> Reg:
         operands = [values[arg] for arg in instr.args]
@@ -174,6 +179,10 @@ class _Nest:
             return operands[0].intrinsic("fmuladd", *operands[1:])
         return compute(self.target, instr.op, self.loop.body[instr.args[0]].dtype, instr.dtype, operands)
 
+    def _start(self, frame: Frame, access: Access) -> Reg:
+        base, nbytes = self.bases[access]
+        return frame.origins[base].at(nbytes)
+
     def _lane_offsets(self, frame: Frame, access: Access, strip: _Strip | None) -> Int:
         if strip is None or access.strides[self.axis] == 0:
             return 0
@@ -182,7 +191,7 @@ class _Nest:
         return lanes * frame.size(access.strides[self.axis])
 
     def _load(self, frame: Frame, access: Access, strip: _Strip | None, kind: str, shift: Reg | None = None) -> Reg:
-        start, stride = frame.origins[access], access.strides[self.axis]
+        start, stride = self._start(frame, access), access.strides[self.axis]
         if strip and shift and shift.lanes > 1:
             return start.at(shift + self._lane_offsets(frame, access, strip), kind).load(kind, self.lanes, strip.mask)
         start = start.at(shift or 0, kind)
@@ -216,7 +225,7 @@ class _Nest:
         return start.at(self._lane_offsets(frame, access, strip), kind)
 
     def _store(self, frame: Frame, store: Store, value: Reg, strip: _Strip | None) -> None:
-        start, kind = frame.origins[store.access], IN_MEMORY[self.loop.body[store.value].dtype]
+        start, kind = self._start(frame, store.access), IN_MEMORY[self.loop.body[store.value].dtype]
         value = value.convert("zext", kind)
         stride = store.access.strides[self.axis]
         if strip is None or stride == 0:
@@ -236,7 +245,7 @@ class _Nest:
             self._addresses(frame, store.access, start, strip, kind).store(value, strip.mask)
 
     def _scatter(self, frame: Frame, store: Store, value: Reg, shift: Reg, strip: _Strip) -> None:
-        start, kind = frame.origins[store.access], value.kind
+        start, kind = self._start(frame, store.access), value.kind
         if store.access.strides[self.axis] == 1:
             places = self._addresses(frame, store.access, start.at(shift, kind), strip, kind)
             places.store(
@@ -296,6 +305,18 @@ class _Nest:
     def _combine(self, store: Store, a: Reg, b: Reg) -> Reg:
         dtype = self.loop.body[store.value].dtype
         return compute(self.target, str(store.combine), dtype, dtype, (a, b))
+
+
+def _bases(loop: Loop) -> dict[Access, tuple[Access, int]]:
+    """Accesses that move together share one pointer. For each: the first of them, and the bytes from that to this."""
+    firsts: dict[tuple[Buffer, Shape], Access] = {}
+    bases = {access: (access, 0) for access in loop.accesses}
+    for access in bases:
+        if access.buffer:
+            first = firsts.setdefault((access.buffer, access.strides), access)
+            if isinstance(distance := access.offset - first.offset, int):
+                bases[access] = first, distance * DTYPES[access.buffer.dtype].itemsize
+    return bases
 
 
 def _divides_integers(instr: Instr) -> bool:

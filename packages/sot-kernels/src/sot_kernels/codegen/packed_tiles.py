@@ -35,10 +35,6 @@ class PackedTile:
     vectors: int
     is_streamed: bool = False  # it prefetches its own weights instead
 
-    @property
-    def name(self) -> str:
-        return f"packed_tile_{self.precision}_{self.instruction}_{self.rows}_{self.vectors}_{self.is_streamed:d}"
-
     def emit(self, target: Target) -> Function:
         fn = Function("void", TILE_PARAMETERS)
         left, down, right, across, blocks, sums, sums_across, pitch, adds, stored, apart, ahead, gap = fn.parameters
@@ -107,10 +103,6 @@ class Widening:
 
     precision: str
     instruction: Instruction
-
-    @property
-    def name(self) -> str:
-        return f"widening_{self.precision}_{self.instruction.name}"
 
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "ptr", "i64"])

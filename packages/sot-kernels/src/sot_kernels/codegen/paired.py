@@ -141,9 +141,8 @@ class _Paired:
                 prefetch_epilogue(here, self.loop, PAIRED_ROWS, vectors * LANES)
             operands = frame.scratch["rows"].at(row * pitch, KIND), pitch, frame.scratch["panel"], steps.length
             for tile in (PairedTile(PAIRED_ROWS, vectors), PairedTile(_LOW_TILE, vectors)):
-                frame.tiles.add(tile)
                 with fn.when(height.eq(tile.rows)):
-                    is_done.set(fn.call(tile.name, "i32", *operands, sums, steps.start, self.cursor))
+                    is_done.set(frame.call(tile, *operands, sums, steps.start, self.cursor, result="i32"))
             with fn.when(is_done.get().eq(0)):
                 with fn.when(~is_packed.get()):
                     self._pack(frame, panel)

@@ -33,8 +33,6 @@ _VECTORS = PAIRED_PANEL // LANES
 class ScaledPanel:
     """Scales a K block of a panel. In the source its steps are `stride` apart, and the vectors of each step `gap`."""
 
-    name = "scaled_panel"
-
     def emit(self, _: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "i64", "i64", "i64", "ptr"])
         source, stride, gap, depth, columns, panel = fn.parameters
@@ -74,8 +72,6 @@ class ScaledPanel:
 @dataclass(frozen=True)
 class ScaledRows:
     """Scales dense rows of the left operand. The last is repeated up to `padded` rows. Zeros have the scale 0."""
-
-    name = "scaled_rows"
 
     def emit(self, _: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "i64", "i64", "i64", "ptr", "i64"])

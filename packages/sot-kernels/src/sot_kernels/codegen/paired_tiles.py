@@ -42,10 +42,6 @@ class PairedTile:
     rows: int
     vectors: int
 
-    @property
-    def name(self) -> str:
-        return f"paired_tile_{self.rows}_{self.vectors}"
-
     def emit(self, _: Target) -> Function:
         fn = Function("i32", ["ptr", "i64", "ptr", "i64", "ptr", "i64", "ptr"])
         left, pitch, panel, depth, block, adds, cursor = fn.parameters

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
-from sot_kernels.codegen.epilogue import block_access, emit_block
+from sot_kernels.codegen.epilogue import block_access, call_block
 from sot_kernels.codegen.folding import tabulate
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
@@ -128,4 +128,4 @@ class Panels:
         return k_block._replace(right=rows, stride=frame.size(pitch), is_transposed=True)
 
     def _copy(self, frame: Frame, origins: dict[Access, Reg], rows: Int, columns: Int) -> None:
-        emit_block(replace(frame, origins=origins), copy_loop((), *origins), rows, columns)
+        call_block(replace(frame, origins=origins), copy_loop((), *origins), rows, columns)

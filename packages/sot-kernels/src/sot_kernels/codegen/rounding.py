@@ -33,10 +33,6 @@ class RoundingTile:
 
     instruction: Instruction
 
-    @property
-    def name(self) -> str:
-        return f"rounding_{self.instruction}"
-
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "ptr", "i64", "i64", "i64", "i64"])
         source, source_pitch, rounded, pitch, rows, length, blocks = fn.parameters

@@ -10,12 +10,13 @@ from sot_kernels.codegen.nest import Frame, emit_loop
 from sot_kernels.ir.sizes import may_exceed
 from sot_kernels.loops.steps import Loop
 from sot_kernels.schedule import costs
+from sot_kernels.target import Target
 
 _LONG_CHAIN = 12  # a body's cost: the processor overlaps cheaper ones by itself
 _VECTORS_IN_FLIGHT = 4
 
 
-def rows_together(frame: Frame, loop: Loop) -> int:
+def rows_together(target: Target, loop: Loop) -> int:
     """How many rows one pass of the body should cover, so that their work hides each other's latency."""
     if len(loop.shape) < 2 or loop.reduced or loop.is_scatter or loop.gathered or loop.cost < _LONG_CHAIN:
         return 1
@@ -27,7 +28,7 @@ def rows_together(frame: Frame, loop: Loop) -> int:
     rows, length = loop.shape[-2:]
     if not isinstance(length, int) or not may_exceed(rows, _VECTORS_IN_FLIGHT):
         return 1
-    return max(_VECTORS_IN_FLIGHT // max(length // costs.lanes(frame.target, "float32"), 1), 1)
+    return max(_VECTORS_IN_FLIGHT // max(length // costs.lanes(target, "float32"), 1), 1)
 
 
 def emit_rows_together(frame: Frame, loop: Loop, count: int) -> None:

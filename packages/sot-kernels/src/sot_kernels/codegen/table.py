@@ -37,6 +37,7 @@ class TableFunction(Function):
         self._cases: dict[tuple[str, str, int], int] = {}  # by its variables, its code and the length of its rows
         self._table: list[int] = []
         self._row: list[int] = []
+        self._known_rows: dict[Hashable, list[int]] = {}
         self._formulas: list[int] = []
         self._arguments: list[Word] = []
         self._zero, self._one, self._product, self._total = self.word(0), self.word(1), *map(self.word, ("*", "+"))
@@ -51,20 +52,31 @@ class TableFunction(Function):
         self._table += [self._cases.setdefault(case, len(self._cases)), *self._row]
         self._entry, self._lines, self._serials = outer
 
+    def add_row(self, write: Callable[..., object], *args: Hashable) -> None:
+        """A row that depends on nothing but these arguments. When they come again, its entries are copied."""
+        if (entries := self._known_rows.get((write, args))) is not None:
+            self._table += entries
+            return
+        start = len(self._table)
+        with self.row():
+            write(*args)
+        self._known_rows[write, args] = self._table[start:]
+
     @contextmanager
-    def rows_if(self, condition: Callable[[], Reg]) -> Iterator[None]:
-        """The rows of the block run only if the condition, which is a row too, holds."""
-        self._jump(lambda: ~condition(), 0)
+    def rows_if(self, condition: Callable[..., Reg], *args: Hashable) -> Iterator[None]:
+        """The rows of the block run only if the condition, which is a row as for `add_row`, holds."""
+        self.add_row(self._jump, False, condition, args)
         target = len(self._table) - 1
         yield
         self._table[target] = len(self._table)
 
     @contextmanager
-    def rows_while(self, condition: Callable[[], Reg]) -> Iterator[None]:
-        with self.rows_if(condition):
+    def rows_while(self, condition: Callable[..., Reg], *args: Hashable) -> Iterator[None]:
+        with self.rows_if(condition, *args):
             first = len(self._table)
             yield
-            self._jump(condition, first)
+            self.add_row(self._jump, True, condition, args)
+            self._table[-1] = first
 
     def word(self, key: Hashable, compute: Callable[[], Int] | None = None) -> Word:
         """There is one for each key. It starts as what `compute` gives before the first row, or as an int key."""
@@ -93,7 +105,7 @@ class TableFunction(Function):
         self._follow("invoke", list(zip(self._arguments, arguments, strict=False)), callee, len(arguments))
 
     def constants(self, name: str, kind: str, entries: Sequence[int | str]) -> Reg:
-        items = ", ".join(f"{kind} {entry}" for entry in entries)
+        items = ", ".join([f"{kind} {entry}" for entry in entries])
         self._declarations[name] = f"@{name} = private constant [{len(entries)} x {kind}] [{items}]"
         return Reg(self, "ptr", 1, (f"@{name}",))
 
@@ -135,10 +147,10 @@ class TableFunction(Function):
             self._words.append(initial)
         return word
 
-    def _jump(self, condition: Callable[[], Reg], target: int) -> None:
-        """A row whose last entry is the target."""
-        with self.row(), self.when(condition()):
-            self._lines.append(f"store ptr {self._indexed('i32', '@table', target)}, ptr %next")
+    def _jump(self, when: bool, condition: Callable[..., Reg], args: Sequence[Hashable]) -> None:
+        """The row's last entry is left for the target."""
+        with self.when(condition(*args) if when else ~condition(*args)):
+            self._lines.append(f"store ptr {self._indexed('i32', '@table', 0)}, ptr %next")
 
     def _follow(self, function: str, assignments: Sequence[tuple[Word, Sum]], *header: int) -> None:
         steps: list[int] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
@@ -40,10 +40,6 @@ class Tile:
     pattern: tuple[int, ...] = ()  # the offset of each row from the first, if that is the same in every tile
     strided: bool = False  # each step reads another line of the left operand, as when that is transposed
     prefetches: Literal["bytes", "panel"] | None = None
-
-    @property
-    def name(self) -> str:
-        return _name("tile", *astuple(self)[:5], bool(self.pattern), self.strided, self.prefetches)
 
     @property
     def is_busy(self) -> bool:
@@ -111,10 +107,6 @@ class DotTile:
     columns: int
     prefetches: Literal["left", "right"] | None = "left"  # the operand whose next tile is asked for
 
-    @property
-    def name(self) -> str:
-        return _name("dot_tile", *astuple(self))
-
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64"])
         left, row_stride, right, column_stride, depth, block, pitch, adds = fn.parameters
@@ -166,10 +158,6 @@ class Gemv:
     dtype: str
     rows: int
 
-    @property
-    def name(self) -> str:
-        return _name("gemv", *astuple(self))
-
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64"])
         left, down, along, right, stride, depth, columns, block, pitch = fn.parameters
@@ -210,10 +198,6 @@ class Sweep:
     """
 
     dtype: str
-
-    @property
-    def name(self) -> str:
-        return _name("sweep", self.dtype)
 
     def emit(self, target: Target) -> Function:
         fn = Function("void", ["ptr", "i64", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i64"])
@@ -259,9 +243,6 @@ class Sweep:
 class AnyTile(Hashable, Protocol):
     """A function that kernels share."""
 
-    @property
-    def name(self) -> str: ...
-
     def emit(self, target: Target) -> Function: ...
 
 
@@ -283,10 +264,6 @@ def branch(condition: Reg | bool) -> Iterator[None]:
             yield
     elif condition:
         yield
-
-
-def _name(*parts: object) -> str:
-    return "_".join(str(int(part) if isinstance(part, bool) else part) for part in parts)
 
 
 def across_lanes(vectors: Sequence[Reg]) -> list[Reg]:

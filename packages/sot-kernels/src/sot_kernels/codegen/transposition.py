@@ -10,6 +10,7 @@ from sot_kernels.codegen.lanes import lane_mask, store_masks
 from sot_kernels.codegen.nest import Frame, emit_loop
 from sot_kernels.codegen.short_rows import emit_interleaving, emit_rows_together, is_interleaving, rows_together
 from sot_kernels.ir.primitives import DTYPES
+from sot_kernels.ir.sizes import remainder
 from sot_kernels.loops.steps import Loop
 from sot_kernels.schedule.axes import transposed_axis
 
@@ -20,7 +21,7 @@ def emit_loop_or_transposition(frame: Frame, loop: Loop) -> None:
         _emit_transposition(frame, loop, read_axis)
     elif is_interleaving(loop):
         emit_interleaving(frame, loop)
-    elif (count := rows_together(frame, loop)) > 1:
+    elif (count := rows_together(frame.target, loop)) > 1:
         emit_rows_together(frame, loop, count)
     else:
         emit_loop(frame, loop)
@@ -34,7 +35,7 @@ def _emit_transposition(frame: Frame, loop: Loop, read_axis: int) -> None:
         for axis in sorted(range(len(loop.shape)), key=lambda axis: (axis == read_axis, axis == write_axis)):
             length, step = frame.size(loop.shape[axis]), lanes if axis in (read_axis, write_axis) else 1
             start = loops.enter_context(fn.loop(length, step=step))
-            counts[axis] = step if isinstance(length, int) and length % step == 0 else fn.minimum(length - start, step)
+            counts[axis] = step if remainder(loop.shape[axis], step) == 0 else fn.minimum(length - start, step)
             frame = frame.moved(axis, start)
         _emit_tile(frame, loop, read_axis, lanes, counts[write_axis], counts[read_axis])
 

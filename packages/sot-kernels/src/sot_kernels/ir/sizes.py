@@ -121,6 +121,12 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     return result if result * divisor == size else None
 
 
+def remainder(size: Size, divisor: int) -> int | None:
+    """Found only if it is the same whatever the names stand for."""
+    varies = any(scale % divisor for names, scale in _terms(size).items() if names)
+    return None if varies else constant_term(size) % divisor
+
+
 def may_exceed(size: Size, limit: int) -> bool:
     return isinstance(size, Dim) or size > limit
 

@@ -17,7 +17,7 @@ from sot_kernels.ir.sizes import Dim, Shape, Size, memoized, volume
 ORIGIN: ContextVar[Hashable] = ContextVar("sot_kernels.origin", default=None)
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False)  # not frozen, which would triple the cost of making one
 class Value:
     """An immutable tensor: a primitive applied to older values. `==` is identity; see `equal`."""
 

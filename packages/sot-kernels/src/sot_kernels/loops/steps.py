@@ -41,7 +41,7 @@ class Access(NamedTuple):
     strides: Shape
 
     def moved(self, axis: int, steps: Size) -> Access:
-        return self._replace(offset=self.offset + steps * self.strides[axis])
+        return Access(self.buffer, self.offset + steps * self.strides[axis], self.strides)
 
 
 class Instr(NamedTuple):
@@ -183,12 +183,12 @@ class Loop:
         return replace(self, body=tuple(dot if instr.op == "dot" else instr for instr in self.body))
 
     def map_accesses(self, change: Callable[[Access], Access]) -> Self:
-        body = tuple(i._replace(accesses=tuple(map(change, i.accesses))) if i.accesses else i for i in self.body)
-        return replace(self, body=body, stores=tuple(s._replace(access=change(s.access)) for s in self.stores))
+        body = [Instr(*i[:3], tuple(map(change, i.accesses)), i.attr) if i.accesses else i for i in self.body]
+        return replace(self, body=tuple(body), stores=tuple(Store(change(s.access), *s[1:]) for s in self.stores))
 
     def with_axes(self, axes: Sequence[int], shape: Sequence[Size] | None = None) -> Loop:
         """Keep these axes, in this order, and with these lengths."""
-        moved = self.map_accesses(lambda a: a._replace(strides=tuple(a.strides[axis] for axis in axes)))
+        moved = self.map_accesses(lambda a: Access(a.buffer, a.offset, tuple([a.strides[axis] for axis in axes])))
         reduced = frozenset(new for new, old in enumerate(axes) if old in self.reduced)
         return replace(moved, shape=tuple(shape or [self.shape[axis] for axis in axes]), reduced=reduced)
 

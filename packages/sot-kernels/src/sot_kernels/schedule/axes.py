@@ -21,9 +21,9 @@ def vector_axis(loop: Loop) -> int:
     """The last axis or the last kept one, whichever has fewer elements to fetch one at a time."""
     last = len(loop.shape) - 1
     kept = max(last - len(loop.reduced), 0)
-    is_near = all(access.strides[kept] in range(costs.WIDEST_SHUFFLE + 1) for access in loop.accesses)
-    if loop.is_scan:
+    if kept == last or loop.is_scan:
         return kept
+    is_near = all(access.strides[kept] in range(costs.WIDEST_SHUFFLE + 1) for access in loop.accesses)
     overlaps = any(access.strides[kept] == access.strides[last] == 1 for access in loop.accesses)
     is_short = not may_exceed(loop.shape[last], costs.OVERLAPPING_TAPS if overlaps else costs.FEW_TAPS)
     if is_near and is_short and may_exceed(loop.shape[kept], costs.FEW_TAPS):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 from numpy.typing import NDArray
 
-from sot_kernels.ir.sizes import Shape
+from sot_kernels.ir.sizes import Shape, inner_product
 from sot_kernels.loops.steps import Access, Body, Buffer, Instr, Loop, Store
 
 TAPS = 3
@@ -20,6 +21,7 @@ Matrix: TypeAlias = NDArray[np.float64]
 
 # Where the polynomials are evaluated, besides at infinity. 0.625 and 1.5 halve the error of the textbook's 1 and 2.
 _ROOTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 0.75, -0.75, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_SOURCE = Buffer("scratch", "float32", 0)  # stands for that of any transform
 
 
 class Transforms(NamedTuple):
@@ -62,15 +64,24 @@ def transform_loop(
     matrix: Matrix, shape: Shape, source: Access, steps: Shape, target: Access, target_steps: Shape
 ) -> Loop:
     """At each point, multiply a square by the matrix along both axes. The steps lead to its other rows and columns."""
-    body, (outputs, inputs) = Arithmetic(), map(range, matrix.shape)
+    square = _transformed_square(tuple(map(tuple, matrix.tolist())))
 
-    def at(access: Access, strides: Shape, row: int, column: int) -> Access:
-        return access._replace(offset=access.offset + row * strides[0] + column * strides[1])
+    def placed(access: Access) -> Access:
+        start, strides = (source, steps) if access.buffer is _SOURCE else (target, target_steps)
+        return Access(start.buffer, start.offset + inner_product(access.strides, strides), start.strides)
 
-    rows = [body.multiply(matrix, [body.load(at(source, steps, i, j)) for j in inputs]) for i in inputs]
+    return replace(square.map_accesses(placed), shape=shape)
+
+
+@functools.cache
+def _transformed_square(entries: tuple[tuple[float, ...], ...]) -> Loop:
+    """The body for any memory: in place of its strides, each access has its row and column."""
+    body, matrix = Arithmetic(), np.array(entries)
+    outputs, inputs = map(range, matrix.shape)
+    rows = [body.multiply(matrix, [body.load(Access(_SOURCE, 0, (i, j))) for j in inputs]) for i in inputs]
     columns = [body.multiply(matrix, column) for column in zip(*rows, strict=True)]
-    stores = (Store(at(target, target_steps, i, j), columns[j][i]) for j, i in itertools.product(outputs, repeat=2))
-    return Loop(shape, body.finish(), tuple(stores))
+    stores = (Store(Access(None, 0, (i, j)), columns[j][i]) for j, i in itertools.product(outputs, repeat=2))
+    return Loop((), body.finish(), tuple(stores))
 
 
 _Term: TypeAlias = tuple[float, int]  # a multiple of a value

@@ -32,8 +32,10 @@ def _respelt(program: Program, rules: Mapping[str, Sequence[Callable[..., Value 
         return program
 
     def rewrite(value: Value, operands: Sequence[Value]) -> Value:
-        better = (rule(value, *operands) for rule in rules.get(value.op, ()))
-        return next((x for x in better if x is not None), with_operands(value, operands))
+        for rule in rules.get(value.op, ()):
+            if (better := rule(value, *operands)) is not None:
+                return better
+        return with_operands(value, operands)
 
     return rebuild(program, rewrite)
 
