@@ -28,6 +28,7 @@ from sot_kernels.schedule.plan import Step
 from sot_kernels.target import Target
 
 _KEPT_IN_MEMORY = 1024  # kernels: a function that is translated again mostly needs the same ones
+_VALUES_FOR_A_WORKER = 500  # a longer program nearly always has enough text for one
 _UNNAMED = "unnamed.function"
 
 
@@ -58,10 +59,12 @@ class Request:
 
     def _build(self, workers: int) -> Binary:
         program, target = self.program, self.target
-        nonnegative = verify(program)
-        steps, work = scheduled(program, target, self.is_threaded)
-        measured = measured_sizes(program, work)
         with closing(Batch(target, workers)) as batch:
+            if len(program.body) > _VALUES_FOR_A_WORKER:  # it loads LLVM while the passes run
+                batch.start_worker()
+            nonnegative = verify(program)
+            steps, work = scheduled(program, target, self.is_threaded)
+            measured = measured_sizes(program, work)
 
             @functools.cache
             def symbol(kernel: Callee) -> str:

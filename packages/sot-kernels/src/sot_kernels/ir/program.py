@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,10 +38,11 @@ class Program:
         """What the results depend on, apart from parameters, in the order in which it was built."""
         seen = set(pending := self.results)
         while pending:
-            fresh = set(pending.pop().operands) - seen
-            seen |= fresh
-            pending += fresh
-        return sorted(seen.difference(self.params), key=lambda value: value.serial)
+            for operand in pending.pop().operands:
+                if operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+        return sorted(seen.difference(self.params), key=operator.attrgetter("serial"))
 
     @cached_property
     def size_names(self) -> list[str]:

@@ -43,10 +43,15 @@ class Batch:
             return
         self._waiting.append(unit)
         self._text += len(text)
-        if len(self._workers) < min(self._most_workers, self._text // _TEXT_FOR_A_WORKER):
+        if len(self._workers) < self._text // _TEXT_FOR_A_WORKER:
+            self.start_worker()
+        self._exchange()
+
+    def start_worker(self) -> None:
+        """Unless there are as many as there may be."""
+        if len(self._workers) < self._most_workers:
             with suppress(OSError):
                 self._workers[Worker()] = deque()
-        self._exchange()
 
     def finish(self) -> dict[str, bytes]:
         """The object code of each symbol."""

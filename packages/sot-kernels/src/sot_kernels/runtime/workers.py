@@ -16,7 +16,10 @@ from typing import Any
 
 from sot_kernels.runtime.sources import COMPILER
 
-_START = "import sys; sys.path[:] = sys.argv[3:]; from sot_kernels.runtime.workers import serve; serve(*sys.argv[1:3])"
+_START = (  # it loads LLVM at once, since its first task may come much later
+    "import sys; sys.path[:] = sys.argv[3:]\n"
+    "from sot_kernels.runtime import jit, workers; workers.serve(*sys.argv[1:3])"
+)
 _HEADER = 8  # bytes: the length of a message
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # the host may not ignore SIGPIPE
 _WATCH_SECONDS = 0.2

@@ -58,4 +58,5 @@ def sink_into_concats(program: Program) -> Program:
             start += piece.shape[axis]
         return concat(pieces, axis)
 
-    return rebuild(program, sink) if any(value.op == "concat" for value in program.body) else program
+    read = (x for value in program.body if PRIMITIVES[value.op].elementwise for x in value.operands)
+    return rebuild(program, sink) if any(x.op == "concat" and uses[x] == 1 for x in read) else program
