@@ -87,3 +87,17 @@ def test_guards_learnt_from_one_value_agree_on_another(accepts, example, other):
 def test_equal_guards_are_those_that_accept_each_other(accepts, a, b):
     assert accepts([g.Equals(X, a)], pickle.loads(pickle.dumps(a)))
     assert accepts([g.Equals(X, a)], b) == (g.Equals(X, a) == g.Equals(X, b))
+
+
+def terms_over(x, y):
+    identities = [g.Is(x, None), g.IsNot(x, None), g.TypeIs(x, list), g.Same(x, y), g.Distinct((x,), (y, x))]
+    contents = [g.Equals(x, (1, "a")), g.KeysAre(x, ("a",)), g.LengthIs(x, 2)]
+    return [*steps_from(x), g.Lookup(x, y), g.Call(operator.add, (y, x)), *identities, *contents]
+
+
+def test_a_term_can_be_given_other_operands():
+    others = g.Argument(2), g.Item(g.Argument(3), 0)
+    for term, wanted in zip(terms_over(X, g.Argument(1)), terms_over(*others)):
+        moved = term.with_operands(wanted.operands)
+        assert (moved, hash(moved), repr(moved)) == (wanted, hash(wanted), repr(wanted))
+        assert all(getattr(moved, name) == getattr(wanted, name) for name in ("source", "base") if hasattr(term, name))

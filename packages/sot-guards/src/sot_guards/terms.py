@@ -5,9 +5,11 @@ Trees may be deeper than the recursion limit allows, so nothing here recurses.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, dataclass_transform
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 from sot_guards._native import TermBase
 
@@ -37,6 +39,17 @@ class Term(TermBase):
     def spell(self, *operands: str) -> str:
         """This node as Python, given the text of its operands."""
         raise NotImplementedError
+
+    def with_operands(self, operands: tuple[Source, ...]) -> Self:
+        """The same question, asked of other sources."""
+        cls: Any = type(self)
+        copy: Self = cls.__new__(cls)
+        supply = iter(operands)
+        for name, is_operand, is_group in _fields_of(cls):
+            value: Any = next(supply) if is_operand else getattr(self, name)
+            object.__setattr__(copy, name, tuple(itertools.islice(supply, len(value))) if is_group else value)
+        copy._seal(operands, self._label)
+        return copy
 
     def walk(self, known: Container[Source]) -> Iterator[Source]:
         """The sources beneath this node that are not `known`, each after its operands.
@@ -79,3 +92,9 @@ class Term(TermBase):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+@functools.cache
+def _fields_of(cls: Any) -> list[tuple[str, bool, bool]]:
+    """Each field's name, and whether it holds an operand, or a tuple of them."""
+    return [(each.name, each.type == "Source", each.type == "tuple[Source, ...]") for each in fields(cls)]

@@ -41,6 +41,7 @@ class Frame(Generic[T]):
     stack: list[T]
     pc: int = 0  # the next instruction
     running: Running[T] | None = None
+    on_return: Callable[[T], None] | None = None  # is told the result, unless the translation ends first
 
     @property
     def current(self) -> Instr:

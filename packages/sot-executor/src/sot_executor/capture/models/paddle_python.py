@@ -16,6 +16,7 @@ from paddle.base import framework
 from sot_executor.base import cpython
 from sot_executor.capture.models.attributes import get_attribute
 from sot_executor.capture.recording.recorder import record
+from sot_executor.capture.summaries.calls import call_layer
 from sot_executor.capture.trace import classes, fields, mappings
 from sot_executor.capture.trace.sequences import items, new_tuple
 from sot_executor.capture.trace.trace import Trace
@@ -27,6 +28,9 @@ from sot_executor.ops.quantisation import QUANTISERS, Quantiser
 _TABLES = ("_parameters", "_sub_layers", "_buffers")
 _PLAIN_INDICES = cpython.Types(int, slice, NoneType, type(...), paddle.Tensor)
 _prepare_index = inspect.getclosurevars(paddle.Tensor.__getitem__).nonlocals.get("pre_deal_index")
+
+
+models.add([nn.Layer.__call__], call_layer)
 
 
 @finders(nn.Layer.__getattr__)

@@ -109,7 +109,7 @@ def warn(t: Trace, message: Value, category: Value | None = None, stacklevel: Va
         raise opaque(warnings.warn)
     frame = frames[-level]
     site = CallSite(frame.function.obj, frame.program, frame.pc)
-    t.effect(site.call, frame.function, const(warnings.warn), message, category)
+    t.warn(t.frames.index(frame), site.call, frame.function, const(warnings.warn), message, category)
     return const(None)
 
 

@@ -27,6 +27,7 @@ _is_contiguous = _MEMBERS["is_contiguous"]
 def _is_as_given(t: Trace, tensor: Value) -> bool:
     """Whether guards can read the layout. `contiguous()` changes it in place, as ops that write may."""
     tensor_ref(t, tensor)
+    t.singled_out.append(tensor.origin)
     return not (tensor.is_new or _may_have_changed_layouts(t))
 
 

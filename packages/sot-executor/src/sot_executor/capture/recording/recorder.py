@@ -89,6 +89,7 @@ class _Recording:
         if fails_on_data and t.tape.wrote_input:
             self._add_pure_form_first()
         t.tape.nodes.append(node)
+        t.tape.mutations += bool(node.writes or node.renames)
         only_counts_or_views = (op.view or node.defines) and all(var.stop_gradient for var in self.tensors)
         if t.symbols.data.op and not only_counts_or_views:
             t.symbols.stay_empty(node.sizes_from_data())

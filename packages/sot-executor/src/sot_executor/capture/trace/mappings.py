@@ -204,7 +204,10 @@ def expect_count(t: Trace, counts: Value, key: Value) -> None:
 
 def put(t: Trace, container: Value, setter: Any, key: Value, *value: Value) -> None:
     """Add to a dict with `setter(container, key, value)`, or to a set with `setter(container, key)`."""
-    name, tracked = _token_among(t, entries(container), key), _before_change(container)
+    name = _token_among(t, entries(container), key)
+    if value and entries(container).values.get(name) is value[0]:
+        return
+    tracked = _before_change(container)
     is_constant = is_literal(key.obj) and name not in tracked.symbolic
     if not is_constant and get(t, container, key) is None:
         tracked.keys[name] = key

@@ -50,6 +50,7 @@ class Tape:
         self.read_gradient = False
         self.exposed_gradients: weakref.WeakSet[Value] = weakref.WeakSet()  # those that `.grad` has given
         self.wrote_input = False
+        self.mutations = 0  # the nodes that change a tensor
         self.is_recomputed = False  # see `FunctionGraph`
         self.reshaped: list[Var] = []  # those whose shape or dtype an op has changed in place
         self._first_modes: dict[str, Any] = {}

@@ -23,7 +23,7 @@ from sot_executor.capture.trace.profile import Profile
 from sot_executor.capture.trace.scratch import Scratch
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.tape import Tape
-from sot_executor.capture.trace.value import Statement, TensorRef, Thrown, Value, const
+from sot_executor.capture.trace.value import Origin, Statement, TensorRef, Thrown, Value, const
 from sot_executor.graph import Poly
 from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs, Weak
 
@@ -41,6 +41,7 @@ class Trace:
         self.failure_site: Site | None = None  # the op that raises what a hit cannot blame on any one op
         self.is_protected = False  # whether that op is within a `try` or a `with` of the user's
         self.effects: list[Statement] = []  # changes to what existed before the call
+        self.warnings: dict[Statement, tuple[int, Sequence[Value]]] = {}  # among the effects
         self.tensors_in_statements: dict[TensorRef, weakref.ref[Any]] = {}
         self.last_sum: tuple[Any, ...] = ()  # see `increments`
         self.scratches: list[Scratch] = []
@@ -58,6 +59,10 @@ class Trace:
         self.generators: weakref.WeakSet[Any] = weakref.WeakSet()  # the states of those that this call made
         self.suspended_in_handlers: list[Any] = []  # the states of those that have clean-up to run if dropped
         self.before_first_edit: Callable[[Value], None] = lambda _: None  # is told of each object from outside
+        self.journal: list[Guard | Source] = []  # every assumption, repeated or not, and each source's first read
+        self.singled_out: list[Origin] = []  # objects that were asked something that the journal does not show
+        self.changed_objects: set[int] = set()  # by id
+        self.summaries: Any = None  # see `capture.summaries`
         self._guards: list[Guard] = []
         self._assumed: set[Guard] = set()
         self._ranked: dict[Source, list[int]] = {}
@@ -86,6 +91,7 @@ class Trace:
         return code is not None and code.co_filename.startswith(PADDLE_FOLDER) and not self.tape.wrote_input
 
     def assume(self, guard: Guard) -> None:
+        self.journal.append(guard)
         if guard in self._assumed:
             return
         self._assumed.add(guard)
@@ -116,6 +122,7 @@ class Trace:
         """The value at `source`. All that this guards is that it aliases an earlier value, if it does."""
         value = self._by_source.get(source)
         if value is None:
+            self.journal.append(source)
             cls = type(obj)
             if cls is tuple or is_literal_type(cls):
                 value = Value(obj, source)
@@ -125,6 +132,9 @@ class Trace:
                 value = self._by_identity[id(obj)] = Value(obj, source)
             self._by_source[source] = value
         return value
+
+    def tracked(self, source: Source) -> Value | None:
+        return self._by_source.get(source)
 
     def outside_values(self) -> Iterable[Value]:
         """Those with an identity that existed before the call."""
@@ -208,6 +218,7 @@ class Trace:
 
     def rely_on_identity(self, value: Value) -> None:
         """Note that `value` was compared by identity, as a key of a dict can be, so it must stay distinct."""
+        self.singled_out.append(value.origin)
         if not value.is_new:
             self._keys[id(value)] = value
 
@@ -269,8 +280,14 @@ class Trace:
         self.outcome = self.run(function, args)
         self.effects.append(self.statement(function, args))
 
+    def warn(self, depth: int, function: Callable[..., Any], *args: Value) -> None:
+        """An effect that changes nothing that the program can read. It names a line of the frame at `depth`."""
+        self.effect(function, *args)
+        self.warnings[self.effects[-1]] = depth, args
+
     def note_edit(self, target: Value) -> None:
         self._edited[id(target)] = target
+        self.changed_objects.add(id(target.obj))
 
     def is_edited(self, target: Value) -> bool:
         return id(target) in self._edited
@@ -281,6 +298,7 @@ class Trace:
             return origin.edits
         if not target.known or target.parts is not None:
             self.note_edit(target)
+        self.changed_objects.add(id(target.obj))
         return self.effects
 
     def _no_new_aliases(self) -> Iterator[Guard]:

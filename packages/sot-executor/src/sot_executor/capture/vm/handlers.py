@@ -231,6 +231,8 @@ def return_value(t: Trace, frame: VirtualFrame, _: None) -> Leave:
     value, running = frame.stack.pop(), frame.running
     if running is None:
         t.frames.pop()
+        if frame.on_return:
+            frame.on_return(value)
         return Leave(value)
     stop = running.default is NULL and raising.new_error(t, StopIteration, *([] if t.is_(value, None) else [value]))
     generators.finish(t, running.generator)

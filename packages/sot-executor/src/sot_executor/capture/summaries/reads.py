@@ -1,0 +1,104 @@
+"""What a call read from its own objects: those that it reached through a parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from sot_executor.capture.summaries.signatures import UnsuitedError
+from sot_executor.capture.trace import fields
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import Origin, Value
+from sot_guards import Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs
+
+_SHALLOW = frozenset({Is, IsNot, TypeIs, Same, Distinct})  # these do not look into their operands
+_NO_CALL: Any = None  # sources that need the call's arguments have been read already
+
+
+# A term and its operands. Each is a shared source, or an own one by its number.
+_Step: TypeAlias = tuple[Source | Guard, tuple[int | Source, ...]]
+
+
+class Reads:
+    """The parameters and then the steps are numbered, so that the reads of two calls can be compared."""
+
+    def __init__(self, roots: Sequence[Source | None], journal: Sequence[Source | Guard]) -> None:
+        """`roots` has the source of each parameter whose every read is in `journal`."""
+        self._parameters = len(roots)
+        self._steps: list[_Step] = []
+        self._names: dict[Any, Any] = {root: at for at, root in enumerate(roots) if root}  # as an operand
+        for term in journal:
+            if term not in self._names:
+                self._add(term)
+        numbers = [self._names[term] for term in journal if isinstance(term, Source)]
+        if not all(type(number) is int for number in numbers):
+            raise UnsuitedError  # it was the first to read something that is shared, or it reads anew each time
+        self._tracked = frozenset(numbers)
+
+    def _add(self, term: Source | Guard) -> None:
+        names = self._names
+        operands: tuple[Any, ...] = tuple(map(names.get, term.operands))
+        if None in operands:
+            for source in term.walk(names):
+                self._add(source)
+            operands = tuple(map(names.get, term.operands))
+        if int in map(type, operands):
+            names[term] = self._parameters + len(self._steps)
+            self._steps.append((term, operands))
+        else:
+            names[term] = term
+
+    def number_of(self, source: Source) -> int | None:
+        return name if type(name := self._names.get(source)) is int else None
+
+    def is_shared(self, origin: Origin) -> bool:
+        return isinstance(origin, Source) and self.number_of(origin) is None
+
+    def outline(self) -> tuple[Any, ...]:
+        return tuple([(type(term), term._label, operands) for term, operands in self._steps]), self._tracked
+
+    def repeat(self, t: Trace, parameters: Sequence[Value]) -> Mapping[int, Value] | None:
+        """Ask the same of other parameters. If the answers are the same, guard them, and give the values by number."""
+        try:
+            objects = self._evaluate(t, [value.obj for value in parameters])
+        except Exception:  # as for any guard
+            return None
+        if objects is None:
+            return None
+        terms: list[Any] = [None if value.is_new else value.source for value in parameters]
+        for term, operands in self._steps:
+            terms.append(term.with_operands(tuple([terms[x] if isinstance(x, int) else x for x in operands])))
+        if any(_varies(t, term) for term in terms if type(term) is Equals):
+            return None
+        values = dict(enumerate(parameters))
+        for number, term in enumerate(terms[self._parameters :], self._parameters):
+            if number in self._tracked:
+                values[number] = value = t.track(term, objects[number])
+                fields.fields_of(value)  # which marks it as read
+            elif isinstance(term, Guard):
+                t.assume(term)
+        return values
+
+    def _evaluate(self, t: Trace, objects: list[Any]) -> list[Any] | None:
+        """Guards see an object as it was before the translation, so one that has been changed since cannot be asked."""
+        changed = t.changed_objects
+        for term, operands in self._steps:
+            given = [objects[x] if isinstance(x, int) else _shared_object(t, x) for x in operands]
+            if changed and type(term) not in _SHALLOW and not changed.isdisjoint(map(id, given)):
+                return None
+            if isinstance(term, Source):
+                objects.append(term.read(_NO_CALL, *given))
+            elif term.holds(*given):
+                objects.append(None)
+            else:
+                return None
+        return objects
+
+
+def _shared_object(t: Trace, source: Source) -> object:
+    value = t.tracked(source)
+    return value.obj if value else source.read(_NO_CALL, *(_shared_object(t, each) for each in source.operands))
+
+
+def _varies(t: Trace, guard: Equals) -> bool:
+    return type(guard.constant) in (int, float, str) and t.profile.has_varied(guard.source, guard.constant)

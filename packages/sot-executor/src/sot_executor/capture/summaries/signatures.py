@@ -1,0 +1,78 @@
+"""The arguments of a layer's call, as far as its Python can tell them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import paddle
+
+from sot_executor.capture.recording.operands import VOID, is_tensor, layout_of, tensor_ref
+from sot_executor.capture.trace.literals import is_literal
+from sot_executor.capture.trace.sequences import items
+from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import TensorRef, Value
+from sot_executor.graph import Poly, Var
+from sot_executor.graph.sizes import hint
+from sot_guards import Constant
+
+_is_leaf = vars(paddle.Tensor)["is_leaf"].__get__
+_shape_of = vars(paddle.Tensor)["shape"].__get__
+
+
+class UnsuitedError(Exception):
+    """No summary can stand for this call."""
+
+
+class Signature:
+    """Calls with equal keys differ at most in their `parameters`: the layer, and then each tensor."""
+
+    def __init__(self, t: Trace, layer: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> None:
+        self._t = t
+        self.parameters = [layer]
+        self.tuples: list[Value] = []
+        described = tuple(map(self._describe, (*args, *kwargs.values(), t.handled)))
+        self.key = id(t.type_of(layer)), described, tuple(kwargs), tuple(t.tape.modes.items()), t.tape.wrote_input
+
+    def _describe(self, value: Value) -> Hashable:
+        t, parts = self._t, value.parts
+        if value.known and is_literal(value.obj):
+            return Constant(value.obj)
+        if type(parts) is Poly:
+            return t.symbols.simplify(parts)
+        if type(parts) is TensorRef and not parts.edits:
+            return self._describe_tensor(value)
+        if type(value.obj) is tuple and type(parts) is list and not (value.known or value.fields):
+            self.tuples.append(value)
+            return "tuple", *map(self._describe, parts)
+        if value.is_new:
+            raise UnsuitedError
+        return value
+
+    def _describe_tensor(self, tensor: Value) -> Hashable:
+        if tensor in self.parameters:
+            return "alias", self.parameters.index(tensor)
+        self.parameters.append(tensor)
+        t, var = self._t, tensor_ref(self._t, tensor).var
+        if var in t.tape.contents or var.dtype == VOID:  # Python may read the data of the former
+            return var
+        kind = id(type(tensor.obj)), tensor.is_new, _is_leaf(tensor.obj), t.tape.is_view(var), layout_of(tensor.obj)
+        return type_of(t, var), kind
+
+
+def type_of(t: Trace, var: Var) -> Hashable:
+    return var.dtype, tuple(map(t.symbols.simplify, var.shape)), var.stop_gradient, var.device
+
+
+def align_cache(t: Trace, value: Value, earlier: Sequence[Var]) -> list[Var]:
+    """If `value` is a layer's keys and values from outside, give them the sizes of the `earlier` layer's."""
+    pair = value.obj
+    if type(pair) is not tuple or len(pair) != 2 or value.is_new or value.known:
+        return []
+    if not all(is_tensor(x) and len(shape := _shape_of(x)) == 4 and all(shape) for x in pair):
+        return []
+    found = [tensor_ref(t, tensor).var for tensor in items(t, value)]
+    for ours, theirs in zip(found, earlier, strict=False):
+        for size, other in zip(ours.shape, theirs.shape, strict=True):
+            if hint(size) == hint(other):
+                t.symbols.equal(size, other)
+    return found

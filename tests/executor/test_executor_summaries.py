@@ -1,0 +1,338 @@
+"""A repeated layer is interpreted a few times, and its later calls are copied from a summary."""
+
+import contextlib
+import warnings
+
+import paddle
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from paddle import nn
+
+import sot
+from sot_executor.capture.summaries import calls, ops
+
+WIDTH, DEPTH = 4, 8
+
+
+class Shared:
+    scale = 2.0
+
+
+class Block(nn.Layer):
+    def __init__(self, body, shared):
+        super().__init__()
+        self.linear, self.gain, self.body, self.shared = nn.Linear(WIDTH, WIDTH), 1.5, body, shared
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
+
+
+class Stack(nn.Layer):
+    """`between(stack, index, x)` runs before each block."""
+
+    def __init__(self, body, between=None):
+        super().__init__()
+        self.shared, self.between = Shared(), between
+        self.blocks = nn.LayerList(Block(body, self.shared) for _ in range(DEPTH))
+
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            if self.between:
+                self.between(self, index, x)
+            x = block(x)
+        return x
+
+
+def plain(block, x):
+    return (block.linear(x) * block.gain * block.shared.scale).tanh()
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The number of ops in each call that was copied."""
+    counts, record = [], ops.Ops._record
+    monkeypatch.setattr(ops.Ops, "_record", lambda self, *args: counts.append(len(self._nodes)) or record(self, *args))
+    return counts
+
+
+def twice(jit, model):
+    fast = jit(model)
+    return [fast(paddle.randn([3, WIDTH])) for _ in range(2)]
+
+
+def test_a_copied_layer_has_the_graph_and_the_guards_of_an_interpreted_one(copied, monkeypatch):
+    model, x = Stack(plain), paddle.randn([3, WIDTH])
+
+    def capture():
+        graphs = []
+        sot.symbolic_translate(model, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+        sot.reset()
+        guards = {str(guard) for guard in sot.explain(model)(x).guards}
+        return [(node.op, node.location) for node in graphs[0].nodes], len(graphs[0].inputs), guards
+
+    with_summaries = capture()
+    assert copied.count(4) >= DEPTH - 3
+    monkeypatch.setattr(calls._Summaries, "_by_summary", lambda *_: None)
+    assert with_summaries == capture()
+
+
+def test_gradients_pass_through_copied_layers(same_as_eager, copied):
+    def scenario(jit):
+        model = Stack(plain)
+        sum(twice(jit, model)).sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    same_as_eager(scenario)
+    assert copied
+
+
+def _hook(block):
+    block.register_forward_post_hook(lambda layer, inputs, output: output + 1)
+
+
+CHANGES = {
+    "a number": lambda block: setattr(block, "gain", -3.0),
+    "the type of a number": lambda block: setattr(block, "gain", 2),
+    "a shared object": lambda block: setattr(block, "shared", type("Other", (), {"scale": 7.0})),
+    "a sublayer": lambda block: setattr(block, "linear", nn.Tanh()),
+    "a bias": lambda block: setattr(block, "linear", nn.Linear(WIDTH, WIDTH, bias_attr=False)),
+    "a frozen weight": lambda block: setattr(block.linear.weight, "stop_gradient", True),
+    "a method": lambda block: setattr(block, "forward", paddle.sin),
+    "a hook": _hook,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("is_early", [True, False], ids=["before the translation", "after it"])
+def test_one_layer_may_differ(same_as_eager, copied, change, is_early):
+    def scenario(jit):
+        model = Stack(plain)
+        before = [] if is_early else twice(jit, model)
+        change(model.blocks[5])
+        return before, twice(jit, model)
+
+    same_as_eager(scenario)
+    assert copied
+
+
+def _keep_input(at):
+    def between(stack, index, x):
+        if index in at:
+            stack.shared.kept = x
+
+    return between
+
+
+def _set_scale(stack, index, x):
+    if index == 5:
+        stack.shared.scale = -1.0
+
+
+def _set_gain(stack, index, x):
+    if index == 2:
+        stack.blocks[6].gain = -1.0
+
+
+def _swap_sublayers(stack, index, x):
+    if index == 1:
+        late = stack.blocks[6]._sub_layers, stack.blocks[7]._sub_layers
+        late[0]["linear"], late[1]["linear"] = late[1]["linear"], late[0]["linear"]
+
+
+def _append(stack, index, x):
+    if index == 0:
+        stack.shared.log = []
+    if index == 5:
+        stack.shared.log.append(1)
+
+
+def _generate(stack, index, x):
+    if index == 0:
+        stack.shared.numbers = (1.0 if turn < 5 else 3.0 for turn in range(DEPTH))
+
+
+def _name_layer(at):
+    def between(stack, index, x):
+        if index == 0:
+            stack.shared.layer = stack.blocks[at]
+
+    return between
+
+
+def _rank_layers(stack, index, x):
+    if index == 0:
+        stack.shared.ranks = {block: float(at > 5) for at, block in enumerate(stack.blocks)}
+
+
+def _count(block, x):
+    block.shared.count = getattr(block.shared, "count", 0) + 1
+    return block.linear(x) * (block.shared.count > 5)
+
+
+def _toggle(block, x):
+    block.shared.scale = -block.shared.scale
+    return plain(block, x)
+
+
+def _restore(block, x):
+    before, block.shared.scale = block.shared.scale, 5.0
+    y = plain(block, x)
+    block.shared.scale = before
+    return y
+
+
+def _without_gradients(block, x):
+    with paddle.no_grad():
+        y = block.linear(x)
+    return x + y
+
+
+TRAPS = {
+    **{
+        f"inputs {at} are kept": (lambda block, x: block.linear(x) + block.shared.kept, _keep_input(at))
+        for at in [(0,), (0, 1), (0, 2), (0, 1, 2), (0, 1, 2, 3, 4), (0, 6)]
+    },
+    **{
+        f"layer {at} is named": (lambda block, x: block.shared.layer.linear(block.linear(x)), _name_layer(at))
+        for at in (1, 2, 6)
+    },
+    "a layer knows itself": (lambda block, x: block.linear(x) * (block is block.shared.layer), _name_layer(6)),
+    "an input is recognised": (lambda block, x: block.linear(x) * (x is block.shared.kept), _keep_input((0, 6))),
+    "layers are keys": (lambda block, x: block.linear(x) + block.shared.ranks[block], _rank_layers),
+    "a shared number is set": (plain, _set_scale),
+    "a later layer is set": (plain, _set_gain),
+    "later layers are swapped": (plain, _swap_sublayers),
+    "a shared list grows": (lambda block, x: block.linear(x) + len(block.shared.log), _append),
+    "a generator advances": (lambda block, x: block.linear(x) * next(block.shared.numbers), _generate),
+    "calls are counted": (_count, None),
+    "a number toggles": (_toggle, None),
+    "a number is restored": (_restore, None),
+    "random numbers": (lambda block, x: nn.functional.dropout(block.linear(x)), None),
+    "a write in place": (lambda block, x: block.linear(x).add_(x), None),
+    "a change of mode": (_without_gradients, None),
+    "strides": (lambda block, x: block.linear(x).t().t() * x.is_contiguous(), None),
+}
+
+
+@pytest.mark.parametrize(("body", "between"), TRAPS.values(), ids=TRAPS)
+def test_what_a_layer_reaches_besides_its_arguments(same_as_eager, body, between):
+    same_as_eager(lambda jit: twice(jit, Stack(body, between)))
+
+
+def test_each_layer_gets_its_stores(same_as_eager, copied):
+    def body(block, x):
+        block.was_called = True
+        return plain(block, x)
+
+    def scenario(jit):
+        model, seen = Stack(body), []
+        for _ in range(2):
+            for block in model.blocks:
+                block.was_called = False
+            seen += [jit(model)(paddle.ones([3, WIDTH])), [block.was_called for block in model.blocks]]
+        return seen
+
+    same_as_eager(scenario)
+    assert 4 in copied
+
+
+@pytest.mark.parametrize("stacklevel", [1, 4])
+def test_each_layer_warns(same_as_eager, stacklevel):
+    def body(block, x):
+        warnings.warn("old", stacklevel=stacklevel)
+        return plain(block, x)
+
+    def scenario(jit):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.resetwarnings()
+            warnings.simplefilter("always")
+            twice(jit, Stack(body))
+        return [each.lineno for each in caught if str(each.message) == "old"]
+
+    same_as_eager(scenario)
+
+
+def test_an_op_that_fails_in_a_copied_layer_raises_at_its_line(same_as_eager):
+    def body(block, x):
+        return x + nn.functional.embedding(block.ids, block.linear.weight)
+
+    def scenario(jit):
+        model = Stack(body)
+        for at, block in enumerate(model.blocks):
+            block.register_buffer("ids", paddle.to_tensor([0, 1, 99 if at == 6 else 2]))
+        with pytest.raises(ValueError, match="99") as raised:
+            twice(jit, model)
+        return [entry.lineno for entry in raised.traceback if entry.name == "body"]
+
+    same_as_eager(scenario)
+
+
+def test_a_view_from_a_copied_layer_still_writes_through(same_as_eager, copied):
+    def run(blocks, x):
+        y = x
+        for block in blocks:
+            y = block(y)
+        y.add_(paddle.ones([1]))
+        return y[paddle.to_tensor([0])]
+
+    def scenario(jit):
+        blocks, x = [Block(lambda block, x: x.reshape([-1]), None) for _ in range(DEPTH)], paddle.zeros([4])
+        for block in blocks:
+            block.body = blocks[0].body
+        return [jit(run)(blocks, x) for _ in range(2)], x
+
+    same_as_eager(scenario)
+    assert copied
+
+
+def test_layers_with_a_growing_cache_are_copied(same_as_eager, copied):
+    def body(block, x, past):
+        keys, values = (paddle.concat([old, x], 1) for old in past)
+        return block.linear(keys.sum(1, keepdim=True) / values.shape[1]), (keys, values)
+
+    def step(blocks, x, caches):
+        presents = []
+        for block, past in zip(blocks, caches):
+            x, present = block(x, past=past)
+            presents.append(present)
+        return x, presents
+
+    @paddle.no_grad()
+    def scenario(jit):
+        blocks, x = [Block(body, None) for _ in range(DEPTH)], paddle.randn([1, 1, 2, WIDTH])
+        caches = [(paddle.randn([1, 3, 2, WIDTH]), paddle.randn([1, 3, 2, WIDTH])) for _ in blocks]
+        for _ in range(3):
+            x, caches = jit(step)(blocks, x, caches)
+        caches[6] = tuple(part[:, 1:] for part in caches[6])  # as a sliding window does
+        return jit(step)(blocks, x, caches)
+
+    assert same_as_eager(scenario).translations == 2
+    assert max(copied) >= 5
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([*TRAPS.values(), (plain, None)]),
+    st.lists(st.tuples(st.integers(0, DEPTH - 1), st.sampled_from([*CHANGES.values()])), max_size=2),
+    st.lists(st.tuples(st.integers(0, DEPTH - 1), st.integers(0, DEPTH - 1), st.booleans()), max_size=3),
+)
+def test_any_mix_of_differences_and_ties(trap, changes, ties):
+    def observe(jit):
+        paddle.seed(0)
+        model = Stack(*trap)
+        for one, other, is_whole in ties:
+            if is_whole:
+                model.blocks[one] = model.blocks[other]
+            else:
+                model.blocks[one].linear = model.blocks[other].linear
+        seen = twice(jit, model)
+        with contextlib.suppress(AttributeError):
+            for at, change in changes:
+                change(model.blocks[at])
+            seen += twice(jit, model)
+        return [x.tolist() for x in seen]
+
+    sot.reset()
+    assert observe(lambda model: sot.symbolic_translate(model, backend="replay")) == observe(lambda model: model)
+    assert sot.stats().internal_errors == 0
