@@ -64,11 +64,11 @@ class GraphRunner:
             self._compile(functools.partial(_interruptible, self._unclaimed.pop()), copies)
         finally:
             self.rollback.restore(saved)
-        if self.can_be_given_up and self._namespace["run"] is not self._graph.replay:
+        if self.can_be_given_up and not self._is_replayed():
             self._namespace["run"] = functools.partial(_interruptible, self._namespace["run"])
 
     def _compile(self, backend: Backend, inputs: Sequence[Any]) -> None:
-        self._namespace["run"] = self._graph.replay
+        self._namespace["run"] = self._graph  # which writes its replay only if it is called
         try:
             with sot_hook.intercept(None), progress.showing(f"compiling {self._graph.name}"):
                 compiled = backend(self._graph, inputs)
@@ -81,6 +81,9 @@ class GraphRunner:
             else:
                 self._report(error)
 
+    def _is_replayed(self) -> bool:
+        return self._namespace["run"] is self._graph or self._namespace["run"] is vars(self._graph).get("replay")
+
     def recover(self, error: BaseException, saved: Saved, inputs: Sequence[Any]) -> Any:
         """The graph's outputs after all; or DECLINED, so that the program meets its error itself."""
         self.rollback.restore(saved)
@@ -91,7 +94,7 @@ class GraphRunner:
         if isinstance(error, MemoryError) or _is_interrupt(error):
             interrupts.postpone(error.with_traceback(None))  # running the ops again could repeat a write
             return self.give_up([])
-        if self._namespace["run"] is self._graph.replay:
+        if self._is_replayed():
             return DECLINED
         saved = self.rollback.save(inputs)
         try:

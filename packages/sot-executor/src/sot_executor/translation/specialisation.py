@@ -41,7 +41,7 @@ def _compile(backend: Backend, steady: set[Symbol], graph: FunctionGraph, exampl
     if not fixed:
         return backend(graph, examples)
     special = backend(_substitute(graph, {symbol: int(symbol.hint) for symbol in fixed.values()}), examples)
-    general: Compiled = graph.replay
+    general: Compiled = graph
     is_claimed = False
     sizes_in = operator.itemgetter(*fixed)
     expected = sizes_in(examples)

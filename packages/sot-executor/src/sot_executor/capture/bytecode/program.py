@@ -82,7 +82,7 @@ class Handler(NamedTuple):
     pushes_offset: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Instr:
     op: Op
     arg: Any
