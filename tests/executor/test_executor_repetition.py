@@ -53,6 +53,15 @@ def test_more_turns_add_nothing_to_translate(same_as_eager, loop):
     assert sot.stats().graph_breaks == 0
 
 
+def test_the_first_turn_may_leave_out_a_weight():
+    def from_embedded(x, layers, table):
+        for turn in range(6):
+            x = model(x @ table if turn else x, layers)
+        return x
+
+    assert traced_ops(from_embedded, paddle.ones([1, WIDTH]), weights(3), *weights(1))[0] == 6 + 7
+
+
 def test_a_frozen_model_counts_too():
     layer = sot.freeze(paddle.nn.Sequential(paddle.nn.Linear(256, 256), paddle.nn.Tanh()))
 

@@ -36,15 +36,18 @@ class Repetition:
         self._loops: list[_Loop] = []  # those under way that have turned, the outermost first
 
     def before_jump_back(self, frame: Frame[Value]) -> None:
-        """Ends the graph if this turn has read only what the one before did. A loop over layers reads new weights."""
+        """Ends the graph if this turn has read mostly what the one before did. A loop over layers reads new weights."""
         t, nodes = self._t, self._t.tape.nodes
         start = self._begin_turn(frame)
         if len(turn := nodes[start:]) < LEAST_OPS or any(frame.running for frame in t.frames):
             return
         read = self._inputs_of(turn)
-        is_heavy = sum(hint(product(x.shape)) for x in read) >= LEAST_ELEMENTS
-        # A translation that resumes at this jump has no earlier turn. A backward pass is best left in one piece.
-        is_repeated = is_heavy and (not start or read <= self._inputs_of(nodes[max(start - len(turn), 0) : start]))
+        if _elements_of(read) < LEAST_ELEMENTS:
+            return
+        # A translation that resumes at this jump has no earlier turn.
+        again = read & self._inputs_of(nodes[max(start - 2 * len(turn), 0) : start]) if start else read
+        is_repeated = _elements_of(again) >= max(LEAST_ELEMENTS, _elements_of(read - again))
+        # A backward pass is best left in one piece.
         if is_repeated and all(var.stop_gradient for node in turn for var in node.results()):
             raise reasons.REPEATED_TURN()
 
@@ -62,3 +65,7 @@ class Repetition:
         inputs = self._t.tape.inputs
         tensors = {name for node in nodes for name in node.operands() if isinstance(name, Var) and name in inputs}
         return {*tensors, *stored_among([node.args for node in nodes])}
+
+
+def _elements_of(weights: set[Var | Stored]) -> int:
+    return sum(hint(product(weight.shape)) for weight in weights)
