@@ -1,5 +1,6 @@
 import ctypes
 import mmap
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -35,6 +36,20 @@ def _fenced(array, at_end):
 @pytest.fixture(scope="session")
 def fenced():
     return _fenced
+
+
+@contextmanager
+def _general_kernels():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "STEPS_WORTH_SHARING", 0)
+        patch.setattr(costs, "WORK_WORTH_SHARING", 0)
+        yield
+
+
+@pytest.fixture(scope="session")
+def general_kernels():
+    """In its block, even the smallest programs get the kernels that serve several sizes."""
+    return _general_kernels
 
 
 @pytest.fixture(scope="module")

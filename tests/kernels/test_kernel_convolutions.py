@@ -46,12 +46,14 @@ def learnt_numbers(shape, numbers):
 
 
 @pytest.fixture(scope="session")
-def check(fenced):
+def check(fenced, general_kernels):
     def check(program, target, expected, all_sizes=({},), pool=None, tolerance=0):
         # With a small cache, small operands already need the schedules for large ones.
         target, numbers = dataclasses.replace(target, l2_bytes=128 << 10), np.random.default_rng(0)
         folded, constants = fold(program, target)
         compiled = compile_program(folded, target, pool)
+        with general_kernels():
+            general = compile_program(folded, target, pool)
         assert expected in str(compiled)
         for sizes in all_sizes:
             verify_steps(compiled.steps, sizes)
@@ -61,6 +63,8 @@ def check(fenced):
             operands = [fenced(array, at_end=True) for array in (*arrays, *constants)]
             outputs = [fenced(np.full_like(array, 99), at_end=True) for array in wanted]
             compiled.run_at([array.ctypes.data for array in (*operands, *outputs)], sizes)
+            for got, want in zip(general(*operands, **sizes), outputs, strict=True):
+                np.testing.assert_array_equal(got, want)
             for results in (outputs, evaluate(folded, *operands, **sizes)):
                 for got, want in zip(results, wanted, strict=True):
                     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())

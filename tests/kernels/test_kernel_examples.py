@@ -16,7 +16,6 @@ from sot_kernels.codegen.calls import as_call
 from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.codegen.tiles import DotTile, Tile
 from sot_kernels.compiler import plan
-from sot_kernels.loops.steps import Loop
 from sot_kernels.runtime.jit import assembly
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.arena import plan_arena
@@ -188,7 +187,7 @@ def test_an_unrolled_loop_compiles_its_kernels_once_and_reuses_its_memory():
         state = ops.apply("tanh", state @ w + 0.125)
     program = Program([x, w], [state])
     assert_matches_evaluator(program, normal(3, 21), normal(21, 21) * 0.1)
-    assert len({as_call(loop, Target.host()).kernel for loop in plan(program)}) == 1
+    assert len({as_call(loop).kernel for loop in plan(program)}) == 1
     assert plan_arena(plan(program)).nbytes() == 2 * 256
 
 
@@ -238,7 +237,7 @@ def test_code_is_generated_at_the_width_of_each_target(target, instruction):
     (loop,) = plan(Program([x], [ops.cast(ops.apply("exp", x), "int32")]), target)
     tiles = [Tile("float32", 6, 2, ragged=True, tabled=True, pattern=rows) for rows in ((), (0, 1, 2, 9, 10, 11))]
     tiles.append(DotTile("float32", 3, 2))
-    for function in (emit_kernel(as_call(loop, target).kernel, target)[0], *(tile.emit(target) for tile in tiles)):
+    for function in (emit_kernel(as_call(loop).kernel, target)[0], *(tile.emit(target) for tile in tiles)):
         assert re.search(instruction, assembly(function, target))
 
     image, slides = param("float32", [1, 4, 20, 20]), [ops.Slide(3, 10, stride=2, before=1)] * 2
@@ -247,10 +246,7 @@ def test_code_is_generated_at_the_width_of_each_target(target, instruction):
         (loop,) = plan(
             Program([image, filters], [ops.apply("exp", ops.convolve(image, filters, slides, groups))]), target
         )
-        product, callees = emit_kernel(as_call(loop, target).kernel, target)
-        epilogue = next(emit_kernel(callee, target)[0] for callee in callees if isinstance(callee, Loop))
-        assert assembly(product, target)
-        assert re.search(instruction, assembly(epilogue, target))
+        assert re.search(instruction, assembly(emit_kernel(as_call(loop).kernel, target)[0], target))
 
 
 @pytest.mark.parametrize(

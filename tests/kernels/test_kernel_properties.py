@@ -214,6 +214,13 @@ def test_random_convolutions_match_the_evaluator(fenced, target, seed):
     check_random_program(fenced, random.Random(seed + target.vector_bytes), target, convolutional=True)
 
 
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32))
+def test_random_programs_match_the_evaluator_with_general_kernels(fenced, general_kernels, target, seed):
+    with general_kernels():
+        check_random_program(fenced, random.Random(seed - target.vector_bytes), target, convolutional=seed % 3 == 0)
+
+
 @settings(max_examples=24, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32))
 def test_random_programs_match_the_evaluator_when_shared(fenced, team, seed):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sot_kernels import Program, Target, compile_program, dim, ops, param
-from sot_kernels.codegen import calls
+from sot_kernels.codegen.calls import as_general_call
 from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.compiler import plan
 from sot_kernels.ir.sizes import remainder
@@ -17,6 +17,7 @@ BODIES = {
     "all": lambda x: ops.reduce("add", x, [0, 1]),
     "map": lambda x: ops.apply("exp", x) - ops.reduce("max", x, [1]),
     "transposition": lambda x: ops.transpose(x, (1, 0)),
+    "product": lambda x: ops.apply("tanh", x @ ops.transpose(x, (1, 0))),
 }
 
 
@@ -26,7 +27,7 @@ def program_of(body, shape):
 
 
 def kernels(program):
-    return [calls.as_call(loop, HOST).kernel for loop in plan(program)]
+    return [as_general_call(loop, HOST).kernel for loop in plan(program)]
 
 
 @pytest.mark.parametrize("name", ["rows", "all", "map", "transposition"])
@@ -45,11 +46,10 @@ def test_products_of_other_sizes_share_their_epilogue():
 
 @pytest.mark.parametrize("shape", [(3, 5), (70, 3), (12, 100), (17, 64), (40, 333), (300, 129)])
 @pytest.mark.parametrize("name", BODIES)
-def test_a_shared_kernel_gives_the_bits_of_one_for_the_exact_sizes(monkeypatch, name, shape):
+def test_a_shared_kernel_gives_the_bits_of_one_for_the_exact_sizes(general_kernels, name, shape):
     program, x = program_of(BODIES[name], shape), np.random.default_rng(0).normal(size=shape).astype("float32")
-    (shared,) = compile_program(program)(x)
-    monkeypatch.setattr(calls, "_form", lambda *_: object())  # so no general kernel seems to have the same one
-    monkeypatch.setattr(calls, "_generalised", calls._generalised.__wrapped__)
+    with general_kernels():
+        (shared,) = compile_program(program)(x)
     np.testing.assert_array_equal(compile_program(program)(x)[0], shared)
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from sot_kernels import DiskCache, Program, Target, compile_program, dim, ops, param
 from sot_kernels.building import Request, scheduled
+from sot_kernels.codegen.calls import as_call
 from sot_kernels.codegen.driver import Driver
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.ir.records import from_record, to_record
@@ -145,6 +146,6 @@ def test_a_hit_runs_no_pass(tmp_path, monkeypatch):
 def test_more_layers_add_only_rows_to_the_drivers_table():
     def lines(program):
         steps, work = scheduled(program, HOST, is_threaded=False)
-        return Driver(steps, program, work, Target.host(), lambda _: "kernel").fn.text("run").count("\n")
+        return Driver(steps, program, work, as_call, lambda _: "kernel").fn.text("run").count("\n")
 
     assert lines(layers(40)) < 1.1 * lines(layers(10))

@@ -9,19 +9,21 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sot_kernels.codegen.calls import as_call, as_general_call
 from sot_kernels.codegen.driver import Driver, emit_measure
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.codegen.nest import Callee
 from sot_kernels.ir.program import Program, verify
 from sot_kernels.ir.records import from_record, to_record
-from sot_kernels.ir.sizes import Size
+from sot_kernels.ir.sizes import Size, estimate
 from sot_kernels.loops.lowering import fused_loops
 from sot_kernels.loops.steps import Loop
 from sot_kernels.runtime import disk_cache, jit
 from sot_kernels.runtime.batch import Batch, Unit
 from sot_kernels.runtime.binary import Binary
 from sot_kernels.runtime.workers import Worker
+from sot_kernels.schedule import costs
 from sot_kernels.schedule.parallel import parallelize
 from sot_kernels.schedule.pipeline import schedule
 from sot_kernels.schedule.plan import Step
@@ -73,7 +75,9 @@ class Request:
                     batch.add(unit)
                 return units[-1].symbol
 
-            driver = Driver(steps, program, work, target, symbol, self.is_timed)
+            is_large = len(steps) >= costs.STEPS_WORTH_SHARING and estimate(work) >= costs.WORK_WORTH_SHARING
+            call = functools.partial(as_general_call, target=target) if is_large else as_call
+            driver = Driver(steps, program, work, call, symbol, self.is_timed)
             measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
             for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
                 if function:

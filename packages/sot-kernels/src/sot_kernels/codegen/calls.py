@@ -49,17 +49,28 @@ class _Arguments:
         return size if isinstance(size, int) else self.add(size, size)
 
 
-def as_call(loop: Loop, target: Target) -> Call:
+def as_call(loop: Loop) -> Call:
+    """Its kernel serves the loops that differ only in their memory and their symbolic sizes."""
     kernel, places, sizes = _anonymous(loop)
-    if type(kernel) is not Loop:
-        return Call(kernel, places, list(sizes.values()))
-    kernel, arguments = _generalised(kernel, target)
-    return Call(kernel, places, [sizes[size] if isinstance(size, Dim) else size for size in arguments])
+    return Call(kernel, places, list(sizes.values()))
+
+
+def as_general_call(loop: Loop, target: Target) -> Call:
+    """Its code serves other sizes too, with the same bits. That costs each call a few nanoseconds."""
+    kernel, places, sizes = _anonymous(loop)
+    if type(kernel) is Loop:
+        kernel, arguments = _generalised(kernel, target)
+        return Call(kernel, places, [sizes[size] if isinstance(size, Dim) else size for size in arguments])
+    return Call(replace(kernel, is_outlined=True) if isinstance(kernel, Product) else kernel, places, [*sizes.values()])
 
 
 @functools.cache
 def size_parameter(position: int) -> Dim:
     return dim(f"n{position}")
+
+
+def size_count(kernel: Loop) -> int:
+    return len({name for size in dims_in((kernel.shape, *kernel.accesses, kernel.dot)) for name in names_in(size)})
 
 
 def _anonymous(loop: Loop) -> tuple[Loop, list[Access], dict[Dim, Size]]:
@@ -97,10 +108,6 @@ def _generalised(kernel: Loop, target: Target) -> tuple[Loop, list[Size]]:
         if _form(general := _with_arguments(kernel, target, arguments, longest_kept), target) == form:
             return general, list(arguments.sizes.values())
     return kernel, [size_parameter(position) for position in range(size_count(kernel))]
-
-
-def size_count(kernel: Loop) -> int:
-    return len({name for size in dims_in((kernel.shape, *kernel.accesses, kernel.dot)) for name in names_in(size)})
 
 
 def _form(loop: Loop, target: Target) -> Hashable:

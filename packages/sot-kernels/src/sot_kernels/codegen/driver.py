@@ -14,7 +14,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TypeAlias
 
-from sot_kernels.codegen.calls import as_call
+from sot_kernels.codegen.calls import Call
 from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import Callee, computed
@@ -31,7 +31,7 @@ from sot_kernels.schedule.axes import collapsed
 from sot_kernels.schedule.lookahead import looks_ahead
 from sot_kernels.schedule.parallel import THREADS, granule, is_shared, part_size, waits
 from sot_kernels.schedule.plan import For, If, Let, Product, Step, walk
-from sot_kernels.target import ALIGNMENT, Target
+from sot_kernels.target import ALIGNMENT
 
 _LARGEST_STACK_ARENA = 4096
 _FIRST, _ROWS = dim("first row of this call"), dim("rows of this call")
@@ -140,7 +140,7 @@ class Driver:
         steps: Sequence[Step],
         program: Program,
         work: Size,
-        target: Target,
+        as_call: Callable[[Loop], Call],
         symbol: Callable[[Callee], str],
         is_timed: bool = False,
     ) -> None:
@@ -171,7 +171,7 @@ class Driver:
 
         laps = {id(step): position for position, step in enumerate(walk(steps))} if is_timed else {}
         if (task := self.task) is None:
-            _Calls(fn, target, symbol, size, arenas, memory, None, leave).emit(steps, size, laps)
+            _Calls(fn, as_call, symbol, size, arenas, memory, None, leave).emit(steps, size, laps)
             return
         with fn.loop((threads + 1) * LINE_WORDS) as word:
             memory.at(word, "i64").store(0)
@@ -180,7 +180,7 @@ class Driver:
         member = Member(board, *place)
         size = SizeReader(task, sizes, names, member.threads)
         memory = board.at(_board_bytes(member.threads))
-        _Calls(task, target, symbol, size, arenas, memory, member, task.ret).emit(steps, size, laps)
+        _Calls(task, as_call, symbol, size, arenas, memory, member, task.ret).emit(steps, size, laps)
 
 
 def _board_bytes(threads: Int | None) -> Int:
@@ -193,7 +193,7 @@ class _Calls:
     def __init__(
         self,
         fn: TableFunction,
-        target: Target,
+        as_call: Callable[[Loop], Call],
         symbol: Callable[[Callee], str],
         size: SizeReader,
         arenas: Sequence[Arena],
@@ -201,7 +201,7 @@ class _Calls:
         member: Member | None,
         leave: Callable[[Int], None],
     ) -> None:
-        self.fn, self._target, self._symbol, self._member, self._leave = fn, target, symbol, member, leave
+        self.fn, self._as_call, self._symbol, self._member, self._leave = fn, as_call, symbol, member, leave
         self._thread, self._threads = (member.thread, member.threads) if member else (fn.reg(0), fn.reg(1))
         self._arena = arenas[0]
         common, private = (_Offsets(self.fn, arena, size) for arena in arenas)
@@ -347,7 +347,7 @@ class _Calls:
             yield size, part and (part[0] - turn * each, part[1] - turn * each)
 
     def _call(self, loop: Loop, size: SizeReader, *part: Size) -> None:
-        call, cursor = as_call(loop, self._target), []
+        call, cursor = self._as_call(loop), []
         places = [self._address(place.buffer, size, place.offset) for place in call.places if place.buffer]
         if (lookahead := self._lookahead) and looks_ahead(loop):
             cursor = [[[self.fn.word("cursor", lambda: lookahead.cursor)]]]

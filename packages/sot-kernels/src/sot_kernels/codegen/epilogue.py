@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sot_kernels.codegen.calls import as_call
+from sot_kernels.codegen.calls import as_general_call
 from sot_kernels.codegen.emitter import Int, Reg
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.transposition import emit_loop_or_transposition
 from sot_kernels.ir.sizes import Size, dim
 from sot_kernels.loops.steps import Access, Buffer, Instr, Loop
+from sot_kernels.schedule.plan import Product
 
 _ROWS, _COLUMNS = dim("rows"), dim("columns")
 
 
-def emit_epilogue(frame: Frame, loop: Loop, block: Reg, pitch: Size, rows: Int, columns: Int) -> None:
+def emit_epilogue(frame: Frame, loop: Product, block: Reg, pitch: Size, rows: Int, columns: Int) -> None:
     """The rest of a loop's body, on a block of its last two axes for which the "dot" is known."""
-    assert loop.dot is not None
-    products = block_access(loop.dot.dtype, pitch)
+    products = block_access(loop.product.dtype, pitch)
     inner = loop.with_axes([-2, -1])
     body = tuple(Instr("load", i.dtype, (), (products,)) if i.op == "dot" else i for i in inner.body)
     origins = {new: frame.origins[old] for old, new in zip(loop.accesses, inner.accesses, strict=True)}
-    call_block(replace(frame, origins={**origins, products: block}), Loop((), body, inner.stores), rows, columns)
+    emit = call_block if loop.is_outlined else emit_block
+    emit(replace(frame, origins={**origins, products: block}), Loop((), body, inner.stores), rows, columns)
 
 
 def emit_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
@@ -33,7 +34,7 @@ def call_block(frame: Frame, loop: Loop, rows: Int, columns: Int) -> None:
     frame, loop = _with_extents(frame, loop, rows, columns)
     indices = {x: dim(f"index {n}") for n, x in enumerate(loop.accesses) if x.buffer is None}
     frame = frame.knowing({name: frame.origins[x] for x, name in indices.items()})
-    call = as_call(loop.map_accesses(lambda x: x._replace(offset=indices.get(x, x.offset))), frame.target)
+    call = as_general_call(loop.map_accesses(lambda x: x._replace(offset=indices.get(x, x.offset))), frame.target)
     frame.call(call.kernel, *(frame.origins[place] for place in call.places), *map(frame.size, call.sizes))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sot_kernels.codegen.arithmetic import IN_MEMORY
 from sot_kernels.codegen.emitter import Int, Reg
-from sot_kernels.codegen.epilogue import block_access, call_block
+from sot_kernels.codegen.epilogue import block_access, call_block, emit_block
 from sot_kernels.codegen.folding import tabulate
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.patches import Image
@@ -38,6 +38,7 @@ class Panels:
         self.dtype, self.kind = loop.product.dtype, IN_MEMORY[loop.product.dtype]
         self.depth: Depth = loop.product.attr
         self.lanes = costs.lanes(frame.target, self.dtype)
+        self._emit_block = call_block if loop.is_outlined else emit_block
         self.has_tables = bool(self.depth.folds) or schedule.skips_zeros == "right"
         if self.has_tables:  # of the left operand's offset for each row of a K block
             self.depth_table = frame.fn.stack("i64", schedule.k_block or estimate(self.depth.length))
@@ -128,4 +129,4 @@ class Panels:
         return k_block._replace(right=rows, stride=frame.size(pitch), is_transposed=True)
 
     def _copy(self, frame: Frame, origins: dict[Access, Reg], rows: Int, columns: Int) -> None:
-        call_block(replace(frame, origins=origins), copy_loop((), *origins), rows, columns)
+        self._emit_block(replace(frame, origins=origins), copy_loop((), *origins), rows, columns)

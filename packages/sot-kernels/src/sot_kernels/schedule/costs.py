@@ -94,6 +94,10 @@ WORK_WORTH_A_PART = 1 << 20
 PARTS_EACH = 4  # at most, for each thread
 WIDEST_STRIP = 64  # elements that one pass of a loop's body covers
 
+# Kernels that serve several sizes.
+STEPS_WORTH_SHARING = 200  # of a program: with fewer, few kernels differ only in their sizes
+WORK_WORTH_SHARING = 1 << 28  # with less, passing those sizes as arguments would show in the time of a run
+
 _DEEPEST_K_BLOCK = 1024
 # By a tile's vectors, and whether it reads through tables. Six rows of so few sums could not hide the latency.
 _TALLER_TILES = {(1, False): 12, (1, True): 8, (2, True): 8}

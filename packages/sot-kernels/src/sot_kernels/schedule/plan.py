@@ -106,6 +106,7 @@ class Product(Loop):
 
     schedule: Gemm | Paired | Streamed | Dots | KeyTiles | Stencil | Indirect | Depthwise | Packed
     scratch: tuple[tuple[str, Buffer], ...] = ()
+    is_outlined: bool = False  # its epilogue and its packing are functions that products of other sizes share
 
     @property
     def product(self) -> Instr:
