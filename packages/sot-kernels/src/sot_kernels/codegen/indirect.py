@@ -15,9 +15,10 @@ from sot_kernels.codegen.epilogue import emit_epilogue
 from sot_kernels.codegen.nest import Frame
 from sot_kernels.codegen.prefetching import prefetch_epilogue
 from sot_kernels.codegen.threads import ceil_div
+from sot_kernels.codegen.tiles import opaque, unrolled
 from sot_kernels.ir.sizes import Shape, volume
 from sot_kernels.loops.steps import Patches
-from sot_kernels.schedule import conv_costs
+from sot_kernels.schedule import conv_costs, costs
 from sot_kernels.schedule.channels_last import TABLE_SLACK
 from sot_kernels.schedule.costs import LINE_BYTES
 from sot_kernels.schedule.plan import Indirect, Product
@@ -49,7 +50,7 @@ class IndirectTile:
         line, later = Variable(filters), Variable(ahead)
         with fn.loop(taps) as tap:
             pixels = [table.at(tap * pitch + row, "ptr").load("ptr") for row in range(self.rows)]
-            with fn.loop(stop, first) as channel:
+            for channel, _ in unrolled(fn, first, stop, costs.unrolling(target, self.rows, self.vectors)):
                 vectors = [line.get().at(start, _KIND).load(_KIND, lanes) for start in starts]
                 for pixel, totals in zip(pixels, sums, strict=True):
                     factor = pixel.at(channel, _KIND).load(_KIND).splat(lanes)
@@ -57,7 +58,7 @@ class IndirectTile:
                         total.set(factor.intrinsic("fmuladd", vector, total.get()))
                 later.get().prefetch(2)
                 line.set(line.get().at(starts.stop, _KIND))
-                later.set(later.get().at(gap))
+                later.set(opaque(later.get().at(gap)))
         places = joined([block.at(start, _KIND) for start in range(0, self.rows * starts.stop, lanes)])
         results = joined([total.get() for totals in sums for total in totals])
         with fn.when(adds.ne(0)):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from sot_kernels.codegen.emitter import BITS, Function, Int, Reg, Variable, joined, type_name
+from sot_kernels.codegen.tiles import opaque
 from sot_kernels.ir.precisions import GROUP, PRECISIONS, STRIP
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.costs import LINE_BYTES
@@ -53,7 +54,7 @@ class PackedTile:
         slot = _Slot if traits.has_scales and (2 * self.rows + 1) * self.vectors >= target.registers else Variable
         totals = [[slot(fn.reg(0, "float").splat(lanes)) for _ in firsts] for _ in range(self.rows)]
         coming = Variable(stored.at(ahead))
-        cursors = [Variable(_opaque(left.at(row * down))) for row in range(self.rows)]
+        cursors = [Variable(opaque(left.at(row * down))) for row in range(self.rows)]
         with fn.loop(blocks) as block:
             rows = [row.get() for row in cursors]
             partial = [self._start(row, lanes) for row in rows] if traits.has_scales else totals
@@ -67,9 +68,9 @@ class PackedTile:
                             variable.set(_FORMS[instruction.form](instruction, variable.get(), vector, factors))
                 if not self.is_streamed:
                     strips(coming.get()).prefetch(2)
-                    coming.set(_opaque(coming.get().at(gap)))
+                    coming.set(opaque(coming.get().at(gap)))
             for variable, row in zip(cursors, rows, strict=True):
-                variable.set(_opaque(row.at(instruction.block_bytes * traits.block // instruction.block)))
+                variable.set(opaque(row.at(instruction.block_bytes * traits.block // instruction.block)))
             for row, integers, floats in zip(rows, partial, totals, strict=True) if traits.has_scales else ():
                 scale = row.at(SCALE_AT).load("float")
                 for integer, total in zip(integers, floats, strict=True):
@@ -124,11 +125,6 @@ def _streamed_line(starts: Reg, lanes: int, number: Int) -> Reg:
     words = _line(starts, lanes, number)
     starts.at(number * LINE_BYTES).at(costs.PACKED_LEAD).prefetch()
     return words
-
-
-def _opaque(pointer: Reg) -> Reg:
-    """LLVM would otherwise derive each row's address from its neighbour's, in every step."""
-    return pointer.fn.op("ptr", 1, 'call ptr asm "", "=r,0"(ptr {})', pointer)
 
 
 def decoded(fn: Function, precision: str, instruction: Instruction, lines: _Lines) -> _Steps:

@@ -55,15 +55,24 @@ class Tile:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
         rows = [left.at(self._offset(down, row), kind) for row in range(1 if self.pattern else self.rows)]
         sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in range(self.rows)]
-        with fn.loop(depth) as k:
-            line, across = right.at(k * right_stride, kind), self._offset(along, k)
+        times = costs.unrolling(target, self.rows, self.vectors)
+        rows = rows if times == 1 else [*map(opaque, rows)]
+        next_line, next_across = Variable(right), Variable(fn.reg(0))
+        for k, begins_pass in unrolled(fn, 0, depth, times):
+            if times == 1 or self.tabled:
+                line, across = right.at(k * right_stride, kind), self._offset(along, k)
+            else:  # all the rows share one index
+                line, across = opaque(next_line.get()), opaque(next_across.get())
+                next_line.set(line.at(right_stride, kind))
+                next_across.set(across + along)
             vectors = [line.at(i * lanes, kind).load(kind, lanes, mask) for i, mask in enumerate(masks)]
             for place, totals in zip(self._column(rows, across, kind), sums, strict=True):
                 factor = place.load(kind).splat(lanes)
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            self._prefetch_right(target, fn.reg(k), *ahead)
+            if begins_pass or self.prefetches == "bytes":
+                self._prefetch_right(target, fn.reg(k), *ahead)
             if self.strided:
                 rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
             # A lower tile is the last. A narrower one is slow enough for the processor's own prefetcher.
@@ -91,7 +100,7 @@ class Tile:
         if not self.pattern:
             return (row.at(across, kind) for row in rows)
         # An address with an index register would cost some cores one more operation for each product.
-        first = across.fn.op("ptr", 1, 'call ptr asm "", "=r,0"(ptr {})', rows[0].at(across, kind))
+        first = opaque(rows[0].at(across, kind))
         return (first.at(offset, kind) for offset in self.pattern)
 
     def _offset(self, walk: Reg, steps: Int) -> Reg:
@@ -255,6 +264,22 @@ def row_ranges(fn: Function, rows: Int, heights: Sequence[int]) -> Iterator[tupl
             with fn.loop(end, done, height) as row:
                 yield height, row
         done = end
+
+
+def unrolled(fn: Function, start: Int, stop: Int, times: int) -> Iterator[tuple[Int, bool]]:
+    """Loop with so many steps in each pass, and then one. Gives the step, and whether a whole pass begins with it."""
+    whole = stop if times == 1 else stop - (fn.reg(stop - start) & times - 1)
+    with fn.loop(whole, start, times) as first:
+        for step in range(times):
+            yield first + step, step == 0
+    if times > 1:
+        with fn.loop(stop, whole) as rest:
+            yield rest, False
+
+
+def opaque(x: Reg) -> Reg:
+    """The same address or index. LLVM would otherwise derive it from a neighbour's, in every step of a loop."""
+    return x.fn.op(x.kind, 1, f'call {x.kind} asm "", "=r,0"({x.kind} {{}})', x)
 
 
 def branch(condition: Reg | bool) -> Iterator[None]:

@@ -120,6 +120,11 @@ def tile_heights(target: Target, rows: Size, vectors: int, is_tabled: bool = Fal
     return tuple(filter(None, [taller, TILE_ROWS, *rest]))
 
 
+def unrolling(target: Target, rows: int, vectors: int) -> int:
+    """Steps in a pass of a tile's loop. With few registers a step is short, and the loop's own instructions tell."""
+    return 4 if target.registers <= 16 and vectors > 1 and rows * vectors >= 10 else 1
+
+
 def swept_rows(target: Target) -> int:
     """The rows of a matrix of which registers hold two vectors each. They are read side by side, so not too many."""
     return min(8, target.registers // 2 - 2)
