@@ -4,34 +4,24 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sot_kernels.codegen.calls import as_call, as_general_call
-from sot_kernels.codegen.driver import Driver, emit_measure
-from sot_kernels.codegen.emitter import Function
-from sot_kernels.codegen.kernels import emit_kernel
-from sot_kernels.codegen.nest import Callee
 from sot_kernels.ir.program import Program, verify
 from sot_kernels.ir.records import from_record, to_record
-from sot_kernels.ir.sizes import Size, estimate
+from sot_kernels.ir.sizes import Size
 from sot_kernels.loops.lowering import fused_loops
-from sot_kernels.loops.steps import Loop
 from sot_kernels.runtime import disk_cache, jit
-from sot_kernels.runtime.batch import Batch, Unit
+from sot_kernels.runtime.batch import Batch
 from sot_kernels.runtime.binary import Binary
 from sot_kernels.runtime.workers import Worker
-from sot_kernels.schedule import costs
 from sot_kernels.schedule.parallel import parallelize
 from sot_kernels.schedule.pipeline import schedule
 from sot_kernels.schedule.plan import Step
 from sot_kernels.target import Target
 
-_KEPT_IN_MEMORY = 1024  # kernels: a function that is translated again mostly needs the same ones
 _VALUES_FOR_A_WORKER = 500  # a longer program nearly always has enough text for one
-_UNNAMED = "unnamed.function"
 
 
 @dataclass(frozen=True)
@@ -64,24 +54,13 @@ class Request:
         with closing(Batch(target, workers)) as batch:
             if len(program.body) > _VALUES_FOR_A_WORKER:  # it loads LLVM while the passes run
                 batch.start_worker()
+            from sot_kernels import objects  # a process that finds its programs on disk needs no code generator
+
             nonnegative = verify(program)
             steps, work = scheduled(program, target, self.is_threaded)
             measured = measured_sizes(program, work)
-
-            @functools.cache
-            def symbol(kernel: Callee) -> str:
-                units = _units(kernel, target)
-                for unit in units:
-                    batch.add(unit)
-                return units[-1].symbol
-
-            is_large = len(steps) >= costs.STEPS_WORTH_SHARING and estimate(work) >= costs.WORK_WORTH_SHARING
-            call = functools.partial(as_general_call, target=target) if is_large else as_call
-            driver = Driver(steps, program, work, call, symbol, self.is_timed)
-            measure = emit_measure(program.size_names, nonnegative, measured) if program.size_names else None
-            for name, function in {"measure": measure, "run": driver.fn, "task": driver.task}.items():
-                if function:
-                    batch.add(Unit(name, jit.module_of(function, name, is_tuned=False)))
+            objects.add_run(batch, program, steps, work, self.is_timed)
+            objects.add_measure(batch, program, nonnegative, measured)
             return Binary(self.key, batch.finish(), tuple(x if isinstance(x, int) else 0 for x in measured))
 
     def build_in(self, worker: Worker) -> Binary | None:
@@ -114,23 +93,3 @@ def scheduled(program: Program, target: Target, is_threaded: bool) -> tuple[list
 
 def measured_sizes(program: Program, work: Size) -> list[Size]:
     return [*(size for value in (*program.params, *program.outputs) for size in value.shape), work]
-
-
-@functools.lru_cache(_KEPT_IN_MEMORY)
-def _units(kernel: Callee, target: Target) -> list[Unit]:
-    """All that it calls, and then the kernel."""
-    if not isinstance(kernel, Loop):
-        return [_unit(kernel.emit(target), {}, is_tuned=True)]
-    fn, callees = emit_kernel(kernel, target)
-    needed = {name: _units(callee, target) for callee, name in callees.items()}
-    symbols = {name: units[-1].symbol for name, units in needed.items()}
-    return [*itertools.chain(*needed.values()), _unit(fn, symbols, is_tuned=False)]
-
-
-def _unit(function: Function, callees: dict[str, str], is_tuned: bool) -> Unit:
-    """A function is named after its text, so that equal ones are one, within a program and on disk."""
-    text = jit.module_of(function, _UNNAMED, is_tuned)
-    for name, symbol in callees.items():
-        text = text.replace(f"@{name}(", f"@{symbol}(")
-    symbol = "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:32]
-    return Unit(symbol, text.replace(_UNNAMED, symbol))

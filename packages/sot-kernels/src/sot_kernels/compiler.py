@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from sot_kernels.building import Request, measured_sizes, scheduled
-from sot_kernels.codegen.driver import Status
+from sot_kernels.codegen.status import Status
 from sot_kernels.constants import fold
 from sot_kernels.ir.primitives import Array
 from sot_kernels.ir.program import CheckError, Program, bind_sizes, verify

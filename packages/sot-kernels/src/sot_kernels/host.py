@@ -1,9 +1,9 @@
 """For hosts that call compiled programs from machine code of their own, with no C compiler."""
 
 from sot_kernels.building import Request
-from sot_kernels.codegen.driver import Status
 from sot_kernels.codegen.emitter import Function, Int, Reg, Variable
 from sot_kernels.codegen.lanes import lane_mask
+from sot_kernels.codegen.status import Status
 from sot_kernels.ir.values import ORIGIN
 from sot_kernels.profiler import Profiler
 from sot_kernels.runtime.jit import Code, link

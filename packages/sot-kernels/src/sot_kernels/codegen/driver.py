@@ -6,7 +6,6 @@ Its steps are the rows of a table, so its code grows with the kinds of step, and
 from __future__ import annotations
 
 import copy
-import enum
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from sot_kernels.codegen.emitter import Function, Int, Reg
 from sot_kernels.codegen.lookahead import Lookahead
 from sot_kernels.codegen.nest import Callee, computed
 from sot_kernels.codegen.sorting import Sorter
+from sot_kernels.codegen.status import Status
 from sot_kernels.codegen.table import Sum, TableFunction, Word
 from sot_kernels.codegen.threads import LINE_WORDS, Member, Share
 from sot_kernels.ir.primitives import DTYPES
@@ -44,12 +44,6 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Function, Int, Int], Int]] = {
     "max": Function.maximum,
     "floordiv": lambda _, a, b: a // b,
 }
-
-
-class Status(enum.IntEnum):
-    DONE = 0
-    CHECK_FAILED = 1
-    OUT_OF_MEMORY = 2
 
 
 class SizeReader:

@@ -29,7 +29,7 @@ class Batch:
     """
 
     def __init__(self, target: Target, most_workers: int) -> None:
-        self._target, self._most_workers = target, most_workers
+        self.target, self._most_workers = target, most_workers
         self._units: dict[str, Unit] = {}
         self._waiting: deque[Unit] = deque()
         self._text = 0  # characters that have been left to compile
@@ -38,7 +38,7 @@ class Batch:
     def add(self, unit: Unit) -> None:
         if self._units.setdefault(unit.symbol, unit) is not unit or isinstance(text := unit.content, bytes):
             return
-        if (found := disk_cache.read(jit.key_of(text, self._target))) is not None:
+        if (found := disk_cache.read(jit.key_of(text, self.target))) is not None:
             unit.content = found
             return
         self._waiting.append(unit)
@@ -58,7 +58,7 @@ class Batch:
         objects = {}
         for symbol, unit in reversed(self._units.items()):
             if isinstance(code := unit.content, str):
-                self._keep(unit, code := jit.object_code(code, self._target))
+                self._keep(unit, code := jit.object_code(code, self.target))
                 self._exchange()
             objects[symbol] = code
         return objects
@@ -72,12 +72,12 @@ class Batch:
             while self._waiting and sum(len(unit.content) for unit in given) < _TEXT_IN_ADVANCE:
                 if isinstance(text := self._waiting[0].content, str):
                     given.append(self._waiting[0])
-                    worker.submit(jit.object_code, text, self._target)
+                    worker.submit(jit.object_code, text, self.target)
                 self._waiting.popleft()
             for code in worker.poll():
                 self._keep(given.popleft(), code)
 
     def _keep(self, unit: Unit, code: bytes) -> None:
         if isinstance(text := unit.content, str):
-            disk_cache.write(jit.key_of(text, self._target), code)
+            disk_cache.write(jit.key_of(text, self.target), code)
             unit.content = code

@@ -1,0 +1,69 @@
+"""From scheduled steps to object code: a function for each distinct kernel, and those that drive them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+
+from sot_kernels.codegen.calls import as_call, as_general_call
+from sot_kernels.codegen.driver import Driver, emit_measure
+from sot_kernels.codegen.emitter import Function
+from sot_kernels.codegen.kernels import emit_kernel
+from sot_kernels.codegen.nest import Callee
+from sot_kernels.ir.program import Program
+from sot_kernels.ir.sizes import Dim, Size, estimate
+from sot_kernels.loops.steps import Loop
+from sot_kernels.runtime import jit
+from sot_kernels.runtime.batch import Batch, Unit
+from sot_kernels.schedule import costs
+from sot_kernels.schedule.plan import Step
+from sot_kernels.target import Target
+
+_KEPT_IN_MEMORY = 1024  # kernels: a function that is translated again mostly needs the same ones
+_UNNAMED = "unnamed.function"
+
+
+def add_run(batch: Batch, program: Program, steps: list[Step], work: Size, is_timed: bool) -> None:
+    @functools.cache
+    def symbol(kernel: Callee) -> str:
+        units = _units(kernel, batch.target)
+        for unit in units:
+            batch.add(unit)
+        return units[-1].symbol
+
+    is_large = len(steps) >= costs.STEPS_WORTH_SHARING and estimate(work) >= costs.WORK_WORTH_SHARING
+    call = functools.partial(as_general_call, target=batch.target) if is_large else as_call
+    driver = Driver(steps, program, work, call, symbol, is_timed)
+    _add_entry(batch, "run", driver.fn)
+    if driver.task:
+        _add_entry(batch, "task", driver.task)
+
+
+def add_measure(batch: Batch, program: Program, nonnegative: list[Dim], measured: list[Size]) -> None:
+    if program.size_names:
+        _add_entry(batch, "measure", emit_measure(program.size_names, nonnegative, measured))
+
+
+def _add_entry(batch: Batch, name: str, function: Function) -> None:
+    batch.add(Unit(name, jit.module_of(function, name, is_tuned=False)))
+
+
+@functools.lru_cache(_KEPT_IN_MEMORY)
+def _units(kernel: Callee, target: Target) -> list[Unit]:
+    """All that it calls, and then the kernel."""
+    if not isinstance(kernel, Loop):
+        return [_unit(kernel.emit(target), {}, is_tuned=True)]
+    fn, callees = emit_kernel(kernel, target)
+    needed = {name: _units(callee, target) for callee, name in callees.items()}
+    symbols = {name: units[-1].symbol for name, units in needed.items()}
+    return [*itertools.chain(*needed.values()), _unit(fn, symbols, is_tuned=False)]
+
+
+def _unit(function: Function, callees: dict[str, str], is_tuned: bool) -> Unit:
+    """A function is named after its text, so that equal ones are one, within a program and on disk."""
+    text = jit.module_of(function, _UNNAMED, is_tuned)
+    for name, symbol in callees.items():
+        text = text.replace(f"@{name}(", f"@{symbol}(")
+    symbol = "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:32]
+    return Unit(symbol, text.replace(_UNNAMED, symbol))
