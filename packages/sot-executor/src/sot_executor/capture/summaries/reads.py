@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from sot_executor.capture.summaries.signatures import UnsuitedError
 from sot_executor.capture.trace import fields
-from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.trace import RANKS, Trace
 from sot_executor.capture.trace.value import Origin, Value
 from sot_guards import Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs
 
@@ -26,6 +26,7 @@ class Reads:
         """`roots` has the source of each parameter whose every read is in `journal`."""
         self._parameters = len(roots)
         self._steps: list[_Step] = []
+        self._first_guards: dict[int, int] = {}  # by their operand
         self._names: dict[Any, Any] = {root: at for at, root in enumerate(roots) if root}  # as an operand
         for term in journal:
             if term not in self._names:
@@ -42,11 +43,19 @@ class Reads:
             for source in term.walk(names):
                 self._add(source)
             operands = tuple(map(names.get, term.operands))
-        if int in map(type, operands):
+        names[term] = term
+        if int in map(type, operands) and not self._replaces_weaker(term, operands):
             names[term] = self._parameters + len(self._steps)
             self._steps.append((term, operands))
-        else:
-            names[term] = term
+
+    def _replaces_weaker(self, term: Source | Guard, operands: tuple[Any, ...]) -> bool:
+        """As in `Trace.assume`."""
+        if type(term) not in RANKS:
+            return False
+        first = self._first_guards.setdefault(operands[0], len(self._steps))
+        if is_stronger := first < len(self._steps) and RANKS[type(self._steps[first][0])] < RANKS[type(term)]:
+            self._steps[first] = term, operands
+        return is_stronger
 
     def number_of(self, source: Source) -> int | None:
         return name if type(name := self._names.get(source)) is int else None

@@ -29,7 +29,7 @@ from sot_guards import Call, Constant, Distinct, Equals, Guard, Is, IsNot, Same,
 
 NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 # Of the guards on one source, a later one of a higher rank implies the earlier and takes its place.
-_RANKS: dict[type, int] = {IsNot: 0, TypeIs: 1, Equals: 2, Is: 2}
+RANKS: dict[type, int] = {IsNot: 0, TypeIs: 1, Equals: 2, Is: 2}
 _object_of = operator.attrgetter("obj")
 
 
@@ -95,9 +95,9 @@ class Trace:
         if guard in self._assumed:
             return
         self._assumed.add(guard)
-        if (rank := _RANKS.get(type(guard))) is not None:
+        if (rank := RANKS.get(type(guard))) is not None:
             earlier = self._ranked.setdefault(guard.source, [])  # type: ignore[attr-defined]
-            if earlier and _RANKS[type(self._guards[earlier[0]])] < rank:
+            if earlier and RANKS[type(self._guards[earlier[0]])] < rank:
                 self._guards[earlier[0]] = guard
                 return
             earlier.append(len(self._guards))
