@@ -16,7 +16,8 @@ WIDTH, DEPTH = 4, 8
 
 
 class Shared:
-    scale = 2.0
+    def __init__(self):
+        self.scale, self.boxes = 2.0, []
 
 
 class Block(nn.Layer):
@@ -147,6 +148,15 @@ def _append(stack, index, x):
         stack.shared.log.append(1)
 
 
+def _append_behind_many(stack, index, x):
+    if index == 0:
+        for _ in range(300):
+            stack.shared.boxes.append(x)
+        stack.shared.boxes.append([])
+    if index == 5:
+        stack.shared.boxes[-1].append(1)
+
+
 def _generate(stack, index, x):
     if index == 0:
         stack.shared.numbers = (1.0 if turn < 5 else 3.0 for turn in range(DEPTH))
@@ -204,6 +214,7 @@ TRAPS = {
     "a later layer is set": (plain, _set_gain),
     "later layers are swapped": (plain, _swap_sublayers),
     "a shared list grows": (lambda block, x: block.linear(x) + len(block.shared.log), _append),
+    "a list behind many grows": (lambda block, x: block.linear(x) + len(block.shared.boxes[-1]), _append_behind_many),
     "a generator advances": (lambda block, x: block.linear(x) * next(block.shared.numbers), _generate),
     "calls are counted": (_count, None),
     "a number toggles": (_toggle, None),
@@ -235,6 +246,21 @@ def test_each_layer_gets_its_stores(same_as_eager, copied):
 
     same_as_eager(scenario)
     assert 4 in copied
+
+
+def test_a_store_is_seen_through_an_alias_that_only_one_layer_has(same_as_eager):
+    def body(block, x):
+        block.written.scale = 3.0
+        return block.linear(x) * block.read.scale
+
+    def scenario(jit):
+        model = Stack(body)
+        for block in model.blocks:
+            block.written, block.read = Shared(), Shared()
+        model.blocks[6].read = model.blocks[6].written
+        return twice(jit, model)
+
+    same_as_eager(scenario)
 
 
 @pytest.mark.parametrize("stacklevel", [1, 4])

@@ -141,13 +141,12 @@ class _Summaries:
                 self._summarise(calls, calls.promising.pop(0))
         if not calls.summaries or any(value.origin in state.escaped for value in parameters if value.is_new):
             return None
-        names = _names(parameters)
+        names, agree = _names(parameters), self._surroundings.agree
         for summary in calls.summaries[: -_MOST_TRIED - 1 : -1]:
             notes, reads, effects, fixed, horizon = summary
-            is_alike = all(names[at] is notes.names[at] for at in fixed)
-            values = (
-                is_alike and self._surroundings.agree(notes.start.state, state, horizon) and reads.repeat(t, parameters)
-            )
+            if any(names[at] is not notes.names[at] for at in fixed):
+                continue
+            values = agree(notes.start.state, state, horizon) and reads.repeat(t, parameters, effects.written)
             if values and (result := notes.ops.repeat(t, values)):
                 effects.repeat(t, values)
                 return result

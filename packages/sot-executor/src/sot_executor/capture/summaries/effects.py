@@ -31,6 +31,10 @@ class Effects:
                         raise UnsuitedError
                     self._stores.append((number, key, value))
 
+    @property
+    def written(self) -> set[int]:
+        return {number for number, _, _ in self._stores}
+
     def outline(self) -> Hashable:
         return tuple(self._stores), tuple(effect.args for effect, _, _ in self._warnings)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from sot_executor.capture.summaries.signatures import UnsuitedError
@@ -66,13 +66,18 @@ class Reads:
     def outline(self) -> tuple[Any, ...]:
         return tuple([(type(term), term._label, operands) for term, operands in self._steps]), self._tracked
 
-    def repeat(self, t: Trace, parameters: Sequence[Value]) -> Mapping[int, Value] | None:
-        """Ask the same of other parameters. If the answers are the same, guard them, and give the values by number."""
+    def repeat(self, t: Trace, parameters: Sequence[Value], written: Iterable[int]) -> Mapping[int, Value] | None:
+        """Ask the same of other parameters. If the answers are the same, guard them, and give the values by number.
+
+        The objects that will be `written` must have no aliases, through which the call could have read what it wrote.
+        """
         try:
             objects = self._evaluate(t, [value.obj for value in parameters])
         except Exception:  # as for any guard
             return None
-        if objects is None:
+        if objects is None or any(
+            t.knows(objects[x]) or [*map(id, objects)].count(id(objects[x])) > 1 for x in written
+        ):
             return None
         terms: list[Any] = [None if value.is_new else value.source for value in parameters]
         for term, operands in self._steps:

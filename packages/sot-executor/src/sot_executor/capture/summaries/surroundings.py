@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -34,7 +35,7 @@ class Surroundings:
         self._stores: dict[Slot, Origin] = {}
         self._frozen_stores: frozenset[tuple[Slot, Origin]] = frozenset()
         self._stored: list[Made] = []
-        self._handed_out: list[Made] = []  # by effects that are not stores
+        self._handed_out: set[Made] = set()  # by effects that are not stores
         self.first_read: dict[Source, int] = {}  # as a position in the journal
         self.looked_into: set[Source] = set()
 
@@ -44,7 +45,7 @@ class Surroundings:
         self._follow()
         if tape.reshaped or tape.slots or tape.read_gradient or t.symbols.data.count:
             return None
-        escaped = _reachable(self._stored, self._handed_out)
+        escaped = _reachable([*self._stored, *itertools.islice(self._handed_out, _MOST_ESCAPED + 1)])
         return None if escaped is None else State(self._era + tape.mutations, self._frozen_stores, escaped)
 
     def agree(self, one: State, other: State, horizon: int) -> bool:
@@ -74,16 +75,15 @@ class Surroundings:
                     del self._stores[owner, key]
             case _ if effect not in self._t.warnings:
                 self._era += 1
-                self._handed_out += _made_among([*effect.args, *effect.kwargs.values()])
+                self._handed_out.update(_made_among([*effect.args, *effect.kwargs.values()]))
 
 
 def _made_among(origins: Iterable[Origin]) -> list[Made]:
     return [origin for origin in origins if isinstance(origin, (Statement, TensorRef))]
 
 
-def _reachable(stored: list[Made], handed_out: list[Made]) -> dict[Made, int] | None:
+def _reachable(pending: list[Made]) -> dict[Made, int] | None:
     """None if there are many, or if one could change with no edit to show for it, as a generator does."""
-    pending = [*stored, *handed_out[: _MOST_ESCAPED + 1]]
     found: dict[Made, int] = {}
     while pending:
         if (made := pending.pop()) in found:

@@ -136,6 +136,9 @@ class Trace:
     def tracked(self, source: Source) -> Value | None:
         return self._by_source.get(source)
 
+    def knows(self, obj: object) -> bool:
+        return id(obj) in self._by_identity
+
     def outside_values(self) -> Iterable[Value]:
         """Those with an identity that existed before the call."""
         return self._by_identity.values()
