@@ -32,10 +32,12 @@ def main() -> int:
     page = Page(args.page)
     with tempfile.TemporaryDirectory() as scratch:
         lab = Laboratory(args.results or Path(scratch), args.page.parent, args.llama_cpp or Path(scratch, "llama.cpp"))
-        page.replace("machine", machine())
+        if not args.sections:
+            page.replace("machine", machine())
+        elsewhere = "" if page.part("machine") == machine() else f"\n\nThis table is from another machine: {machine()}"
         for name in args.sections or SECTIONS:
             start = time.perf_counter()
-            text = SECTIONS[name](lab)
+            text = SECTIONS[name](lab) + elsewhere
             page.replace(name, text)
             print(f"\n{name}, in {time.perf_counter() - start:.0f} s\n\n{text}\n", flush=True)
     if lab.was_busy:

@@ -15,14 +15,21 @@ FAILED = math.nan
 class Page:
     path: Path
 
+    def part(self, name: str) -> str:
+        """The text between the markers of this name."""
+        return self._split(name)[1].strip()
+
     def replace(self, name: str, text: str) -> None:
-        """Put `text` between the markers of this name."""
+        before, _, after = self._split(name)
+        self.path.write_text(f"{before}\n\n{text}\n\n{after}", encoding="utf-8")
+
+    def _split(self, name: str) -> tuple[str, str, str]:
         begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
         before, _, rest = self.path.read_text(encoding="utf-8").partition(begin)
-        _, found, after = rest.partition(end)
+        part, found, after = rest.partition(end)
         if not found:
             raise ValueError(f"{self.path} lacks {begin} and {end}")
-        self.path.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", encoding="utf-8")
+        return before + begin, part, end + after
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | float]]) -> str:
