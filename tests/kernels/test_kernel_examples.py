@@ -14,6 +14,7 @@ import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
 from sot_kernels.codegen.calls import as_call
 from sot_kernels.codegen.kernels import emit_kernel
+from sot_kernels.codegen.indirect import IndirectTile
 from sot_kernels.codegen.tiles import DotTile, Tile
 from sot_kernels.compiler import plan
 from sot_kernels.runtime.jit import assembly
@@ -261,8 +262,9 @@ def test_code_is_generated_at_the_width_of_each_target(target, instruction):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_largest_tiles_keep_their_sums_in_registers(cpu, features, dtype):
     target = Target("x86_64-unknown-linux-gnu", cpu, features)
-    for tabled, prefetches in itertools.product((False, True), ("bytes", "panel")):
-        tile = Tile(dtype, costs.TILE_ROWS, target.registers // 8, tabled=tabled, prefetches=prefetches)
+    shape, kinds = (costs.TILE_ROWS, target.registers // 8), itertools.product((False, True), ("bytes", "panel"))
+    tiles = [Tile(dtype, *shape, tabled=tabled, prefetches=prefetches) for tabled, prefetches in kinds]
+    for tile in (*tiles, Tile(dtype, *shape, ragged=True), IndirectTile(*shape)):
         code = assembly(tile.emit(target), target)
         assert "vfmadd" in code
         assert not re.search(r"%[yz]mm\d+, -?\d*\(%rsp\)", code)

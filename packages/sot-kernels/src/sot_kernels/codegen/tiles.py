@@ -55,7 +55,8 @@ class Tile:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
         rows = [left.at(self._offset(down, row), kind) for row in range(1 if self.pattern else self.rows)]
         sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in range(self.rows)]
-        times = costs.unrolling(target, self.rows, self.vectors)
+        would_spill = self.ragged or self.prefetches == "bytes"
+        times = 1 if would_spill else costs.unrolling(target, self.rows, self.vectors)
         rows = rows if times == 1 else [*map(opaque, rows)]
         next_line, next_across = Variable(right), Variable(fn.reg(0))
         for k, begins_pass in unrolled(fn, 0, depth, times):
@@ -71,7 +72,7 @@ class Tile:
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
             # After the loads: ahead of them, prefetches make LLVM crowd the loads together and spill sums.
-            if begins_pass or self.prefetches == "bytes":
+            if begins_pass:
                 self._prefetch_right(target, fn.reg(k), *ahead)
             if self.strided:
                 rows[-1].at(across + _STEPS_AHEAD * along, kind).prefetch()
