@@ -13,8 +13,8 @@ import pytest
 import sot_kernels
 from sot_kernels import CheckError, IRError, Program, Target, Value, compile_program, dim, evaluate, ops, param, verify
 from sot_kernels.codegen.calls import as_call
-from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.codegen.indirect import IndirectTile
+from sot_kernels.codegen.kernels import emit_kernel
 from sot_kernels.codegen.tiles import DotTile, Tile
 from sot_kernels.compiler import plan
 from sot_kernels.runtime.jit import assembly

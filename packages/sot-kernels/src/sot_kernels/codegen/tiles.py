@@ -55,12 +55,12 @@ class Tile:
             masks[-1] = lane_mask(fn, lanes, columns - (self.vectors - 1) * lanes)
         rows = [left.at(self._offset(down, row), kind) for row in range(1 if self.pattern else self.rows)]
         sums = [[Variable(fn.reg(0, kind).splat(lanes)) for _ in masks] for _ in range(self.rows)]
-        would_spill = self.ragged or self.prefetches == "bytes"
+        would_spill = self.ragged or self.tabled or self.prefetches == "bytes"
         times = 1 if would_spill else costs.unrolling(target, self.rows, self.vectors)
         rows = rows if times == 1 else [*map(opaque, rows)]
         next_line, next_across = Variable(right), Variable(fn.reg(0))
         for k, begins_pass in unrolled(fn, 0, depth, times):
-            if times == 1 or self.tabled:
+            if times == 1:
                 line, across = right.at(k * right_stride, kind), self._offset(along, k)
             else:  # all the rows share one index
                 line, across = opaque(next_line.get()), opaque(next_across.get())
