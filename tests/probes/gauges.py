@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,9 @@ def assert_peak_is_eagers(function: Callable[..., Any], *arguments: Any) -> None
 
     def measure(run: Callable[..., Any], pipe: Any) -> None:
         warm = sot.symbolic_translate(lambda x: (x + 1).tanh() @ x)  # loads LLVM, a fixed cost
-        for _ in range(3):
-            warm(paddle.ones([64, 64]))
+        with tempfile.TemporaryDirectory() as empty, sot.override(cache_dir=empty):  # a hit would not load it
+            for _ in range(3):
+                warm(paddle.ones([64, 64]))
         before = mebibytes()
         for _ in range(4):
             run(*arguments)
