@@ -127,3 +127,19 @@ def test_a_key_value_cache_is_expected_to_grow(same_as_eager):
     assert same_as_eager(scenario).translations == 1
     sot.reset()
     assert same_as_eager(scenario, dynamic=False).translations == 3
+
+
+def generate(token, layers, turns):
+    cache, position = [[token * 1, token * 2] for _ in layers], 0
+    for _ in range(turns):
+        token, cache = attend(model(token, layers), cache)
+        position += 1
+        token = token / position
+    return token
+
+
+def test_a_loop_with_a_key_value_cache_has_one_translation_for_all_turns_but_the_first(same_as_eager):
+    token, layers = paddle.randn([2, 1, 3, WIDTH]), weights(2)
+    same_as_eager(lambda jit: jit(generate)(token, layers, 6))
+    first, turn = traced_ops(generate, token, layers, 6)
+    assert first == turn + 4

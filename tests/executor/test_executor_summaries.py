@@ -70,10 +70,11 @@ def test_a_copied_layer_has_the_graph_and_the_guards_of_an_interpreted_one(copie
         sot.symbolic_translate(model, backend=lambda graph, _: graphs.append(graph) or graph)(x)
         sot.reset()
         guards = {str(guard) for guard in sot.explain(model)(x).guards}
+        guards -= {f"{guard.partition(' is ')[0]} is not MISSING" for guard in guards if " is callee" in guard}
         return [(node.op, node.location) for node in graphs[0].nodes], len(graphs[0].inputs), guards
 
     with_summaries = capture()
-    assert copied.count(4) >= DEPTH - 3
+    assert copied.count(4) >= DEPTH - 2
     monkeypatch.setattr(calls._Summaries, "_by_summary", lambda *_: None)
     assert with_summaries == capture()
 
@@ -205,7 +206,7 @@ TRAPS = {
     },
     **{
         f"layer {at} is named": (lambda block, x: block.shared.layer.linear(block.linear(x)), _name_layer(at))
-        for at in (1, 2, 6)
+        for at in (0, 1, 2, 6)
     },
     "a layer knows itself": (lambda block, x: block.linear(x) * (block is block.shared.layer), _name_layer(6)),
     "an input is recognised": (lambda block, x: block.linear(x) * (x is block.shared.kept), _keep_input((0, 6))),
@@ -229,6 +230,118 @@ TRAPS = {
 @pytest.mark.parametrize(("body", "between"), TRAPS.values(), ids=TRAPS)
 def test_what_a_layer_reaches_besides_its_arguments(same_as_eager, body, between):
     same_as_eager(lambda jit: twice(jit, Stack(body, between)))
+
+
+def _each(blocks, x):
+    x = x.detach() * 1
+    for block in blocks:
+        x = block(x)
+    return x
+
+
+def test_one_call_is_enough_for_a_summary(same_as_eager, copied):
+    same_as_eager(lambda jit: paddle.no_grad()(jit(_each))(Stack(plain).blocks, paddle.ones([3, WIDTH])))
+    assert copied.count(4) == DEPTH - 1
+
+
+def _by_parent(stack):
+    for block in stack.blocks:
+        vars(block)["first"] = lambda: stack.blocks[0]
+    return stack.blocks
+
+
+def _by_list(stack):
+    blocks = list(stack.blocks)
+    for block in blocks:
+        block.first = lambda: blocks[0]
+    return blocks
+
+
+def _by_class(stack):
+    holder = type("Holder", (), {"blocks": list(stack.blocks)})
+    for block in stack.blocks:
+        block.first = lambda: holder.blocks[0]
+    return holder.blocks
+
+
+@pytest.mark.parametrize("link", [_by_parent, _by_list, _by_class])
+def test_the_first_layer_may_reach_itself_by_a_path_that_all_share(same_as_eager, link):
+    def run(blocks, x):
+        blocks[-1].first()  # so the trace has read that path before the first layer takes it
+        return _each([blocks[at] for at in range(DEPTH - 1)], x)
+
+    def scenario(jit):
+        blocks = link(Stack(lambda block, x: block.first().linear(x).tanh()))
+        with paddle.no_grad():
+            return [jit(run)(blocks, paddle.ones([3, WIDTH])) for _ in range(2)]
+
+    same_as_eager(scenario)
+
+
+def _count_own(block, x):
+    block.shared.counts["calls"] += 1
+    return block.linear(x) + block.shared.counts["calls"]
+
+
+def _set_once(block, x):
+    is_first = "seen" not in block.shared.counts
+    block.shared.counts["seen"] = True
+    return block.linear(x) + is_first
+
+
+def _measure_then_set(block, x):
+    size = len(block.shared.counts)
+    block.shared.counts["seen"] = True
+    return block.linear(x) + size
+
+
+def _set_unread(block, x):
+    block.shared.counts["calls"] = 5
+    return block.linear(x) + block.shared.counts["calls"]
+
+
+@pytest.mark.parametrize("body", [_count_own, _set_once, _measure_then_set, _set_unread])
+def test_the_first_layer_may_be_the_first_to_change_what_all_share(same_as_eager, body):
+    def scenario(jit):
+        stack = Stack(body)
+        stack.shared.counts = {"calls": 0}
+        with paddle.no_grad():
+            return [jit(_each)(stack.blocks, paddle.ones([3, WIDTH])) for _ in range(2)], stack.shared.counts
+
+    same_as_eager(scenario)
+
+
+def test_a_number_that_varies_in_one_layer_is_not_the_next_one_s(same_as_eager):
+    def scenario(jit):
+        stack, seen = Stack(plain), []
+        for gain in (1.0, 2.0, 3.0):
+            stack.blocks[0].gain = gain
+            seen.append(paddle.no_grad()(jit(_each))(stack.blocks, paddle.ones([3, WIDTH])))
+        return seen
+
+    same_as_eager(scenario)
+
+
+LISTS = {
+    "are passed on": lambda block, pair: [block.linear(pair[1]), pair[0] * 1],
+    "are changed": lambda block, pair: pair.reverse() or [block.linear(pair[0]), pair[1] * 1],
+    "are returned": lambda block, pair: pair,
+}
+
+
+@pytest.mark.parametrize("body", LISTS.values(), ids=LISTS)
+def test_lists_as_arguments_and_results(same_as_eager, body):
+    def run(blocks, x):
+        pairs = [[x * 1, x * 2]]
+        for block in blocks:
+            pairs.append(block(pairs[-1]))
+        return pairs, [one is other for one, other in zip(pairs, pairs[1:])]
+
+    def scenario(jit):
+        blocks = Stack(body).blocks
+        return [paddle.no_grad()(jit(run))(blocks, paddle.ones([3, WIDTH])) for _ in range(2)]
+
+    same_as_eager(scenario)
 
 
 def test_each_layer_gets_its_stores(same_as_eager, copied):

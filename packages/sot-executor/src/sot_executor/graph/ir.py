@@ -77,6 +77,25 @@ class Node:
         yield from tensors_in(self.result)
         yield from self.renames.values()
 
+    def with_leaves(self, function: Callable[[Any], Any]) -> Node:
+        """A copy, with `function` applied to each leaf of its arguments and results."""
+        return Node(
+            self.op,
+            self.target,
+            map_leaves(function, self.args),
+            {name: map_leaves(function, arg) for name, arg in self.kwargs.items()},
+            map_leaves(function, self.result),
+            map_leaves(function, self.writes),
+            {function(old): function(new) for old, new in self.renames.items()},
+            self.fallible,
+            self.random,
+            self.stateful,
+            self.by_strides,
+            self.defines,
+            self.location,
+            {name: map_leaves(function, arg) for name, arg in self.arguments.items()},
+        )
+
     def sizes_from_data(self) -> list[Symbol]:
         """Those in its arguments and in its tensors' shapes. Any node that has one is `fallible`."""
         if not self.fallible:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -31,13 +30,9 @@ def with_constant_weights(
     def rewritten(node: Node) -> Node:
         if weights.keys().isdisjoint(node.operands()):
             return node
-        return dataclasses.replace(
-            node,
-            args=map_leaves(constant, node.args),
-            kwargs={name: map_leaves(constant, arg) for name, arg in node.kwargs.items()},
-            arguments={name: map_leaves(constant, arg) for name, arg in node.arguments.items()},
-            result=map_leaves(lambda var: None if var in weights else var, node.result),
-        )
+        copy = node.with_leaves(constant)
+        copy.result = map_leaves(lambda var: None if var in weights else var, node.result)
+        return copy
 
     return [rewritten(node) for node in nodes if not (node.op == LEND and node.result in weights)]
 

@@ -15,7 +15,7 @@ from typing import Any
 import sot_hook
 from sot_executor.base.options import Backend, Compiled
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.graph import FunctionGraph, Node, Opaque, Poly, Symbol, Var
+from sot_executor.graph import FunctionGraph, Opaque, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
 from sot_executor.reporting import progress
 from sot_guards import Call, Constant, Dimension, Source
@@ -70,11 +70,6 @@ def _substitute(graph: FunctionGraph, values: Mapping[Symbol, int]) -> FunctionG
             return copies[old]
         return old.substitute(values) if isinstance(old, Poly) else old
 
-    def node(old: Node) -> Node:
-        trees = {name: map_leaves(leaf, getattr(old, name)) for name in ("args", "result", "writes")}
-        for name in ("kwargs", "arguments", "renames"):
-            trees[name] = dict(map_leaves(leaf, [*getattr(old, name).items()]))
-        return dataclasses.replace(old, **trees)
-
-    inputs, nodes, outputs = [*map(leaf, graph.inputs)], [*map(node, graph.nodes)], [*map(leaf, graph.outputs)]
+    inputs, outputs = [*map(leaf, graph.inputs)], [*map(leaf, graph.outputs)]
+    nodes = [node.with_leaves(leaf) for node in graph.nodes]
     return dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=outputs)

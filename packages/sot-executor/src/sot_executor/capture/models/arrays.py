@@ -134,7 +134,7 @@ def _caller(function: Callable[..., Any], keywords: tuple[str, ...], serial: int
 
 
 def compute(t: Trace, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
-    serial, arguments, values = next(t.tape.serials), _Arguments(t), (*args, *kwargs.values())
+    serial, arguments, values = t.tape.next_serial(), _Arguments(t), (*args, *kwargs.values())
     if "out" in kwargs or "overwrite_input" in kwargs or serial > _MOST_CALLS:
         raise opaque(function)
     caller = _caller(function, tuple(kwargs), serial)

@@ -42,7 +42,7 @@ def signature(t: Trace, target: Value, /) -> Value:
     if not _is_as_it_was(t, function):
         raise opaque(inspect.signature)
     try:
-        return t.query(_signature, function, const(is_method), const(next(t.tape.serials)))
+        return t.query(_signature, function, const(is_method), const(t.tape.next_serial()))
     except (TypeError, ValueError):
         raise opaque(inspect.signature) from None
 

@@ -19,7 +19,7 @@ substitutes.add([vars(core.eager.PyLayer)["apply"]], tensors.apply_py_layer)
 
 @models(new_context)
 def make_context(t: Trace, /) -> Value:
-    return t.query(_numbered_context, const(next(t.tape.serials)))
+    return t.query(_numbered_context, const(t.tape.next_serial()))
 
 
 def _numbered_context(serial: int) -> Context:

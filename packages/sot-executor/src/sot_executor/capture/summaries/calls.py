@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from sot_executor.capture.summaries.ops import Ops
 from sot_executor.capture.summaries.reads import Reads
 from sot_executor.capture.summaries.signatures import Signature, UnsuitedError, align_cache
 from sot_executor.capture.summaries.surroundings import State, Surroundings
+from sot_executor.capture.trace.key_value import SEQUENCES
 from sot_executor.capture.trace.literals import is_literal
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import Statement, TensorRef, Value
+from sot_executor.capture.trace.value import TensorRef, Value
 from sot_executor.capture.vm.calls import enter
 from sot_executor.capture.vm.locations import user_location
 from sot_executor.capture.vm.registry import Result
@@ -46,6 +48,8 @@ class _Mark(NamedTuple):
     effects: int
     nodes: int
     frames: int
+    symbols: int
+    serial: int
     last_node: Node | None
 
 
@@ -54,8 +58,12 @@ class _Notes(NamedTuple):
 
     start: _Mark
     end: _Mark
-    names: list[Value | Var]  # of the parameters
-    roots: list[Source | None]  # of those from outside that nothing had looked into
+    modes: dict[str, Any]
+    names: list[Hashable]  # of its variables
+    sources: list[Source | None]  # of those from outside
+    roots: list[Source | None]  # of the parameters that nothing had looked into
+    given: set[Source]  # of the arguments from outside, and of what their sequences hold
+    escaped: list[int]  # the new ones that something outside held
     ops: Ops
 
 
@@ -63,24 +71,17 @@ class _Summary(NamedTuple):
     notes: _Notes
     reads: Reads
     effects: Effects
-    fixed: list[int]  # the parameters that must be the same ones again
-    horizon: int
+    sees: Callable[[Source], bool]  # the shared objects that the call may have looked into
+    fixed: list[int]  # the variables that must be the same ones again
 
 
 @dataclass
 class _Calls:
     """Those with one signature."""
 
-    by_sketch: dict[Hashable, list[_Notes]] = field(default_factory=dict)
-    promising: list[_Notes] = field(default_factory=list)  # an outline takes time, so it waits for a further call
-    by_outline: dict[Hashable, _Notes] = field(default_factory=dict)
+    noted: list[_Notes] = field(default_factory=list)  # summarising takes time, so it waits for a further call
     summaries: list[_Summary] = field(default_factory=list)
-
-    def add(self, notes: _Notes) -> None:
-        alike = self.by_sketch.setdefault(notes.ops.sketch(), [])
-        alike.append(notes)
-        if len(alike) > 1:
-            self.promising += alike if len(alike) == 2 else [notes]
+    by_outline: dict[Hashable, _Summary] = field(default_factory=dict)
 
 
 class _Summaries:
@@ -100,10 +101,10 @@ class _Summaries:
             signature, start = Signature(t, layer, rest, kwargs), self._mark()
         except UnsuitedError:
             return enter(t, t.fixed(_CALL), args, kwargs)
-        calls = self._calls[signature.key]
-        if result := self._by_summary(calls, signature.parameters, start.state):
-            return result
-        start = self._mark()  # an attempt may have left guards
+        if calls := self._calls.get(signature.key):
+            if result := self._by_summary(calls, signature, start.state):
+                return result
+            start = self._mark()  # the attempt may have left guards
         roots = [value.source if self._is_unread(value) else None for value in signature.parameters]
         frame = enter(t, t.fixed(_CALL), args, kwargs)
         assert isinstance(frame, Frame)
@@ -111,11 +112,11 @@ class _Summaries:
         return frame
 
     def _mark(self) -> _Mark:
-        t = self._t
+        t, nodes = self._t, self._t.tape.nodes
         if (state := self._surroundings.now()) is None:
             raise UnsuitedError
-        records: tuple[Sized, ...] = t.journal, t.singled_out, t.scratches, t.effects, t.tape.nodes, t.frames
-        return _Mark._make([state, *map(len, records), t.tape.nodes[-1] if t.tape.nodes else None])
+        records: list[Sized] = [t.journal, t.singled_out, t.scratches, t.effects, nodes, t.frames, t.symbols.sources]
+        return _Mark._make([state, *map(len, records), t.tape.serial, nodes[-1] if nodes else None])
 
     def _is_unread(self, value: Value) -> bool:
         """The trace remembers what it has read, and would not tell the journal again."""
@@ -124,71 +125,87 @@ class _Summaries:
         return type(value.parts) in (type(None), TensorRef) and value.source not in self._surroundings.looked_into
 
     def _note(self, signature: Signature, start: _Mark, roots: list[Source | None], result: Value) -> None:
-        t, nodes = self._t, self._t.tape.nodes
+        t, nodes, variables = self._t, self._t.tape.nodes, signature.variables
         if start.last_node and nodes[start.nodes - 1 : start.nodes] != [start.last_node]:
             return  # the call has taken a change of mode off the tape
-        if len(t.scratches) == start.scratches and not any(x.parts.edits for x in signature.parameters[1:]):
-            with suppress(UnsuitedError):
-                older = {*(value.origin for value in signature.tuples), *start.state.escaped}
-                ops = Ops(nodes[start.nodes :], _template(result, older), user_location(t.frames))
-                notes = _Notes(start, self._mark(), _names(signature.parameters), roots, ops)
-                self._calls[signature.key].add(notes)
+        if len(t.scratches) > start.scratches or t.tape.serial > start.serial:
+            return
+        with suppress(UnsuitedError):
+            key = signature.settled_key()
+            template = _template(result, {*(value.origin for value in signature.sequences), *start.state.escaped})
+            notes = _Notes(
+                start,
+                self._mark(),
+                dict(t.tape.modes),
+                [*map(_name_of, variables)],
+                [None if value.is_new else value.source for value in variables],
+                roots,
+                {value.source for value in (*signature.parameters, *signature.others) if not value.is_new},
+                [at for at, value in enumerate(variables) if value.origin in start.state.escaped],
+                Ops(nodes[start.nodes :], template, user_location(t.frames)),
+            )
+            self._calls[key].noted.append(notes)
 
-    def _by_summary(self, calls: _Calls, parameters: list[Value], state: State) -> Value | None:
-        t = self._t
-        while calls.promising:
+    def _by_summary(self, calls: _Calls, signature: Signature, state: State) -> Value | None:
+        t, names = self._t, [*map(_name_of, signature.variables)]
+        while calls.noted:
             with suppress(UnsuitedError):
-                self._summarise(calls, calls.promising.pop(0))
-        if not calls.summaries or any(value.origin in state.escaped for value in parameters if value.is_new):
+                calls.summaries.append(self._summarise(calls.noted.pop(0), calls.by_outline))
+        if any(value.origin in state.escaped for value in signature.variables if value.is_new):
             return None
-        names, agree = _names(parameters), self._surroundings.agree
-        for summary in calls.summaries[: -_MOST_TRIED - 1 : -1]:
-            notes, reads, effects, fixed, horizon = summary
+        for notes, reads, effects, sees, fixed in calls.summaries[: -_MOST_TRIED - 1 : -1]:
             if any(names[at] is not notes.names[at] for at in fixed):
                 continue
-            values = agree(notes.start.state, state, horizon) and reads.repeat(t, parameters, effects.written)
+            is_alike = notes.modes.items() <= t.tape.modes.items() and notes.start.state.agrees_with(state, sees)
+            values = is_alike and reads.repeat(t, signature.parameters, effects.written)
             if values and (result := notes.ops.repeat(t, values)):
                 effects.repeat(t, values)
                 return result
         return None
 
-    def _summarise(self, calls: _Calls, notes: _Notes) -> None:
-        """It takes two calls with one outline.
-
-        One call cannot show whether it used a parameter, or reached the same object through something that is shared.
-        A shared path leads to the same object each time, so it does not pass for a parameter that has changed.
-        """
-        t, start, end = self._t, notes.start, notes.end
+    def _summarise(self, notes: _Notes, by_outline: dict[Hashable, _Summary]) -> _Summary:
+        t, start, end, first_read = self._t, notes.start, notes.end, self._surroundings.first_read
         reads = Reads(notes.roots, t.journal[start.terms : end.terms])
-        if not all(map(reads.is_shared, t.singled_out[start.singled_out : end.singled_out])):
+
+        def sees(source: Source) -> bool:
+            return first_read.get(source, 0) < end.terms and reads.is_shared(source)
+
+        varying = itertools.islice(t.symbols.sources.values(), start.symbols, end.symbols)
+        if not all(map(reads.is_shared, [*t.singled_out[start.singled_out : end.singled_out], *varying])):
+            raise UnsuitedError
+        sequences = filter(None, notes.sources[len(notes.roots) :])
+        if any(map(reads.mentions, sequences)) or not start.state.agrees_with(end.state, sees):
             raise UnsuitedError
         effects = Effects(t, t.effects[start.effects : end.effects], reads, start.frames)
-        tensors = [name if isinstance(name, Var) else None for name in notes.names]
-        pairs = zip(notes.names, notes.roots, strict=True)
-        read_before = tuple(name for name, root in pairs if not root and (name in t.tape.inputs or name not in tensors))
-        outline = notes.ops.resolve(t, tensors, reads), reads.outline(), effects.outline(), read_before
-        witness, calls.by_outline[outline] = calls.by_outline.get(outline), notes
-        if witness is None:
-            return
-        horizon = witness.start.terms
-        if all(self._surroundings.agree(witness.start.state, mark.state, horizon) for mark in (start, end)):
-            fixed = [at for at, name in enumerate(notes.names) if name is witness.names[at]]
-            calls.summaries.append(_Summary(notes, reads, effects, fixed, horizon))
+        ops = notes.ops.resolve(t, [name if isinstance(name, Var) else None for name in notes.names], reads)
+        read_before = [at for at, root in enumerate(notes.roots) if notes.sources[at] and not root]
+        # One call cannot show whether it used an argument, or came to the same object in another way.
+        is_exposed = functools.partial(self._surroundings.may_lead_to, start.state, notes.given)
+        exposed = notes.escaped + [at for at, source in enumerate(notes.sources) if source and is_exposed(source)]
+        summary = _Summary(notes, reads, effects, sees, [*read_before, *exposed])
+        if exposed:
+            outline = ops, reads.outline(), effects.outline(), tuple(notes.names[at] for at in read_before)
+            witness, by_outline[outline] = by_outline.get(outline), summary
+            # A shared path leads to the same object each time, so it cannot pass for a parameter that has changed.
+            if witness and witness.notes.start.state.agrees_with(start.state, witness.sees):
+                fixed = [at for at in summary.fixed if notes.names[at] is witness.notes.names[at]]
+                return summary._replace(fixed=fixed)
+        return summary
 
 
-def _names(parameters: Sequence[Value]) -> list[Value | Var]:
-    layer, *tensors = parameters
-    return [layer, *(tensor.parts.var for tensor in tensors)]
+def _name_of(value: Value) -> Hashable:
+    """What tells it from others, and keeps no new tensor alive."""
+    return value.parts.var if type(value.parts) is TensorRef else value.origin
 
 
 def _template(result: Value, older: set[Any]) -> Any:
-    """As `Ops` takes a result. Each tuple must be new, since it will be made again."""
+    """As `Ops` takes a result. Each sequence must be new, since it will be made again."""
     origin, parts = result.origin, result.parts
     if result.known and is_literal(result.obj):
         return Constant(result.obj)
     if type(parts) is TensorRef and not parts.edits:
         return parts.var
-    if type(result.obj) is not tuple or not isinstance(origin, Statement) or type(parts) is not list or origin in older:
+    if type(result.obj) not in SEQUENCES or not result.is_new or type(parts) is not list or origin in older:
         raise UnsuitedError
     older.add(origin)
-    return tuple([_template(part, older) for part in parts])
+    return type(result.obj)([_template(part, older) for part in parts])

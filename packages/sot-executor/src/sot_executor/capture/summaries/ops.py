@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from sot_executor.base.locations import Location
 from sot_executor.capture.recording.operands import tensor_ref
 from sot_executor.capture.summaries.reads import Reads
 from sot_executor.capture.summaries.signatures import UnsuitedError, type_of
-from sot_executor.capture.trace.sequences import new_tuple
+from sot_executor.capture.trace.sequences import new_list, new_tuple
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import TensorRef, Value, const
 from sot_executor.capture.vm.locations import user_location
@@ -23,7 +22,7 @@ from sot_guards import Constant
 
 
 class Ops:
-    """`result` nests tuples around `Var`s and `Constant`s. `site` is the location of the call itself."""
+    """`result` nests tuples and lists around `Var`s and `Constant`s. `site` is the location of the call itself."""
 
     def __init__(self, nodes: Sequence[Node], result: Any, site: Location | None) -> None:
         self._nodes, self._result, self._site = nodes, result, site
@@ -31,10 +30,6 @@ class Ops:
         self._shared: list[Var] = []  # inputs of the graph
         self._made: dict[Var, int] = {}
         self._dead_after: list[list[Var]] = [[] for _ in nodes]
-
-    def sketch(self) -> Hashable:
-        """A quick test of whether two calls may have one outline."""
-        return tuple([(node.op, *map(hint, var.shape)) for node in self._nodes for var in tensors_in(node.result)])
 
     def resolve(self, t: Trace, parameters: Sequence[Var | None], reads: Reads) -> Hashable:
         """Find where each tensor comes from. Gives an outline, which is equal for calls that do the same."""
@@ -62,7 +57,7 @@ class Ops:
         for var, position in last_use.items():
             if var in self._made and var not in returned:
                 self._dead_after[position].append(var)
-        return tuple(outlines), map_leaves(outline, self._result)
+        return tuple(outlines), repr(map_leaves(type, self._result)), tuple(map(outline, leaves(self._result)))
 
     def _outline_of(self, t: Trace, var: Var, reads: Reads) -> Hashable:
         if var in self._made:
@@ -90,8 +85,8 @@ class Ops:
         self._record(t, names)
 
         def value_of(part: Any) -> Value:
-            if type(part) is tuple:
-                return new_tuple(t, map(value_of, part))
+            if type(part) in (tuple, list):
+                return (new_tuple if type(part) is tuple else new_list)(t, map(value_of, part))
             if isinstance(part, Constant):
                 return const(part.value)
             if part not in tensors:
@@ -129,14 +124,8 @@ class Ops:
             return names[leaf] if type(leaf) is Var else leaf
 
         for old in self._nodes:
-            node = dataclasses.replace(
-                old,
-                args=map_leaves(renamed, old.args),
-                kwargs={name: map_leaves(renamed, arg) for name, arg in old.kwargs.items()},
-                arguments={name: map_leaves(renamed, arg) for name, arg in old.arguments.items()},
-                result=map_leaves(renamed, old.result),
-                location=site if old.location == self._site else old.location,
-            )
+            node = old.with_leaves(renamed)
+            node.location = site if old.location == self._site else old.location
             tape.nodes.append(node)
             if OPS[node.op].view:
                 operands = tensors_in([*node.args, *node.kwargs.values()])

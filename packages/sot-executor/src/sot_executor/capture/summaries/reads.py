@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from sot_executor.capture.summaries.signatures import UnsuitedError
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.trace import RANKS, Trace
 from sot_executor.capture.trace.value import Origin, Value
 from sot_guards import Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs
 
-_SHALLOW = frozenset({Is, IsNot, TypeIs, Same, Distinct})  # these do not look into their operands
+SHALLOW = frozenset({Is, IsNot, TypeIs, Same, Distinct})  # these do not look into their operands
 _NO_CALL: Any = None  # sources that need the call's arguments have been read already
 
 
@@ -31,10 +30,7 @@ class Reads:
         for term in journal:
             if term not in self._names:
                 self._add(term)
-        numbers = [self._names[term] for term in journal if isinstance(term, Source)]
-        if not all(type(number) is int for number in numbers):
-            raise UnsuitedError  # it was the first to read something that is shared, or it reads anew each time
-        self._tracked = frozenset(numbers)
+        self._tracked = frozenset(self.number_of(term) for term in journal if isinstance(term, Source)) - {None}
 
     def _add(self, term: Source | Guard) -> None:
         names = self._names
@@ -60,6 +56,9 @@ class Reads:
     def number_of(self, source: Source) -> int | None:
         return name if type(name := self._names.get(source)) is int else None
 
+    def mentions(self, source: Source) -> bool:
+        return source in self._names
+
     def is_shared(self, origin: Origin) -> bool:
         return isinstance(origin, Source) and self.number_of(origin) is None
 
@@ -80,17 +79,19 @@ class Reads:
         ):
             return None
         terms: list[Any] = [None if value.is_new else value.source for value in parameters]
-        for term, operands in self._steps:
-            terms.append(term.with_operands(tuple([terms[x] if isinstance(x, int) else x for x in operands])))
-        if any(_varies(t, term) for term in terms if type(term) is Equals):
-            return None
         values = dict(enumerate(parameters))
-        for number, term in enumerate(terms[self._parameters :], self._parameters):
-            if number in self._tracked:
+        for number, (model, operands) in enumerate(self._steps, self._parameters):
+            term = model.with_operands(tuple([terms[x] if isinstance(x, int) else x for x in operands]))
+            if type(term) is Equals and _varies(t, term):
+                return None
+            if isinstance(term, Guard):
+                if type(term) is not Same or term.a != term.b:
+                    t.assume(term)
+            elif number in self._tracked:
                 values[number] = value = t.track(term, objects[number])
                 fields.fields_of(value)  # which marks it as read
-            elif isinstance(term, Guard):
-                t.assume(term)
+                term = value.source  # an object that the layers share keeps its first path
+            terms.append(term)
         return values
 
     def _evaluate(self, t: Trace, objects: list[Any]) -> list[Any] | None:
@@ -98,7 +99,7 @@ class Reads:
         changed = t.changed_objects
         for term, operands in self._steps:
             given = [objects[x] if isinstance(x, int) else _shared_object(t, x) for x in operands]
-            if changed and type(term) not in _SHALLOW and not changed.isdisjoint(map(id, given)):
+            if changed and type(term) not in SHALLOW and not changed.isdisjoint(map(id, given)):
                 return None
             if isinstance(term, Source):
                 objects.append(term.read(_NO_CALL, *given))

@@ -6,17 +6,17 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import paddle
 
-from sot_executor.capture.recording.operands import VOID, is_tensor, layout_of, tensor_ref
+from sot_executor.capture.recording.operands import VOID, layout_of, tensor_ref
+from sot_executor.capture.trace.key_value import SEQUENCES, is_pair, shape_of
 from sot_executor.capture.trace.literals import is_literal
 from sot_executor.capture.trace.sequences import items
 from sot_executor.capture.trace.trace import Trace
-from sot_executor.capture.trace.value import TensorRef, Value
+from sot_executor.capture.trace.value import Statement, TensorRef, Value
 from sot_executor.graph import Poly, Var
 from sot_executor.graph.sizes import hint
 from sot_guards import Constant
 
 _is_leaf = vars(paddle.Tensor)["is_leaf"].__get__
-_shape_of = vars(paddle.Tensor)["shape"].__get__
 
 
 class UnsuitedError(Exception):
@@ -27,25 +27,44 @@ class Signature:
     """Calls with equal keys differ at most in their `parameters`: the layer, and then each tensor."""
 
     def __init__(self, t: Trace, layer: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> None:
-        self._t = t
+        self._t, self._args, self._kwargs = t, args, kwargs
         self.parameters = [layer]
-        self.tuples: list[Value] = []
+        self.sequences: dict[Value, int] = {}  # each with the number of its edits
+        self.others: list[Value] = []  # objects from outside, which are the same ones in each call
         described = tuple(map(self._describe, (*args, *kwargs.values(), t.handled)))
-        self.key = id(t.type_of(layer)), described, tuple(kwargs), tuple(t.tape.modes.items()), t.tape.wrote_input
+        self.key = id(t.type_of(layer)), described, tuple(kwargs), t.tape.wrote_input
+
+    @property
+    def variables(self) -> list[Value]:
+        """All that may be another object in the next call."""
+        return [*self.parameters, *self.sequences]
+
+    def settled_key(self) -> Hashable:
+        """After the call, which may have found that a size is static, as the next call will know at its start."""
+        later = Signature(self._t, self.parameters[0], self._args, self._kwargs)
+        if (
+            any(tensor.parts.edits for tensor in self.parameters[1:])
+            or self.sequences.items() - later.sequences.items()
+        ):
+            raise UnsuitedError
+        return later.key if later.parameters == self.parameters else self.key
 
     def _describe(self, value: Value) -> Hashable:
         t, parts = self._t, value.parts
-        if value.known and is_literal(value.obj):
-            return Constant(value.obj)
+        if value.obj is None or (value.known and is_literal(value.obj)):
+            return Constant(t.pin(value))
         if type(parts) is Poly:
             return t.symbols.simplify(parts)
         if type(parts) is TensorRef and not parts.edits:
             return self._describe_tensor(value)
-        if type(value.obj) is tuple and type(parts) is list and not (value.known or value.fields):
-            self.tuples.append(value)
-            return "tuple", *map(self._describe, parts)
+        if type(value.obj) in SEQUENCES and type(parts) is list and not (value.known or value.fields):
+            if value in self.sequences:
+                return "the same", [*self.sequences].index(value)
+            self.sequences[value] = len(value.origin.edits) if isinstance(value.origin, Statement) else 0
+            return type(value.obj), *map(self._describe, parts)
         if value.is_new:
             raise UnsuitedError
+        self.others.append(value)
         return value
 
     def _describe_tensor(self, tensor: Value) -> Hashable:
@@ -65,10 +84,7 @@ def type_of(t: Trace, var: Var) -> Hashable:
 
 def align_cache(t: Trace, value: Value, earlier: Sequence[Var]) -> list[Var]:
     """If `value` is a layer's keys and values from outside, give them the sizes of the `earlier` layer's."""
-    pair = value.obj
-    if type(pair) is not tuple or len(pair) != 2 or value.is_new or value.known:
-        return []
-    if not all(is_tensor(x) and len(shape := _shape_of(x)) == 4 and all(shape) for x in pair):
+    if value.is_new or value.known or not (is_pair(value.obj) and all(all(shape_of(x)) for x in value.obj)):
         return []
     found = [tensor_ref(t, tensor).var for tensor in items(t, value)]
     for ours, theirs in zip(found, earlier, strict=False):

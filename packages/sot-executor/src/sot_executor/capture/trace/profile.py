@@ -10,16 +10,15 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from sot_executor.base import cpython
+from sot_executor.capture.trace.key_value import caches_among, is_cache, shape_of
 from sot_guards import Argument, Item, Source
 
 _VARIES = object()  # stored in place of a value once a second one has been seen
 _WAYS = "ways after data"
 _MOST_LENGTHS = 3
 _MAX_NESTING, _MAX_ITEMS = 3, 256  # of the containers among the arguments that are searched for tensors
-_SEQUENCES = cpython.Types(list, tuple)
-_shape_of, _stops_gradient, _is_leaf = (
-    vars(paddle.Tensor)[name].__get__ for name in ("shape", "stop_gradient", "is_leaf")
-)
+_LOCALS = (int, list, tuple, dict, paddle.Tensor)
+_stops_gradient, _is_leaf = (vars(paddle.Tensor)[name].__get__ for name in ("stop_gradient", "is_leaf"))
 
 
 class Profile:
@@ -32,6 +31,7 @@ class Profile:
         self.is_resumed = False  # the translation begins at a graph break
         self._likely_to_vary: set[Source] = set()
         self._locals: set[Source] = set()
+        self.is_decoding = False  # it resumes frames that hold a key-value cache
         self.steady_axes: set[tuple[Source, int]] = set()  # those with the same size in every translation so far
 
     def is_dynamic(self, key: object, now: object) -> bool:
@@ -87,18 +87,17 @@ class Profile:
         A key-value cache need not be seen to: it grows with every call.
         """
         tensors = {source: x for at, arg in enumerate(args) for source, x in _tensors_in(Argument(at), arg)}
-        varied = [any(self._varied_axes(source, _shape_of(x))) for source, x in tensors.items()]
-        is_decoding = self._dynamic is None and any(map(_is_key_value_cache, args))
+        varied = [any(self._varied_axes(source, shape_of(x))) for source, x in tensors.items()]
+        is_decoding = self._dynamic is None and any(map(is_cache, args))
         if any(varied) or is_decoding:
             self._likely_to_vary = {source for source, x in tensors.items() if _stops_gradient(x) or not _is_leaf(x)}
         if is_decoding and not self._seen_earlier:
-            self.steady_axes.update(
-                (source, axis) for source, x in tensors.items() for axis in range(len(_shape_of(x)))
-            )
+            self.steady_axes.update((source, axis) for source, x in tensors.items() for axis in range(len(shape_of(x))))
 
     def observe_locals(self, values: Sequence[object]) -> None:
         """For a continuation, whose arguments are what its frames hold."""
-        self._locals = {Argument(at) for at, x in enumerate(values) if cpython.is_instance(x, (int, list, tuple, dict))}
+        self._locals = {Argument(at) for at, x in enumerate(values) if cpython.is_instance(x, _LOCALS)}
+        self.is_decoding = self._dynamic is None and any(caches_among(values))
 
     def is_local(self, source: Source) -> bool:
         """Whether it is a variable of a resumed frame, or lies within a container there. A layer's settings do not."""
@@ -113,11 +112,14 @@ class Profile:
         That costs nothing for channels and features, which become static again where they meet a weight. A size of 1
         is left static, since it broadcasts, and kernels for a single row are different ones.
         """
-        shape, is_weight = _shape_of(tensor), type(tensor) is EagerParamBase
+        shape, is_weight = shape_of(tensor), type(tensor) is EagerParamBase
         if self._dynamic is not None:
             return [self._dynamic and not is_weight] * len(shape)
         varied, marked = self._varied_axes(source, shape), self.marked_axes(source)
-        generalise = (any(varied) or source in self._likely_to_vary) and not (marked or is_weight)
+        may_grow = self.is_decoding and self.is_local(source) and _stops_gradient(tensor)
+        generalise = (any(varied) or may_grow or source in self._likely_to_vary) and not (marked or is_weight)
+        if may_grow and not self._seen_earlier:
+            self.steady_axes.update((source, axis) for axis in range(len(shape)))
         return [varied[axis] or axis in marked or (generalise and size > 1) for axis, size in enumerate(shape)]
 
     def _varied_axes(self, source: Source, shape: Sequence[int]) -> list[bool]:
@@ -125,16 +127,6 @@ class Profile:
         if self._dynamic is None and (source, len(shape), 0) in self._seen_earlier:
             self.steady_axes.update((source, axis) for axis in range(len(shape)) if not varied[axis])
         return varied
-
-
-def _is_key_value_cache(obj: Any) -> bool:
-    """A pair of tensors for each of several layers, all of one shape: batch, heads, positions and features."""
-    if not (type(obj) in _SEQUENCES and 1 < len(obj) <= _MAX_ITEMS):
-        return False
-    if not all(type(pair) in _SEQUENCES and len(pair) == 2 for pair in obj):
-        return False
-    shapes = {tuple(_shape_of(x)) if type(x) is paddle.Tensor else () for pair in obj for x in pair}
-    return len(shapes) == 1 and len(shapes.pop()) == 4
 
 
 def _tensors_in(source: Source, obj: Any, depth: int = 0) -> Iterator[tuple[Source, paddle.Tensor]]:

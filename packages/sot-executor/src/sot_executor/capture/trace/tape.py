@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from sot_executor.capture.trace.data_sizes import CHECK, COMPUTE
 from sot_executor.capture.trace.symbols import Symbols
 from sot_executor.capture.trace.value import Value
 from sot_executor.graph import FunctionGraph, Input, Node, Opaque, Poly, Size, Symbol, Var
-from sot_executor.graph.ir import Layout, inputs_of, leaves, map_leaves
+from sot_executor.graph.ir import Layout, inputs_of, leaves
 from sot_executor.ops.frozen import with_constant_weights
 from sot_guards import Source
 
@@ -41,7 +40,7 @@ class Tape:
         self.modes: dict[str, Any] = {}  # those that have been read or set, as they are now
         self.contents: dict[Var | Opaque, Contents] = {}
         self.own_arrays: set[Source] = set()  # those that no array from outside went into
-        self.serials = itertools.count()  # for telling apart equal calls that the guards make
+        self.serial = 0  # for telling apart equal calls that the guards make
         self.slots: dict[object, Slot] = {}  # from when the graph first changes one
         self.given_states: dict[Value, int] = {}  # of the inputs among their leaves, before the call
         self.leaves_by_node: dict[object, Value] = {}
@@ -60,6 +59,10 @@ class Tape:
     def var(self, dtype: str, shape: Iterable[Size], stop_gradient: bool, device: str, layout: Layout = ()) -> Var:
         self._vars.append(Var(f"t{len(self._vars)}", dtype, tuple(shape), stop_gradient, device, layout))
         return self._vars[-1]
+
+    def next_serial(self) -> int:
+        self.serial += 1
+        return self.serial
 
     def set_mode(self, node: Node, affects_ops: bool) -> None:
         """Of a mode that no op looks at, the graph keeps only the net change."""
@@ -108,17 +111,7 @@ class Tape:
         if symbols.exist:
             for var in self._vars:
                 var.shape = tuple(map(symbols.simplify, var.shape))
-            nodes = [
-                node
-                if node.op in (COMPUTE, CHECK)
-                else dataclasses.replace(
-                    node,
-                    args=map_leaves(simplify, node.args),
-                    kwargs={name: map_leaves(simplify, arg) for name, arg in node.kwargs.items()},
-                    arguments={name: map_leaves(simplify, arg) for name, arg in node.arguments.items()},
-                )
-                for node in nodes
-            ]
+            nodes = [node if node.op in (COMPUTE, CHECK) else node.with_leaves(simplify) for node in nodes]
         used: set[Input] = {name for node in nodes for name in (*node.operands(), *node.results())}
         sizes = {size for var in used if isinstance(var, Var) for size in var.shape}
         sizes.update(leaf for node in nodes for leaf in leaves([*node.arguments.values()]) if isinstance(leaf, Poly))

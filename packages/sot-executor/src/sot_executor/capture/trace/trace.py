@@ -300,7 +300,7 @@ class Trace:
         if isinstance(origin, (Statement, TensorRef)):
             return origin.edits
         if not target.known or target.parts is not None:
-            self.note_edit(target)
+            self._edited[id(target)] = target
         self.changed_objects.add(id(target.obj))
         return self.effects
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sot_executor.base import reasons
-from sot_executor.capture.bytecode.frame import Frame
-from sot_executor.capture.bytecode.program import Program
+from sot_executor.capture.bytecode.frame import NULL, Frame
+from sot_executor.capture.bytecode.loop_exits import loops_around
+from sot_executor.capture.bytecode.program import Op, Program
+from sot_executor.capture.trace.key_value import caches_among
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
 from sot_executor.graph import Node, Var
@@ -34,11 +36,15 @@ class Repetition:
     def __init__(self, t: Trace) -> None:
         self._t = t
         self._loops: list[_Loop] = []  # those under way that have turned, the outermost first
+        for frame in t.frames if t.profile.is_decoding else ():
+            for counter in _counters_of(frame):
+                t.profile.mark_dynamic(counter.source)
 
     def before_jump_back(self, frame: Frame[Value]) -> None:
         """Ends the graph if this turn has read mostly what the one before did. A loop over layers reads new weights."""
         t, nodes = self._t, self._t.tape.nodes
-        start = self._begin_turn(frame)
+        if (start := self._begin_turn(frame)) is None:
+            start = 0 if len(nodes) >= LEAST_OPS and self._has_new_cache() else len(nodes)
         if len(turn := nodes[start:]) < LEAST_OPS or any(frame.running for frame in t.frames):
             return
         read = self._inputs_of(turn)
@@ -51,20 +57,36 @@ class Repetition:
         if is_repeated and all(var.stop_gradient for node in turn for var in node.results()):
             raise reasons.REPEATED_TURN()
 
-    def _begin_turn(self, frame: Frame[Value]) -> int:
-        """Gives the start of the turn that ends here, or for a loop's first, its end."""
+    def _begin_turn(self, frame: Frame[Value]) -> int | None:
+        """Gives the start of the turn that ends here, unless it is the loop's first."""
         loops, now = self._loops, _Loop(len(self._t.frames), frame.program, frame.pc, len(self._t.tape.nodes))
-        start = now.start
+        start = None
         while loops and not loops[-1].may_enclose(now):
             if (last := loops.pop())[:3] == now[:3]:
                 start = last.start
         loops.append(now)
         return start
 
+    def _has_new_cache(self) -> bool:
+        """Then one turn is enough to tell. A loop over layers has no key-value cache, or has its caller's."""
+        *outer, inner = self._t.frames
+        return bool(own := _caches_in([inner])) and not own <= _caches_in(outer)
+
     def _inputs_of(self, nodes: Sequence[Node]) -> set[Var | Stored]:
         inputs = self._t.tape.inputs
         tensors = {name for node in nodes for name in node.operands() if isinstance(name, Var) and name in inputs}
         return {*tensors, *stored_among([node.args for node in nodes])}
+
+
+def _caches_in(frames: Sequence[Frame[Value]]) -> set[int]:
+    return {*map(id, caches_among(value.obj for frame in frames for value in frame.values()))}
+
+
+def _counters_of(frame: Frame[Value]) -> list[Value]:
+    """The ints that a loop under way assigns to."""
+    loop = frozenset().union(*loops_around(frame.program, frame.program.instrs[frame.pc].offset).values())
+    slots = {instr.arg for instr in frame.program.instrs if instr.op is Op.STORE_SLOT and instr.offset in loop}
+    return [value for slot in slots if (value := frame.slots[slot]) is not NULL and type(value.obj) is int]
 
 
 def _elements_of(weights: set[Var | Stored]) -> int:
