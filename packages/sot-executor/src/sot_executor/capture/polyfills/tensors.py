@@ -7,9 +7,13 @@ from math import prod
 from typing import Any
 
 from paddle import Tensor
-from paddle.base.core import _has_grad, _set_has_grad
+from paddle._C_ops import arange, full  # type: ignore[attr-defined]
+from paddle.base.core import CPUPlace, DataType, VarDesc, _has_grad, _set_has_grad
+from paddle.base.framework import _current_expected_place, convert_np_dtype_to_dtype_
 
 from sot_executor.ops.autograd import SETTINGS, attach_backward, new_context
+
+_CPU, _DTYPES = CPUPlace(), (VarDesc.VarType, DataType)
 
 
 def element_count(cls: type, shape: list[int]) -> Any:
@@ -23,6 +27,16 @@ def converted(tensor: Any, dtype: Any) -> Any:
     result = tensor if dtype == tensor.dtype else tensor.cast(dtype=dtype)
     result.stop_gradient = tensor.stop_gradient
     return result
+
+
+def range_of_ints(start: int = 0, end: int | None = None, step: int = 1, dtype: Any = None) -> Any:
+    """`paddle.arange`, in dynamic mode."""
+    if end is None:
+        start, end = 0, start
+    if not isinstance(dtype, _DTYPES):
+        dtype = convert_np_dtype_to_dtype_("int64" if dtype is None else dtype)
+    bounds = full([1], start, dtype, _CPU), full([1], end, dtype, _CPU), full([1], step, dtype, _CPU)
+    return arange(*bounds, dtype, _current_expected_place())
 
 
 def in_a_frame(function: Any, /, *args: Any, **kwargs: Any) -> Any:

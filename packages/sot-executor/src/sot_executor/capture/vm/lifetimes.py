@@ -11,6 +11,7 @@ from types import FunctionType, GeneratorType
 from typing import TypeAlias
 
 from sot_executor.base import cpython
+from sot_executor.capture.bytecode.frame import NULL
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value
 from sot_executor.capture.vm.libraries import module_of
@@ -26,19 +27,18 @@ class Finalisers:
 
     def __init__(self, t: Trace) -> None:
         self._t, self._effects = t, 0
+        self._has_finaliser: dict[int, bool] = {}  # by the id of a class, for one search
+        held = dict.fromkeys(value for frame in t.frames for value in (*frame.slots, *frame.stack) if value is not NULL)
         self.chains: list[tuple[Value | None, Chain]] = [
-            (value, chain)
-            for frame in t.frames
-            for value in dict.fromkeys([*frame.slots, *frame.stack])
-            if isinstance(value, Value)
-            for chain in _leading_to_finalisers([(value.obj,)])
+            (value, chain) for value in held for chain in self._leading_to_finalisers([(value.obj,)])
         ]
 
     def watch(self, container: Value) -> None:
         """It is about to change. All its items are watched, since the trace's own references skew their counts."""
+        self._has_finaliser.clear()
         self.chains += [
             (None, chain)
-            for chain in _leading_to_finalisers([(container.obj, part) for part in _nearest(container.obj)])
+            for chain in self._leading_to_finalisers([(container.obj, part) for part in _nearest(container.obj)])
         ]
 
     def any_dropped(self) -> bool:
@@ -49,20 +49,30 @@ class Finalisers:
             for value, chain in self.chains
         )
 
+    def _leading_to_finalisers(self, chains: list[Chain]) -> list[Chain]:
+        """Extend `chains` breadth first through objects that have one owner. Keep those that end in a finaliser."""
+        for chain in chains:
+            if parts := _nearest(chain[-1]):
+                parts.append(object())  # which has no owner, for comparison
+                *counts, unowned = map(sys.getrefcount, parts)
+                chains += [(*chain, part) for part, count in zip(parts, counts, strict=False) if count == unowned + 1]
+                if len(chains) >= _SEARCH_LIMIT:
+                    break
+        return [chain for chain in chains if self._runs_code_at_death(chain[-1])]
+
+    def _runs_code_at_death(self, obj: object) -> bool:
+        if type(obj) is GeneratorType:
+            return obj.gi_suspended
+        if (key := id(cls := type(obj))) not in self._has_finaliser:
+            self._has_finaliser[key] = type(cpython.class_attribute(cls, "__del__")) is FunctionType
+        if self._has_finaliser[key] or not weakref.getweakrefcount(obj) or cpython.is_instance(obj, type):
+            return self._has_finaliser[key]
+        references = (each for each in weakref.getweakrefs(obj) if cpython.is_instance(each, weakref.ref))
+        return any(map(_is_users, map(_callback_of, references)))
+
 
 def is_held(t: Trace, value: Value) -> bool:
     return any(value in frame.slots or value in frame.stack for frame in t.frames)
-
-
-def _leading_to_finalisers(chains: list[Chain]) -> list[Chain]:
-    """Extend `chains` through objects that have one owner, breadth first, and keep those that end in a finaliser."""
-    for chain in chains:
-        parts = [*_nearest(chain[-1]), object()]  # the last has no owner, for comparison
-        *counts, unowned = map(sys.getrefcount, parts)
-        chains += [(*chain, part) for part, count in zip(parts, counts, strict=False) if count == unowned + 1]
-        if len(chains) >= _SEARCH_LIMIT:
-            break
-    return [chain for chain in chains if _runs_code_at_death(chain[-1])]
 
 
 def _parts_of(obj: object) -> list[object]:
@@ -80,15 +90,6 @@ def _refers_to(owner: object, part: object) -> bool:
     direct = _parts_of(owner)
     beneath = [each.values() for each in direct if type(each) is dict]
     return any(each is part for each in itertools.chain(direct, *beneath))
-
-
-def _runs_code_at_death(obj: object) -> bool:
-    if type(obj) is GeneratorType:
-        return obj.gi_suspended
-    if type(cpython.class_attribute(type(obj), "__del__")) is FunctionType:
-        return True
-    references = [] if cpython.is_instance(obj, type) else weakref.getweakrefs(obj)
-    return any(_is_users(_callback_of(each)) for each in references if cpython.is_instance(each, weakref.ref))
 
 
 def _is_users(callback: object) -> bool:
