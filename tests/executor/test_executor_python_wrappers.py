@@ -60,6 +60,18 @@ def test_a_hit_in_a_cache_is_no_break(maxsize):
     assert (Rotary.table.cache_info().hits, sot.stats().translations) == (7, 3)
 
 
+def test_a_size_in_a_cached_result_varies_with_its_key():
+    plan = functools.lru_cache(lambda shape: ([shape[1], shape[0]], len(shape)))
+
+    def f(x):
+        return x.reshape(plan(tuple(x.shape))[0])
+
+    inputs = [paddle.rand([length, 9]) for length in range(3, 9)]
+    expected = [f(x).tolist() for x in inputs]
+    assert [sot.symbolic_translate(f, fullgraph=True)(x).tolist() for x in inputs] == expected
+    assert sot.stats().translations == 2
+
+
 def test_cached_property_of_a_new_object(same_as_eager):
     class Box:
         def __init__(self, x):

@@ -6,8 +6,7 @@ Trees may be deeper than the recursion limit allows, so nothing here recurses.
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
@@ -42,12 +41,15 @@ class Term(TermBase):
 
     def with_operands(self, operands: tuple[Source, ...]) -> Self:
         """The same question, asked of other sources."""
-        cls: Any = type(self)
-        copy: Self = cls.__new__(cls)
-        supply = iter(operands)
-        for name, is_operand, is_group in _fields_of(cls):
-            value: Any = next(supply) if is_operand else getattr(self, name)
-            object.__setattr__(copy, name, tuple(itertools.islice(supply, len(value))) if is_group else value)
+        copy = TermBase.__new__(type(self))
+        taken = 0
+        for read, write, kind in _fields_of(type(self)):
+            value = read(self)
+            if kind == "Source":
+                value, taken = operands[taken], taken + 1
+            elif kind == "tuple[Source, ...]":
+                value, taken = operands[taken : taken + len(value)], taken + len(value)
+            write(copy, value)
         copy._seal(operands, self._label)
         return copy
 
@@ -95,6 +97,6 @@ class Term(TermBase):
 
 
 @functools.cache
-def _fields_of(cls: Any) -> list[tuple[str, bool, bool]]:
-    """Each field's name, and whether it holds an operand, or a tuple of them."""
-    return [(each.name, each.type == "Source", each.type == "tuple[Source, ...]") for each in fields(cls)]
+def _fields_of(cls: Any) -> list[tuple[Callable[[Term], Any], Callable[[Term, Any], None], object]]:
+    """The accessors of each field's slot, and its annotation."""
+    return [(getattr(cls, each.name).__get__, getattr(cls, each.name).__set__, each.type) for each in fields(cls)]

@@ -137,28 +137,42 @@ def get_item(s: Sizes, x: Var, index: tuple[Any, ...]) -> Shape:
         elif _is_array(item):
             places.add(len(shape))
         else:
-            require(not s.less(item + size, 0) if s.less(item, 0) else s.less(item, size))
+            _require_within(s, item, size)
     at = places.pop() if len(places) == 1 else 0
     return (*shape[:at], *broadcast_shapes(s, *arrays), *shape[at:])
 
 
-def _masked(s: Sizes, x: Var, index: tuple[Any, ...]) -> Shape:
-    """A mask takes as many axes as it has, and gives one."""
+def _require_within(s: Sizes, position: Size, size: Size) -> None:
+    require(not s.less(position + size, 0) if s.less(position, 0) else s.less(position, size))
+
+
+def _around_mask(s: Sizes, x: Var, index: tuple[Any, ...]) -> list[tuple[Any, Size]]:
+    """As `_with_sizes`. A mask takes as many axes as it has."""
     (mask,) = (item for item in index if _is_array(item))
-    require(mask.shape and all(item is mask or item is Ellipsis or isinstance(item, slice) for item in index))
+    require(mask.shape and not any(item is None or type(item) is bool for item in index))
     spread = tuple(each for item in index for each in ([mask] * len(mask.shape) if item is mask else [item]))
     pairs = _with_sizes(x, spread)
     agree(s, [size for item, size in pairs if item is mask], mask.shape)
-    shape = [COUNT if item is mask else _slice_length(s, size, item) for item, size in pairs]
+    return pairs
+
+
+def _masked(s: Sizes, x: Var, index: tuple[Any, ...]) -> Shape:
+    """A mask gives one axis."""
+    require(all(_is_array(item) or item is Ellipsis or isinstance(item, slice) for item in index))
+    shape = [COUNT if _is_array(item) else _slice_length(s, size, item) for item, size in _around_mask(s, x, index)]
     return tuple(size for at, size in enumerate(shape) if size != COUNT or at == shape.index(COUNT))
 
 
 @shape_of(SET_ITEM, "x index value", symbolic=True, clamped=_clamped_index, writes="x", fallible=_may_be_out_of_range)
 def set_item(s: Sizes, x: Var, index: tuple[Any, ...], value: Any) -> list[Shape]:
     require(not isinstance(value, (list, tuple)))
-    if any(map(_is_mask, index)):
-        require(len(index) == 1)
+    if len(index) == 1 and _is_mask(index[0]):
         agree(s, x.shape[: len(index[0].shape)], index[0].shape)
+    elif any(map(_is_mask, index)):
+        require(_is_array(value))  # so the node is fallible, and checks the shape of the value itself
+        for item, size in _around_mask(s, x, index):
+            if isinstance(item, (int, Poly)):
+                _require_within(s, item, size)
     else:
         target = get_item(s, x, index)
         agree(s, target, broadcast_shapes(s, target, *shapes_in(value)))

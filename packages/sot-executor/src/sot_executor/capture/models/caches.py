@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sot_executor.base import cpython, reasons
@@ -17,9 +18,11 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.capture.trace.value import Value, const
 from sot_executor.capture.vm.calls import Keywords, apply, enter, opaque
 from sot_executor.capture.vm.registry import Result, callers, models, substitutes
-from sot_guards import MISSING, Call, Constant, Source
+from sot_executor.graph import Poly
+from sot_guards import MISSING, Call, Constant, Item, Source
 
 _WRAPPER = type(functools.cache(len))
+_DEEPEST, _MOST_ITEMS = 2, 16  # of a result that is searched for sizes
 
 
 @callers(_WRAPPER)
@@ -31,7 +34,26 @@ def call_cached(t: Trace, wrapper: Value, args: list[Value], kwargs: Keywords) -
     if t.is_(result, MISSING):
         raise reasons.OPAQUE_OBJECT(what="a miss in an `lru_cache`")
     t.effect(_call, wrapper, const(names), *values)  # it counts the hit, and renews the entry
+    if sizes := set(_varying_ints(t, values)) - {0, 1}:
+        _expect_to_vary(t, result.source, now, sizes)
     return result
+
+
+def _varying_ints(t: Trace, keys: Sequence[Value]) -> Iterator[int]:
+    for key in keys:
+        if type(key.parts) is Poly and type(t.symbols.simplify(key.parts)) is Poly:
+            yield key.obj
+        elif type(key.parts) is list:
+            yield from _varying_ints(t, key.parts)
+
+
+def _expect_to_vary(t: Trace, source: Source, obj: object, sizes: set[int], depth: int = 0) -> None:
+    """What is cached by shape often holds shapes, as a plan of `einops` does."""
+    if type(obj) is int and obj in sizes:
+        t.profile.mark_dynamic(source)
+    elif (type(obj) is tuple or type(obj) is list) and depth < _DEEPEST and len(obj) <= _MOST_ITEMS:
+        for index, item in enumerate(obj):
+            _expect_to_vary(t, Item(source, index), item, sizes, depth + 1)
 
 
 def _source_of_key(t: Trace, wrapper: Value, key: Value) -> Source:

@@ -88,7 +88,7 @@ def _read_data(t: Trace, name: str, tensor: Value, args: tuple[Value, ...]) -> V
     var = tensor.parts.var if tensor.is_new else None
     if var is None or var not in t.tape.contents or name not in (*_READ_AS_NUMBERS, "numpy"):
         raise reasons.TENSOR_BRANCH() if name == "__bool__" else reasons.TENSOR_VALUE(name=f"Tensor.{name}")
-    sizes = contents.exact_sizes(t, var) if var.dtype.startswith("int") and name != "__bool__" else None
+    sizes = contents.sizes_in(t, var) if var.dtype.startswith("int") and name != "__bool__" else None
     if sizes is not None and (found := _read_sizes(t, name, var, list(map(t.symbols.value_of, sizes)), args)):
         return found
     if name == "numpy":

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from sot_executor.capture.recording.computed_sizes import computed_size
 from sot_executor.capture.trace.tape import Contents
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.graph import Node, Opaque, Poly, Size, Symbol, Var
@@ -89,6 +90,13 @@ def exact_sizes(t: Trace, arg: Any) -> list[Size] | None:
     )
 
 
+def sizes_in(t: Trace, var: Var) -> list[Size] | None:
+    """As `exact_sizes`, for a known tensor whose elements are needed now."""
+    if (sizes := exact_sizes(t, var)) is not None:
+        return sizes
+    return None if (size := computed_size(t, var)) is None else [size]
+
+
 def make_static(t: Trace, name: Var | Opaque) -> None:
     """Guard all that the data of a known tensor depends on."""
     for symbol in sorted(t.tape.contents[name].symbols, key=operator.attrgetter("serial")):
@@ -100,7 +108,7 @@ def make_static(t: Trace, name: Var | Opaque) -> None:
 
 def as_sizes(t: Trace, var: Var, in_a_list: bool) -> Any:
     """For a shape rule: the sizes that a tensor holds; or if they are not known, the tensor, made static."""
-    sizes = exact_sizes(t, var)
+    sizes = sizes_in(t, var)
     if sizes is None:
         make_static(t, var)
         return var
