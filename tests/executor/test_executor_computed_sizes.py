@@ -56,7 +56,7 @@ def test_ops_that_fail_for_a_later_size_raise_in_the_program():
     fast = sot.symbolic_translate(f)
     for rows in (7, 8, 9):
         assert fast(x := paddle.rand([rows])).tolist() == f(x).tolist()
-    with pytest.raises(paddle.base.core.EnforceNotMet, match="zero") as raised:
+    with pytest.raises(Exception, match="division by zero") as raised:
         fast(paddle.rand([6]))
     assert raised.traceback[-1].name == "f"
 

@@ -41,9 +41,10 @@ class Term(TermBase):
 
     def with_operands(self, operands: tuple[Source, ...]) -> Self:
         """The same question, asked of other sources."""
-        copy = TermBase.__new__(type(self))
+        cls: Any = type(self)
+        copy: Self = cls.__new__(cls)
         taken = 0
-        for read, write, kind in _fields_of(type(self)):
+        for read, write, kind in _fields_of(cls):
             value = read(self)
             if kind == "Source":
                 value, taken = operands[taken], taken + 1

@@ -31,7 +31,6 @@ from sot_executor.ops.quantisation import QUANTISERS, Quantiser
 _TABLES = ("_parameters", "_sub_layers", "_buffers")
 _PLAIN_INDICES = cpython.Types(int, slice, NoneType, type(...), paddle.Tensor)
 _RANGE = ("start", "end", "step", "dtype")
-_EXACT_INT = 1 << 53
 _arange = inspect.unwrap(paddle.arange)
 _is_variable = vars(framework.VariableMetaClass)["__instancecheck__"]
 _prepare_index = inspect.getclosurevars(paddle.Tensor.__getitem__).nonlocals.get("pre_deal_index")
@@ -92,16 +91,10 @@ def is_variable(t: Trace, cls: Value, subject: Value, /) -> Result:
 def arange(t: Trace, /, *args: Value, **kwargs: Value) -> Result:
     """Paddle's way from ints to the op leads through three context managers."""
     given = dict(zip(_RANGE, args, strict=False)) | kwargs
-    if len(given) == len(args) + len(kwargs) and given.keys() <= {*_RANGE} and _is_dynamic(t):
-        numbers = [value for name, value in given.items() if name != "dtype"]
-        if all(t.type_of(value) is int and _is_exact(t, value) for value in numbers):
-            return enter(t, t.fixed(tensors.range_of_ints), args, kwargs)
+    fits = len(given) == len(args) + len(kwargs) and given.keys() <= {*_RANGE}
+    if fits and all(t.type_of(value) is int for name, value in given.items() if name != "dtype") and _is_dynamic(t):
+        return enter(t, t.fixed(tensors.range_of_ints), args, kwargs)
     return enter(t, t.fixed(_arange), args, kwargs)
-
-
-def _is_exact(t: Trace, number: Value) -> bool:
-    size = t.symbols.size_of(number)
-    return t.symbols.less(size, _EXACT_INT) and t.symbols.less(-_EXACT_INT, size)
 
 
 def prepare_index(t: Trace, tensor: Value, index: Value, /) -> Result:

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+from numpy import isfinite
 from paddle import Tensor
-from paddle._C_ops import arange, full  # type: ignore[attr-defined]
+from paddle._C_ops import arange, full
 from paddle.base.core import CPUPlace, DataType, VarDesc, _has_grad, _set_has_grad
 from paddle.base.framework import _current_expected_place, convert_np_dtype_to_dtype_
 
 from sot_executor.ops.autograd import SETTINGS, attach_backward, new_context
 
+_EXACT_INT = 1 << 53
 _CPU, _DTYPES = CPUPlace(), (VarDesc.VarType, DataType)
 
 
@@ -35,8 +37,14 @@ def range_of_ints(start: int = 0, end: int | None = None, step: int = 1, dtype: 
         start, end = 0, start
     if not isinstance(dtype, _DTYPES):
         dtype = convert_np_dtype_to_dtype_("int64" if dtype is None else dtype)
-    bounds = full([1], start, dtype, _CPU), full([1], end, dtype, _CPU), full([1], step, dtype, _CPU)
-    return arange(*bounds, dtype, _current_expected_place())
+    bounds = _bound(start, dtype), _bound(end, dtype), full([1], step, dtype, _CPU)
+    return arange(*bounds, dtype, _current_expected_place())  # type: ignore[no-untyped-call]
+
+
+def _bound(number: int, dtype: Any) -> Any:
+    if not -_EXACT_INT < number < _EXACT_INT:
+        isfinite(number)  # it raises for an int that NumPy cannot hold
+    return full([1], number, dtype, _CPU)
 
 
 def in_a_frame(function: Any, /, *args: Any, **kwargs: Any) -> Any:
