@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 
+import numpy as np
 import paddle
 import pytest
 from hypothesis import given, settings
@@ -320,6 +321,80 @@ def test_a_number_that_varies_in_one_layer_is_not_the_next_one_s(same_as_eager):
         return seen
 
     same_as_eager(scenario)
+
+
+OWN = {
+    "an array": (lambda at: np.full([WIDTH], at, "float32"), lambda block, x: x + paddle.to_tensor(block.own)),
+    "an index": (lambda at: np.array([at % 3, 1, 0]), lambda block, x: x[block.own] * 2),
+    "a NumPy scalar": (np.float32, lambda block, x: x + block.own),
+    "a length": (lambda at: paddle.ones([at + 2]), lambda block, x: x + block.own.shape[0]),
+    "a message": (lambda at: f"layer {at}", lambda block, x: warnings.warn(block.own, stacklevel=1) or x + 1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(("make", "body"), OWN.values(), ids=OWN)
+def test_each_layer_has_its_own(same_as_eager, make, body, dynamic):
+    def scenario(jit):
+        blocks = Stack(body).blocks
+        for at, block in enumerate(blocks):
+            block.own = make(at)
+        with warnings.catch_warnings(record=True) as caught, sot.override(specialized_dim_numbers="no"):
+            warnings.simplefilter("always")
+            results = [paddle.no_grad()(jit(_each))(blocks, paddle.rand([3, WIDTH])) for _ in range(2)]
+        return results, [str(each.message) for each in caught if str(each.message).startswith("layer")]
+
+    same_as_eager(scenario, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("bad", [None, 6])
+def test_layers_with_dropout_are_copied_and_draw_as_in_eager(same_as_eager, copied, bad):
+    def body(block, x):
+        return nn.functional.dropout(x) + nn.functional.embedding(block.ids, block.linear.weight)
+
+    def scenario(jit):
+        model, results = Stack(body), []
+        for at, block in enumerate(model.blocks):
+            block.register_buffer("ids", paddle.to_tensor([0, 1, 99 if at == bad else 2]))
+        with contextlib.suppress(ValueError):
+            results = twice(jit, model)
+        return results, paddle.rand([2])
+
+    same_as_eager(scenario)
+    assert len(copied) >= 4
+
+
+def _tie_within(stack):
+    stack.blocks[0].other = stack.blocks[0].linear.weight
+
+
+def _tie_across(stack):
+    stack.blocks[5].linear.weight = stack.blocks[5].other
+
+
+FROZEN = {
+    "weights": (lambda block, x: (block.linear(x) @ block.other).tanh(), None),
+    "a weight's value": (lambda block, x: block.linear(x) * float(block.other.sum()), None),
+    "a weight as the result": (lambda block, x: block.other, None),
+    "the first layer has a tie": (lambda block, x: block.linear(x) @ block.other, _tie_within),
+    "a later layer has a tie": (lambda block, x: block.linear(x) + (block.other is block.linear.weight), _tie_across),
+    "all read the first layer": (lambda block, x: block.linear(x) @ block.first[0].linear.weight, None),
+}
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_frozen_layers_keep_their_own_weights(copied, name):
+    body, tie = FROZEN[name]
+    stack, x = Stack(body), paddle.randn([WIDTH, WIDTH])
+    for block in stack.blocks:
+        block.other, block.first = block.create_parameter([WIDTH, WIDTH]), [stack.blocks[0]]
+    if tie:
+        tie(stack)
+    frozen = sot.freeze(nn.Sequential(nn.Tanh(), *stack.blocks))
+    for _ in range(2):
+        assert paddle.allclose(frozen(x), stack(x.tanh()), atol=1e-5)
+    assert sot.stats().internal_errors == 0
+    assert name != "weights" or len(copied) == DEPTH - 1
 
 
 LISTS = {

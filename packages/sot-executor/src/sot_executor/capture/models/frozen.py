@@ -15,11 +15,12 @@ from sot_executor.ops import traits_of
 from sot_executor.ops.frozen import LEND
 from sot_executor.weights.loans import Ledger, Weight
 from sot_executor.weights.table import Entry, WeightTable
+from sot_guards import Is
 
 
 @models(WeightTable.__contains__)
 def contains(t: Trace, table: Value, name: Value, /) -> Value:
-    return const(t.pin(name) in t.pin(table))
+    return const(t.pin(name) in _guarded(t, table))
 
 
 @models(WeightTable.__getitem__)
@@ -31,10 +32,16 @@ def get_item(t: Trace, table: Value, name: Value, /) -> Value:
 
 @models(WeightTable.__iter__)
 def iterate(t: Trace, table: Value, /) -> Result:
-    return apply(t, iter, const(tuple(t.pin(table))))
+    return apply(t, iter, const(tuple(_guarded(t, table))))
 
 
-models.add([WeightTable.__len__], lambda t, table, /: const(len(t.pin(table))))
+models.add([WeightTable.__len__], lambda t, table, /: const(len(_guarded(t, table))))
+
+
+def _guarded(t: Trace, table: Value) -> WeightTable:
+    """It is not pinned, so that a summary sees each read, and by which path."""
+    t.assume(Is(table.source, table.obj))
+    return table.obj  # type: ignore[no-any-return]
 
 
 def _read(t: Trace, entry: Entry) -> Value:
@@ -58,6 +65,7 @@ def _lend(t: Trace, weight: Weight) -> Value:
     location = user_location(t.frames)
     node = Node(LEND, Weight.lend, (weight,), result=var, location=location, arguments={"weight": weight})
     t.tape.nodes.append(node)
+    t.tape.has_lent = True
     contents.learn(t, node, traits_of(node))
     ref = TensorRef(var, borrowed=False)
     value = t.tape.lent[weight] = Value(tensor, ref, ref)

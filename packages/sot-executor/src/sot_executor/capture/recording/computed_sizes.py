@@ -10,6 +10,7 @@ from typing import Any
 
 from sot_executor.capture.trace.trace import Trace
 from sot_executor.graph import FunctionGraph, Input, Node, Poly, Size, Symbol, Var
+from sot_executor.ops.frozen import LEND
 
 _DTYPES = ("int32", "int64", "float32", "float64")
 _MOST_NODES = 64
@@ -47,7 +48,8 @@ def _nodes_behind(t: Trace, var: Var) -> list[Node] | None:
     nodes = []
     for node in reversed(t.tape.nodes):
         if made := needed.intersection(node.results()):
-            if node.writes or node.renames or node.defines or not all(x.stop_gradient for x in node.results()):
+            is_plain = not (node.writes or node.renames or node.defines or node.op == LEND)
+            if not (is_plain and all(x.stop_gradient for x in node.results())):
                 return None
             needed -= made
             needed.update(name for name in node.operands() if not isinstance(name, Symbol))

@@ -12,6 +12,7 @@ from typing import Any
 from sot_executor.capture.recording.computed_sizes import computed_size
 from sot_executor.capture.trace.tape import Contents
 from sot_executor.capture.trace.trace import Trace
+from sot_executor.capture.trace.value import TensorRef
 from sot_executor.graph import Node, Opaque, Poly, Size, Symbol, Var
 from sot_executor.graph.ir import inputs_of, leaves
 from sot_executor.graph.sizes import product
@@ -99,6 +100,8 @@ def sizes_in(t: Trace, var: Var) -> list[Size] | None:
 
 def make_static(t: Trace, name: Var | Opaque) -> None:
     """Guard all that the data of a known tensor depends on."""
+    if t.tape.has_lent and isinstance(name, Var):  # it may depend on the values of a frozen weight
+        t.singled_out.append(TensorRef(name, borrowed=False))
     for symbol in sorted(t.tape.contents[name].symbols, key=operator.attrgetter("serial")):
         if isinstance(symbol.hint, float):
             t.symbols.fix_float(symbol)

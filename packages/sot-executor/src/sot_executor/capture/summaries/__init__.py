@@ -8,5 +8,6 @@ It serves a later call if those reads give the same answers, and nothing else th
 - `reads`: the guards on the layer's own objects
 - `effects`: its stores and warnings
 - `ops`: the nodes and the result
+- `weights`: those of frozen layers
 - `surroundings`: all that a call can reach without its arguments
 """

@@ -157,9 +157,9 @@ class _Summaries:
             if any(names[at] is not notes.names[at] for at in fixed):
                 continue
             is_alike = notes.modes.items() <= t.tape.modes.items() and notes.start.state.agrees_with(state, sees)
-            values = is_alike and reads.repeat(t, signature.parameters, effects.written)
-            if values and (result := notes.ops.repeat(t, values)):
-                effects.repeat(t, values)
+            answers = reads.repeat(t, signature.parameters, effects.written) if is_alike else None
+            if answers and (result := notes.ops.repeat(t, answers)):
+                effects.repeat(t, answers.values)
                 return result
         return None
 

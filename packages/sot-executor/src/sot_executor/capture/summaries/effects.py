@@ -21,7 +21,9 @@ class Effects:
         for effect in effects:
             if effect in t.warnings:
                 its_depth, args = t.warnings[effect]
-                if its_depth < depth or any(arg.is_new for arg in args):  # it names a line of the caller's
+                if its_depth < depth:  # it names a line of the caller's
+                    raise UnsuitedError
+                if not all(not arg.is_new and (arg.known or reads.is_shared(arg.origin)) for arg in args):
                     raise UnsuitedError
                 self._warnings.append((effect, its_depth - depth, args))
             elif effect.function is dict.__setitem__:

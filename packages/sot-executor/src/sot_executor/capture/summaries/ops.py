@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import paddle
+
 from sot_executor.base.locations import Location
+from sot_executor.base.threads import program_has_several
 from sot_executor.capture.recording.operands import tensor_ref
-from sot_executor.capture.summaries.reads import Reads
+from sot_executor.capture.summaries.reads import Answers, Reads
 from sot_executor.capture.summaries.signatures import UnsuitedError, type_of
 from sot_executor.capture.trace.sequences import new_list, new_tuple
 from sot_executor.capture.trace.trace import Trace
@@ -16,8 +19,10 @@ from sot_executor.capture.vm.locations import user_location
 from sot_executor.graph import Node, Opaque, Poly, Symbol, Var
 from sot_executor.graph.ir import leaves, map_leaves, tensors_in
 from sot_executor.graph.sizes import hint
-from sot_executor.ops import OPS
+from sot_executor.ops import OPS, traits_of
 from sot_executor.ops.autograd import GRAD
+from sot_executor.ops.frozen import LEND
+from sot_executor.weights.loans import Weight
 from sot_guards import Constant
 
 
@@ -39,6 +44,8 @@ class Ops:
         def outline(leaf: object) -> Hashable:
             if isinstance(leaf, Var):
                 return self._outline_of(t, leaf, reads)
+            if isinstance(leaf, Opaque) and not reads.is_shared(t.tape.inputs[leaf].origin):
+                raise UnsuitedError
             return t.symbols.simplify(leaf) if isinstance(leaf, Poly) else leaf
 
         outlines = []
@@ -54,6 +61,8 @@ class Ops:
             outlines.append((node.op, used, tuple((outline(var), type_of(t, var)) for var in results)))
             last_use |= dict.fromkeys([*operands, *results], position)
         returned = tensors_in(self._result)
+        if any(node.op == LEND and node.result in returned for node in self._nodes):
+            raise UnsuitedError
         for var, position in last_use.items():
             if var in self._made and var not in returned:
                 self._dead_after[position].append(var)
@@ -71,18 +80,24 @@ class Ops:
             self._given[var] = number
         return "given", self._given[var], type_of(t, var)
 
-    def repeat(self, t: Trace, values: Mapping[int, Value]) -> Value | None:
+    def repeat(self, t: Trace, answers: Answers) -> Value | None:
         """None if that fails, so that the interpreted call meets the error. The ops are pure, so it does no harm."""
-        tensors = {var: values[number] for var, number in self._given.items()}
+        tensors = {var: answers.values[number] for var, number in self._given.items()}
         tensors |= {var: t.tape.inputs[var] for var in self._shared}
+        draws = any(node.random for node in self._nodes)
+        if any(weight in t.tape.lent for weight in answers.weights.values()) or (draws and program_has_several()):
+            return None
+        generators = paddle.get_rng_state() if draws else None
         try:
             names = {var: tensor_ref(t, tensor).var for var, tensor in tensors.items()}
             if any(type_of(t, old) != type_of(t, new) for old, new in names.items()):
                 return None
-            objects = self._run(t, {var: tensor.obj for var, tensor in tensors.items()})
+            objects = self._run(t, {var: tensor.obj for var, tensor in tensors.items()}, answers.weights)
         except Exception:
+            if generators:
+                paddle.set_rng_state(generators)
             return None
-        self._record(t, names)
+        self._record(t, names, answers.weights)
 
         def value_of(part: Any) -> Value:
             if type(part) in (tuple, list):
@@ -99,12 +114,12 @@ class Ops:
         finally:
             tensors.clear()  # `value_of` refers to itself, and the collector is paused
 
-    def _run(self, t: Trace, objects: dict[Var, Any]) -> dict[Var, Any]:
+    def _run(self, t: Trace, objects: dict[Var, Any], weights: Mapping[Weight, Weight]) -> dict[Var, Any]:
         def real(leaf: Any) -> Any:
             if (kind := type(leaf)) is Var:
                 return objects[leaf]
-            if kind is Opaque:
-                return t.tape.inputs[leaf].obj
+            if kind is Opaque or kind is Weight:
+                return t.tape.inputs[leaf].obj if kind is Opaque else weights[leaf]
             return hint(leaf) if kind is Poly else leaf.hint if kind is Symbol else leaf
 
         for node, dead in zip(self._nodes, self._dead_after, strict=True):
@@ -115,19 +130,19 @@ class Ops:
                 del objects[var]
         return objects
 
-    def _record(self, t: Trace, names: dict[Var, Var]) -> None:
+    def _record(self, t: Trace, names: dict[Var, Var], weights: Mapping[Weight, Weight]) -> None:
         tape, site = t.tape, user_location(t.frames)
         names |= {old: tape.var(old.dtype, old.shape, old.stop_gradient, old.device, old.layout) for old in self._made}
         tape.contents |= {names[old]: tape.contents[old] for old in self._made if old in tape.contents}
 
         def renamed(leaf: Any) -> Any:
-            return names[leaf] if type(leaf) is Var else leaf
+            return names[leaf] if type(leaf) is Var else weights[leaf] if type(leaf) is Weight else leaf
 
         for old in self._nodes:
             node = old.with_leaves(renamed)
             node.location = site if old.location == self._site else old.location
             tape.nodes.append(node)
-            if OPS[node.op].view:
+            if traits_of(node).view:
                 operands = tensors_in([*node.args, *node.kwargs.values()])
                 for var in set(node.results()).difference(operands):
                     tape.note_view(var, operands)
@@ -137,10 +152,10 @@ _NAMES = (Var, Opaque, Poly, Symbol)
 
 
 def _is_repeatable(node: Node) -> bool:
-    op = OPS.get(node.op)
-    if op is None or op.compacts or op.custom_gradient or op.changes_gradients or node.op == GRAD:
-        return False
-    return not (node.writes or node.renames or node.random or node.by_strides)
+    if (op := OPS.get(node.op)) is None:
+        return node.op == LEND
+    is_plain = not (op.compacts or op.custom_gradient or op.changes_gradients or node.op == GRAD)
+    return is_plain and not (node.writes or node.renames or node.by_strides)
 
 
 def _all_stop_gradients(some: Sequence[Var]) -> bool:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from sot_executor.capture.summaries import weights
 from sot_executor.capture.trace import fields
 from sot_executor.capture.trace.trace import RANKS, Trace
 from sot_executor.capture.trace.value import Origin, Value
+from sot_executor.weights.loans import Weight
+from sot_executor.weights.table import WeightTable
 from sot_guards import Distinct, Equals, Guard, Is, IsNot, Same, Source, TypeIs
 
 SHALLOW = frozenset({Is, IsNot, TypeIs, Same, Distinct})  # these do not look into their operands
@@ -18,6 +21,11 @@ _NO_CALL: Any = None  # sources that need the call's arguments have been read al
 _Step: TypeAlias = tuple[Source | Guard, tuple[int | Source, ...]]
 
 
+class Answers(NamedTuple):
+    values: Mapping[int, Value]  # by the numbers of the parameters and the steps
+    weights: Mapping[Weight, Weight]  # for each frozen one that the first call could read
+
+
 class Reads:
     """The parameters and then the steps are numbered, so that the reads of two calls can be compared."""
 
@@ -25,6 +33,7 @@ class Reads:
         """`roots` has the source of each parameter whose every read is in `journal`."""
         self._parameters = len(roots)
         self._steps: list[_Step] = []
+        self._shared_tables: list[WeightTable] = []
         self._first_guards: dict[int, int] = {}  # by their operand
         self._names: dict[Any, Any] = {root: at for at, root in enumerate(roots) if root}  # as an operand
         for term in journal:
@@ -40,7 +49,9 @@ class Reads:
                 self._add(source)
             operands = tuple(map(names.get, term.operands))
         names[term] = term
-        if int in map(type, operands) and not self._replaces_weaker(term, operands):
+        if int not in map(type, operands):
+            self._shared_tables += _table_in(term)
+        elif not self._replaces_weaker(term, operands):
             names[term] = self._parameters + len(self._steps)
             self._steps.append((term, operands))
 
@@ -60,13 +71,18 @@ class Reads:
         return source in self._names
 
     def is_shared(self, origin: Origin) -> bool:
-        return isinstance(origin, Source) and self.number_of(origin) is None
+        if not isinstance(origin, Source):
+            return False
+        path = {origin}
+        for source in () if origin in self._names else origin.walk(path):
+            path.add(source)
+        return all(self.number_of(source) is None for source in path)
 
     def outline(self) -> tuple[Any, ...]:
         return tuple([(type(term), term._label, operands) for term, operands in self._steps]), self._tracked
 
-    def repeat(self, t: Trace, parameters: Sequence[Value], written: Iterable[int]) -> Mapping[int, Value] | None:
-        """Ask the same of other parameters. If the answers are the same, guard them, and give the values by number.
+    def repeat(self, t: Trace, parameters: Sequence[Value], written: Iterable[int]) -> Answers | None:
+        """Ask the same of other parameters. If the answers are the same, guard them.
 
         The objects that will be `written` must have no aliases, through which the call could have read what it wrote.
         """
@@ -79,11 +95,14 @@ class Reads:
         ):
             return None
         terms: list[Any] = [None if value.is_new else value.source for value in parameters]
-        values = dict(enumerate(parameters))
+        values, tables = dict(enumerate(parameters)), [(table, table) for table in self._shared_tables]
         for number, (model, operands) in enumerate(self._steps, self._parameters):
             term = model.with_operands(tuple([terms[x] if isinstance(x, int) else x for x in operands]))
             if type(term) is Equals and _varies(t, term):
                 return None
+            for table in _table_in(model):
+                tables.append((table, own := objects[operands[0]]))  # type: ignore[index]
+                term = Is(term.operands[0], own)
             if isinstance(term, Guard):
                 if type(term) is not Same or term.a != term.b:
                     t.assume(term)
@@ -92,7 +111,7 @@ class Reads:
                 fields.fields_of(value)  # which marks it as read
                 term = value.source  # an object that the layers share keeps its first path
             terms.append(term)
-        return values
+        return None if (replaced := weights.replacements(tables)) is None else Answers(values, replaced)
 
     def _evaluate(self, t: Trace, objects: list[Any]) -> list[Any] | None:
         """Guards see an object as it was before the translation, so one that has been changed since cannot be asked."""
@@ -103,11 +122,16 @@ class Reads:
                 return None
             if isinstance(term, Source):
                 objects.append(term.read(_NO_CALL, *given))
-            elif term.holds(*given):
+            elif term.holds(*given) or any(weights.are_alike(table, *given) for table in _table_in(term)):
                 objects.append(None)
             else:
                 return None
         return objects
+
+
+def _table_in(term: Source | Guard) -> tuple[WeightTable, ...]:
+    """The table of frozen weights that it guards, if any."""
+    return (held,) if type(term) is Is and term.held.alive and type(held := term.held.get()) is WeightTable else ()
 
 
 def _shared_object(t: Trace, source: Source) -> object:

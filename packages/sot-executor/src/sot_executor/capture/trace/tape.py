@@ -46,6 +46,7 @@ class Tape:
         self.leaves_by_node: dict[object, Value] = {}
         self.new_leaves: weakref.WeakValueDictionary[Var, Value] = weakref.WeakValueDictionary()
         self.lent: weakref.WeakValueDictionary[object, Value] = weakref.WeakValueDictionary()  # by frozen weight
+        self.has_lent = False
         self.read_gradient = False
         self.exposed_gradients: weakref.WeakSet[Value] = weakref.WeakSet()  # those that `.grad` has given
         self.wrote_input = False
