@@ -173,3 +173,14 @@ def test_calls_leak_nothing(outcome, cross_check):
 def test_a_program_that_could_crash_is_refused(line):
     with pytest.raises(ValueError, match=r"unknown operation|before it is filled|malformed"):
         Program((("callee", None, 0, ()), line), ())
+
+
+def test_the_collector_skips_only_the_terms_that_cannot_be_in_a_cycle():
+    thing, path = Thing(), g.Item(g.InstanceDict(X), "name")
+    assert not any(map(gc.is_tracked, [path, g.Is(path, thing), g.TypeIs(path, Thing), g.Equals(path, (1, 2.0))]))
+    watcher, box = weakref.ref(thing), {}
+    guards = g.Is(g.Item(g.Constant(thing), 0), None), g.Is(path, box), g.Equals(path, (1, (box,)))
+    thing.guards, box["thing"] = guards, thing
+    del thing, box, guards
+    gc.collect()
+    assert watcher() is None

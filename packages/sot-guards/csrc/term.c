@@ -10,6 +10,38 @@ typedef struct {
     Py_hash_t hash;
 } Term;
 
+#define MOST_NESTED 4           /* tuples within one field */
+
+/* Whether obj (borrowed) can never lead back to what holds it. */
+static int
+is_acyclic(PyObject *obj, int depth)
+{
+    if (PyTuple_CheckExact(obj) && PyObject_GC_IsTracked(obj)) {
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(obj); i++) {
+            if (depth == MOST_NESTED
+                || !is_acyclic(PyTuple_GET_ITEM(obj, i), depth + 1))
+            {
+                return 0;
+            }
+        }
+        PyObject_GC_UnTrack(obj);
+        return 1;
+    }
+    if (PyWeakref_CheckRefExact(obj)) {
+        return ((PyWeakReference *)obj)->wr_callback == NULL;
+    }
+    if (PyTuple_CheckExact(obj) || PyObject_TypeCheck(obj, &Term_Type)) {
+        return !PyObject_GC_IsTracked(obj);
+    }
+    return !PyObject_IS_GC(obj);
+}
+
+static int
+may_close_cycle(PyObject *field, void *type)
+{
+    return field != type && !is_acyclic(field, 0);
+}
+
 static PyObject *
 term_seal(Term *self, PyObject *const *args, Py_ssize_t count)
 {
@@ -33,6 +65,14 @@ term_seal(Term *self, PyObject *const *args, Py_ssize_t count)
     self->hash = hash;
     self->operands = Py_NewRef(args[0]);
     self->label = Py_NewRef(label);
+    /* As CPython does for tuples: a large model leaves 100,000 objects fewer
+       for each collection to walk. */
+    PyTypeObject *type = Py_TYPE(self);
+    if (type->tp_dictoffset == 0
+        && type->tp_traverse((PyObject *)self, may_close_cycle, type) == 0)
+    {
+        PyObject_GC_UnTrack(self);
+    }
     Py_RETURN_NONE;
 }
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from sot_guards._native import TermBase
 from sot_guards.display import show
 from sot_guards.terms import Instruction
 
 
-class Held:
+class Held(TermBase):
     """A weak reference to an object, or the object itself if it allows none."""
 
     __slots__ = ("_handle", "label", "weak")
@@ -20,6 +21,7 @@ class Held:
         # CPython shares one plain weak reference among all who ask while the object lives. Unlike the object's
         # address, that reference's cannot be reused while we hold it.
         self.label = -id(self._handle) if self.weak else id(self._handle)
+        self._seal((), self.label)
 
     @property
     def alive(self) -> bool:

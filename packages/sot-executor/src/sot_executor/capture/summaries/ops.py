@@ -22,6 +22,7 @@ from sot_executor.graph.sizes import hint
 from sot_executor.ops import OPS, traits_of
 from sot_executor.ops.autograd import GRAD
 from sot_executor.ops.frozen import LEND
+from sot_executor.ops.registry import ask
 from sot_executor.weights.loans import Weight
 from sot_guards import Constant
 
@@ -54,6 +55,8 @@ class Ops:
             operands, results = tensors_in(names), tensors_in(node.result)
             if not _is_repeatable(node) or (_all_stop_gradients(operands) and not _all_stop_gradients(results)):
                 raise UnsuitedError
+            if ask(traits_of(node).by_strides, node.arguments) and node.arguments["x"] in parameters:
+                raise UnsuitedError  # in another call it may be a view
             used = tuple(map(outline, names))
             for var in results:
                 if var not in operands:

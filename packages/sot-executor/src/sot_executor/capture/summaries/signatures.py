@@ -74,7 +74,7 @@ class Signature:
         t, var = self._t, tensor_ref(self._t, tensor).var
         if var in t.tape.contents or var.dtype == VOID:  # Python may read the data of the former
             return var
-        kind = id(type(tensor.obj)), tensor.is_new, _is_leaf(tensor.obj), t.tape.is_view(var), layout_of(tensor.obj)
+        kind = id(type(tensor.obj)), tensor.is_new, _is_leaf(tensor.obj), layout_of(tensor.obj)
         return type_of(t, var), kind
 
 
