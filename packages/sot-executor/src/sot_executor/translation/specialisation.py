@@ -18,17 +18,11 @@ from sot_executor.capture.trace.trace import Trace
 from sot_executor.graph import FunctionGraph, Opaque, Poly, Symbol, Var
 from sot_executor.graph.ir import map_leaves
 from sot_executor.reporting import progress
-from sot_guards import Call, Constant, Dimension, Source
 
 
 def specialising(backend: Backend, t: Trace) -> Backend:
-    def is_steady(source: Source) -> bool:
-        if isinstance(source, Call):
-            return bool(source.args) and all(isinstance(arg, Constant) or steady(arg) for arg in source.args)
-        return isinstance(source, Dimension) and (source.base, source.axis) in t.profile.steady_axes
-
-    steady = functools.cache(is_steady)
-    symbols = {symbol for symbol, source in t.symbols.sources.items() if type(symbol.hint) is int and steady(source)}
+    sources = t.symbols.sources
+    symbols = {symbol for symbol in sources if type(symbol.hint) is int and t.profile.is_steady(sources[symbol])}
     return functools.partial(_compile, backend, symbols)
 
 

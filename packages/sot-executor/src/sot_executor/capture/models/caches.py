@@ -41,8 +41,9 @@ def call_cached(t: Trace, wrapper: Value, args: list[Value], kwargs: Keywords) -
 
 def _varying_ints(t: Trace, keys: Sequence[Value]) -> Iterator[int]:
     for key in keys:
-        if type(key.parts) is Poly and type(t.symbols.simplify(key.parts)) is Poly:
-            yield key.obj
+        if type(key.parts) is Poly and type(size := t.symbols.simplify(key.parts)) is Poly:
+            if not t.profile.is_steady(t.symbols.source_of_size(size)):
+                yield key.obj
         elif type(key.parts) is list:
             yield from _varying_ints(t, key.parts)
 

@@ -11,7 +11,7 @@ from paddle.base.framework import EagerParamBase
 
 from sot_executor.base import cpython
 from sot_executor.capture.trace.key_value import caches_among, is_cache, shape_of
-from sot_guards import Argument, Item, Source
+from sot_guards import Argument, Call, Constant, Dimension, Item, Source
 
 _VARIES = object()  # stored in place of a value once a second one has been seen
 _WAYS = "ways after data"
@@ -32,7 +32,7 @@ class Profile:
         self._likely_to_vary: set[Source] = set()
         self._locals: set[Source] = set()
         self.is_decoding = False  # it resumes frames that hold a key-value cache
-        self.steady_axes: set[tuple[Source, int]] = set()  # those with the same size in every translation so far
+        self._steady_axes: set[tuple[Source, int]] = set()  # those with the same size in every translation so far
 
     def is_dynamic(self, key: object, now: object) -> bool:
         """Note what this call has at `key`, and say whether to treat it as symbolic."""
@@ -92,7 +92,9 @@ class Profile:
         if any(varied) or is_decoding:
             self._likely_to_vary = {source for source, x in tensors.items() if _stops_gradient(x) or not _is_leaf(x)}
         if is_decoding and not self._seen_earlier:
-            self.steady_axes.update((source, axis) for source, x in tensors.items() for axis in range(len(shape_of(x))))
+            self._steady_axes.update(
+                (source, axis) for source, x in tensors.items() for axis in range(len(shape_of(x)))
+            )
 
     def observe_locals(self, values: Sequence[object]) -> None:
         """For a continuation, whose arguments are what its frames hold."""
@@ -118,14 +120,27 @@ class Profile:
         varied, marked = self._varied_axes(source, shape), self.marked_axes(source)
         may_grow = self.is_decoding and self.is_local(source) and _stops_gradient(tensor)
         generalise = (any(varied) or may_grow or source in self._likely_to_vary) and not (marked or is_weight)
-        if may_grow and not self._seen_earlier:
-            self.steady_axes.update((source, axis) for axis in range(len(shape)))
+        if may_grow and (source, len(shape), 0) not in self._seen_earlier:
+            self._steady_axes.update((source, axis) for axis in range(len(shape)))
         return [varied[axis] or axis in marked or (generalise and size > 1) for axis, size in enumerate(shape)]
+
+    def is_steady(self, source: Source) -> bool:
+        """Whether it is a size that is symbolic only because it is likely to vary, or follows from such sizes."""
+        sizes, pending, seen = 0, [source], {source}
+        while pending:
+            if isinstance(each := pending.pop(), Call) and each.args:
+                pending += (new := set(each.args) - seen)
+                seen |= new
+            elif isinstance(each, Dimension) and (each.base, each.axis) in self._steady_axes:
+                sizes += 1
+            elif not isinstance(each, Constant):
+                return False
+        return sizes > 0
 
     def _varied_axes(self, source: Source, shape: Sequence[int]) -> list[bool]:
         varied = [self.has_varied((source, len(shape), axis), size) for axis, size in enumerate(shape)]
         if self._dynamic is None and (source, len(shape), 0) in self._seen_earlier:
-            self.steady_axes.update((source, axis) for axis in range(len(shape)) if not varied[axis])
+            self._steady_axes.update((source, axis) for axis in range(len(shape)) if not varied[axis])
         return varied
 
 
