@@ -5,6 +5,7 @@ It serves a later call if those reads give the same answers, and nothing else th
 
 - `calls`: when a call is summarised, and when a summary is used
 - `signatures`: the arguments
+- `likeness`: a quick look at the layer
 - `reads`: the guards on the layer's own objects
 - `effects`: its stores and warnings
 - `ops`: the nodes and the result

@@ -15,6 +15,7 @@ from paddle import nn
 from sot_executor.base import reasons
 from sot_executor.capture.bytecode.frame import Frame
 from sot_executor.capture.summaries.effects import Effects
+from sot_executor.capture.summaries.likeness import Likeness
 from sot_executor.capture.summaries.ops import Ops
 from sot_executor.capture.summaries.reads import Reads
 from sot_executor.capture.summaries.signatures import Signature, UnsuitedError, align_cache
@@ -77,7 +78,7 @@ class _Summary(NamedTuple):
 
 @dataclass
 class _Calls:
-    """Those with one signature."""
+    """Those with one signature, of layers that look alike."""
 
     noted: list[_Notes] = field(default_factory=list)  # summarising takes time, so it waits for a further call
     summaries: list[_Summary] = field(default_factory=list)
@@ -88,6 +89,7 @@ class _Summaries:
     def __init__(self, t: Trace) -> None:
         self._t = t
         self._surroundings = Surroundings(t)
+        self._likeness = Likeness()
         self._calls: defaultdict[Hashable, _Calls] = defaultdict(_Calls)
         self._caches: dict[int, list[Var]] = {}  # the last key-value cache of each class
 
@@ -101,7 +103,7 @@ class _Summaries:
             signature, start = Signature(t, layer, rest, kwargs), self._mark()
         except UnsuitedError:
             return enter(t, t.fixed(_CALL), args, kwargs)
-        if calls := self._calls.get(signature.key):
+        if calls := self._calls.get((signature.key, self._likeness.of(layer.obj))):
             if result := self._by_summary(calls, signature, start.state):
                 return result
             start = self._mark()  # the attempt may have left guards
@@ -131,7 +133,7 @@ class _Summaries:
         if len(t.scratches) > start.scratches or t.tape.serial > start.serial:
             return
         with suppress(UnsuitedError):
-            key = signature.settled_key()
+            key = signature.settled_key(), self._likeness.of(variables[0].obj)
             template = _template(result, {*(value.origin for value in signature.sequences), *start.state.escaped})
             notes = _Notes(
                 start,
