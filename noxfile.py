@@ -43,7 +43,11 @@ TESTS_ONLY_ON = {
 PYTEST = ["pytest", "-q", "--numprocesses=2", "--dist=worksteal"]
 CONFORMANCE = "tests/conformance/run.py"
 EXPORTS = "tests/export/run.py"
-FUZZERS = {"tests/fuzz/run.py": 6700, "tests/fuzz/fuzz_tensors.py": 300}  # the programs on each Python
+FUZZERS = {
+    "tests/fuzz/run.py": 6700,
+    "tests/fuzz/fuzz_layers.py": 1500,
+    "tests/fuzz/fuzz_tensors.py": 300,
+}  # the programs on each Python
 QUICKSTART = ROOT / "examples" / "quickstart.py"
 DIST = ROOT / "dist"
 
@@ -200,7 +204,7 @@ def asan(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS, default=False)
 def fuzz(session: nox.Session) -> None:
-    """Compare random programs with eager code, other ones on each Python. Arguments go to both runners."""
+    """Compare random programs with eager code, other ones on each Python. Arguments go to each runner."""
     install_project(session)
     for runner, count in FUZZERS.items():
         first = PYTHONS.index(str(session.python)) * count

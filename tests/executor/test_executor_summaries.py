@@ -279,6 +279,17 @@ def test_the_first_layer_may_reach_itself_by_a_path_that_all_share(same_as_eager
     same_as_eager(scenario)
 
 
+def test_the_first_layer_may_be_among_the_arguments(same_as_eager):
+    def run(blocks, x):
+        x = x * 1
+        for block in blocks:
+            x = block(x, blocks[0])
+        return x
+
+    blocks = Stack(lambda block, x, first: block.linear(x) + (first is block)).blocks
+    same_as_eager(lambda jit: paddle.no_grad()(jit(run))(blocks, paddle.ones([3, WIDTH])))
+
+
 def _count_own(block, x):
     block.shared.counts["calls"] += 1
     return block.linear(x) + block.shared.counts["calls"]

@@ -55,6 +55,8 @@ class Signature:
             return Constant(t.pin(value))
         if type(parts) is Poly:
             return t.symbols.simplify(parts)
+        if value in self.parameters:
+            return "alias", self.parameters.index(value)
         if type(parts) is TensorRef and not parts.edits:
             return self._describe_tensor(value)
         if type(value.obj) in SEQUENCES and type(parts) is list and not (value.known or value.fields):
@@ -68,8 +70,6 @@ class Signature:
         return value
 
     def _describe_tensor(self, tensor: Value) -> Hashable:
-        if tensor in self.parameters:
-            return "alias", self.parameters.index(tensor)
         self.parameters.append(tensor)
         t, var = self._t, tensor_ref(self._t, tensor).var
         if var in t.tape.contents or var.dtype == VOID:  # Python may read the data of the former
