@@ -8,11 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from sot_executor.capture.bytecode.listing import Instruction
 from sot_executor.capture.bytecode.program import Apply, Branch, Literal, Op
 from sot_executor.capture.polyfills import opcodes, patterns
 
 Micro: TypeAlias = tuple[Op, Any]
-Expansion: TypeAlias = Callable[[dis.Instruction], list[Micro]]
+Expansion: TypeAlias = Callable[[Instruction], list[Micro]]
 
 SINCE_312 = sys.version_info >= (3, 12)
 SINCE_313 = sys.version_info >= (3, 13)
@@ -54,21 +55,17 @@ def with_value(op: Op) -> Expansion:
     return lambda instr: [(op, instr.argval)]
 
 
-def _arg(instr: dis.Instruction) -> int:
-    return instr.arg or 0
-
-
 def _slot_pair(first: Op, second: Op) -> Expansion:
-    return lambda instr: [(first, _arg(instr) >> 4), (second, _arg(instr) & 15)]
+    return lambda instr: [(first, instr.arg >> 4), (second, instr.arg & 15)]
 
 
 def _gather(function: Any, each: int = 1) -> Expansion:
-    return lambda instr: [apply(function, each * _arg(instr))]
+    return lambda instr: [apply(function, each * instr.arg)]
 
 
 def _add_to(function: Any, count: int = 1) -> Expansion:
     """LIST_APPEND and its kin, whose container lies `arg` items below the operands."""
-    return lambda instr: [pick(function, _arg(instr) + count, *range(count, 0, -1), pops=count), POP]
+    return lambda instr: [pick(function, instr.arg + count, *range(count, 0, -1), pops=count), POP]
 
 
 def _jump_if(truth: bool) -> Expansion:
@@ -91,55 +88,55 @@ def _as_callable(load: Micro, is_callable: int) -> list[Micro]:
     return [load, NULL] if NULL_ABOVE_CALLABLE else [load, NULL, SWAP]
 
 
-def _compare(instr: dis.Instruction) -> list[Micro]:
-    to_bool = [apply(operator.truth, 1)] if SINCE_313 and _arg(instr) & 16 else []
+def _compare(instr: Instruction) -> list[Micro]:
+    to_bool = [apply(operator.truth, 1)] if SINCE_313 and instr.arg & 16 else []
     return [apply(_COMPARISONS[instr.argval], 2), *to_bool]
 
 
-def _for_iter(instr: dis.Instruction) -> list[Micro]:
+def _for_iter(instr: Instruction) -> list[Micro]:
     branch = Branch(opcodes.DONE, instr.argval, pops=False, drops=() if SINCE_312 else (1, 1))
     return [pick(next, 1, Literal(opcodes.DONE), pops=0), (Op.BRANCH, branch)]
 
 
-def _send(instr: dis.Instruction) -> list[Micro]:
+def _send(instr: Instruction) -> list[Micro]:
     branch = Branch(True, instr.argval, drops=() if SINCE_312 else (2,))
     return [pick(opcodes.send, 2, 1, pops=1), SPREAD, (Op.BRANCH, branch)]
 
 
-def _format_value(instr: dis.Instruction) -> list[Micro]:
-    conversion, has_spec = _CONVERSIONS[_arg(instr) & 3], _arg(instr) & 4
+def _format_value(instr: Instruction) -> list[Micro]:
+    conversion, has_spec = _CONVERSIONS[instr.arg & 3], instr.arg & 4
     if has_spec:
         return [apply(opcodes.format_converted, 2, conversion) if conversion else apply(format, 2)]
     return [apply(conversion, 1), apply(format, 1)] if conversion else [apply(format, 1)]
 
 
-def _raise(instr: dis.Instruction) -> list[Micro]:
+def _raise(instr: Instruction) -> list[Micro]:
     if not instr.arg:
         return [(Op.RAISE_HANDLED, None)]
     return [apply(opcodes.as_exception if instr.arg == 1 else opcodes.with_cause, instr.arg), (Op.RAISE, None)]
 
 
-def _intrinsic(instr: dis.Instruction) -> list[Micro]:
+def _intrinsic(instr: Instruction) -> list[Micro]:
     functions = {
         "INTRINSIC_UNARY_POSITIVE": operator.pos,
         "INTRINSIC_LIST_TO_TUPLE": tuple,
         "INTRINSIC_STOPITERATION_ERROR": opcodes.leaving_generator,
     }
-    known = instr.argrepr in functions
-    return [apply(functions[instr.argrepr], 1) if known else (Op.UNSUPPORTED, instr.argrepr)]
+    known = instr.argval in functions
+    return [apply(functions[instr.argval], 1) if known else (Op.UNSUPPORTED, instr.argval)]
 
 
-def _import_name(instr: dis.Instruction) -> list[Micro]:
+def _import_name(instr: Instruction) -> list[Micro]:
     return [(Op.GLOBALS, None), apply(opcodes.import_name, 3, instr.argval)]
 
 
-def _merge_keywords(instr: dis.Instruction) -> list[Micro]:
-    callee = _arg(instr) + (4 if NULL_ABOVE_CALLABLE else 3)
-    return [pick(opcodes.merge_keywords, _arg(instr) + 1, 1, callee, pops=1), POP]
+def _merge_keywords(instr: Instruction) -> list[Micro]:
+    callee = instr.arg + (4 if NULL_ABOVE_CALLABLE else 3)
+    return [pick(opcodes.merge_keywords, instr.arg + 1, 1, callee, pops=1), POP]
 
 
-def _load_super(instr: dis.Instruction) -> list[Micro]:
-    return _as_callable(apply(opcodes.super_attribute, 3, instr.argval, bool(_arg(instr) & 2)), _arg(instr) & 1)
+def _load_super(instr: Instruction) -> list[Micro]:
+    return _as_callable(apply(opcodes.super_attribute, 3, instr.argval, bool(instr.arg & 2)), instr.arg & 1)
 
 
 EXPANSIONS: dict[str, Expansion] = {
@@ -163,13 +160,13 @@ EXPANSIONS: dict[str, Expansion] = {
     "LOAD_DEREF": with_arg(Op.LOAD_CELL),
     "STORE_DEREF": with_arg(Op.STORE_CELL),
     "DELETE_DEREF": with_arg(Op.DELETE_CELL),
-    "LOAD_GLOBAL": lambda i: _as_callable((Op.LOAD_GLOBAL, i.argval), _arg(i) & 1),
+    "LOAD_GLOBAL": lambda i: _as_callable((Op.LOAD_GLOBAL, i.argval), i.arg & 1),
     "STORE_GLOBAL": with_value(Op.STORE_GLOBAL),
     "DELETE_GLOBAL": with_value(Op.DELETE_GLOBAL),
     "LOAD_NAME": with_value(Op.LOAD_NAME),
     "STORE_NAME": with_value(Op.STORE_NAME),
     # Attributes and items
-    "LOAD_ATTR": lambda i: _as_callable(apply(getattr, 1, i.argval), SINCE_312 and _arg(i) & 1),
+    "LOAD_ATTR": lambda i: _as_callable(apply(getattr, 1, i.argval), SINCE_312 and i.arg & 1),
     "LOAD_METHOD": lambda i: _as_callable(apply(getattr, 1, i.argval), True),
     "LOAD_SUPER_ATTR": _load_super,
     "STORE_ATTR": lambda i: [pick(setattr, 1, Literal(i.argval), 2, pops=2), POP],
@@ -180,10 +177,10 @@ EXPANSIONS: dict[str, Expansion] = {
     "BINARY_SLICE": always(apply(slice, 2), apply(operator.getitem, 2)),
     "STORE_SLICE": always(apply(slice, 2), pick(operator.setitem, 2, 1, 3, pops=3), POP),
     # Operators
-    "BINARY_OP": lambda i: [apply(_BINARY[_arg(i)], 2)],
+    "BINARY_OP": lambda i: [apply(_BINARY[i.arg], 2)],
     "COMPARE_OP": _compare,
     "IS_OP": lambda i: [apply(operator.is_not if i.arg else operator.is_, 2)],
-    "CONTAINS_OP": lambda i: [pick(operator.contains, 1, 2, pops=2), *[apply(operator.not_, 1)] * _arg(i)],
+    "CONTAINS_OP": lambda i: [pick(operator.contains, 1, 2, pops=2), *[apply(operator.not_, 1)] * i.arg],
     "UNARY_NEGATIVE": always(apply(operator.neg, 1)),
     "UNARY_POSITIVE": always(apply(operator.pos, 1)),
     "UNARY_INVERT": always(apply(operator.invert, 1)),
@@ -195,7 +192,7 @@ EXPANSIONS: dict[str, Expansion] = {
     "BUILD_LIST": _gather(opcodes.build_list),
     "BUILD_SET": _gather(opcodes.build_set),
     "BUILD_MAP": _gather(opcodes.build_dict, each=2),
-    "BUILD_CONST_KEY_MAP": lambda i: [apply(opcodes.build_dict_with_keys, _arg(i) + 1)],
+    "BUILD_CONST_KEY_MAP": lambda i: [apply(opcodes.build_dict_with_keys, i.arg + 1)],
     "BUILD_SLICE": _gather(slice),
     "LIST_TO_TUPLE": always(apply(tuple, 1)),
     "LIST_APPEND": _add_to(list.append),
@@ -206,15 +203,15 @@ EXPANSIONS: dict[str, Expansion] = {
     "DICT_UPDATE": _add_to(opcodes.update_display),
     "DICT_MERGE": _merge_keywords,
     "UNPACK_SEQUENCE": lambda i: [apply(opcodes.unpack, 1, i.arg), SPREAD],
-    "UNPACK_EX": lambda i: [apply(opcodes.unpack_starred, 1, _arg(i) & 255, _arg(i) >> 8), SPREAD],
+    "UNPACK_EX": lambda i: [apply(opcodes.unpack_starred, 1, i.arg & 255, i.arg >> 8), SPREAD],
     # Strings
     "BUILD_STRING": _gather(opcodes.build_string),
     "FORMAT_VALUE": _format_value,
     "FORMAT_SIMPLE": always(apply(format, 1)),
     "FORMAT_WITH_SPEC": always(apply(format, 2)),
-    "CONVERT_VALUE": lambda i: [apply(_CONVERSIONS[_arg(i)], 1)],
+    "CONVERT_VALUE": lambda i: [apply(_CONVERSIONS[i.arg], 1)],
     # Functions. The decoder folds KW_NAMES into the CALL, and SET_FUNCTION_ATTRIBUTE into MAKE_FUNCTION.
-    "MAKE_FUNCTION": lambda i: [(Op.MAKE_FUNCTION, _arg(i))],
+    "MAKE_FUNCTION": lambda i: [(Op.MAKE_FUNCTION, i.arg)],
     "CALL": lambda i: [(Op.CALL, (i.arg, ()))],
     "CALL_KW": lambda i: [(Op.CALL, (i.arg, None))],
     "CALL_FUNCTION_EX": with_arg(Op.CALL_SPREAD),
