@@ -1,5 +1,6 @@
 """Other processes compile the same code, and whatever happens to them costs only time."""
 
+import ctypes
 import errno
 import os
 import socket
@@ -29,7 +30,11 @@ def units(count):
     for number in range(count):
         fn = Function("i64", [])
         fn.ret(number)
-        yield Unit(f"f{number}", jit.module_of(fn, f"f{number}"))
+        yield Unit(f"f{number}", fn.text(f"f{number}", "weak_odr"), jit.Effort.PLAIN)
+
+
+def objects(count):
+    return [jit.object_code({unit.symbol: unit.content}, unit.effort, HOST) for unit in units(count)]
 
 
 def layers(count, scale=2.0):
@@ -49,12 +54,13 @@ def wait_until(condition):
 
 def test_a_worker_gives_the_code_that_this_process_would(monkeypatch):
     monkeypatch.setattr(batch, "_TEXT_FOR_A_WORKER", 1)
-    expected, given = {unit.symbol: jit.object_code(unit.content, HOST) for unit in units(5)}, list(units(5))
+    monkeypatch.setattr(batch, "_TEXT_IN_A_MODULE", 1)
+    given = list(units(5))
     with closing(Batch(HOST, 1)) as work:
         for unit in given:
             work.add(unit)
         wait_until(lambda: work._exchange() or isinstance(given[2].content, bytes))
-        assert work.finish() == expected
+        assert work.finish() == objects(5)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +68,12 @@ def test_a_worker_gives_the_code_that_this_process_would(monkeypatch):
 )
 def test_the_work_of_a_worker_that_fails_or_hangs_is_done_here(monkeypatch, command):
     monkeypatch.setattr(batch, "_TEXT_FOR_A_WORKER", 1)
+    monkeypatch.setattr(batch, "_TEXT_IN_A_MODULE", 1)
     monkeypatch.setattr(workers, "_command", lambda: command)
     with closing(Batch(HOST, 2)) as work:
         for unit in units(5):
             work.add(unit)
-        assert work.finish() == {unit.symbol: jit.object_code(unit.content, HOST) for unit in units(5)}
+        assert work.finish() == objects(5)
 
 
 def test_a_process_that_can_open_no_more_files_does_the_work_itself(monkeypatch):
@@ -77,7 +84,16 @@ def test_a_process_that_can_open_no_more_files_does_the_work_itself(monkeypatch)
     monkeypatch.setattr(socket, "socketpair", socketpair)
     with closing(Batch(HOST, 1)) as work:
         work.add(*units(1))
-        assert work.finish().keys() == {"f0"}
+        assert work.finish() == objects(1)
+
+
+def test_objects_may_overlap_and_may_hold_functions_whose_callees_are_missing():
+    caller = Function("void", [])
+    caller.call("missing", "void", linkage="extern_weak")
+    f0, f1, f2 = ({unit.symbol: unit.content} for unit in units(3))
+    modules = f0 | f1 | {"caller": caller.text("caller", "weak_odr")}, f1 | f2, f2 | f0
+    loaded = jit.load([jit.object_code(x, jit.Effort.PLAIN, HOST) for x in modules], ["f0", "f1", "f2"], {})
+    assert [ctypes.CFUNCTYPE(ctypes.c_int64)(code.address)() for code in loaded.values()] == [0, 1, 2]
 
 
 def test_a_worker_waits_for_work_whatever_the_hosts_timeout_for_sockets(request):

@@ -61,7 +61,8 @@ class Request:
             measured = measured_sizes(program, work)
             objects.add_run(batch, program, steps, work, self.is_timed)
             objects.add_measure(batch, program, nonnegative, measured)
-            return Binary(self.key, batch.finish(), tuple(x if isinstance(x, int) else 0 for x in measured))
+            known = tuple(x if isinstance(x, int) else 0 for x in measured)
+            return Binary(self.key, batch.finish(), batch.entries, known)
 
     def build_in(self, worker: Worker) -> Binary | None:
         """All of the work, in another process. None if that fails, for any reason."""

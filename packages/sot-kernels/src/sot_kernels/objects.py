@@ -14,8 +14,8 @@ from sot_kernels.codegen.nest import Callee
 from sot_kernels.ir.program import Program
 from sot_kernels.ir.sizes import Dim, Size, estimate
 from sot_kernels.loops.steps import Loop
-from sot_kernels.runtime import jit
 from sot_kernels.runtime.batch import Batch, Unit
+from sot_kernels.runtime.jit import Effort
 from sot_kernels.schedule import costs
 from sot_kernels.schedule.plan import Step
 from sot_kernels.target import Target
@@ -35,35 +35,31 @@ def add_run(batch: Batch, program: Program, steps: list[Step], work: Size, is_ti
     is_large = len(steps) >= costs.STEPS_WORTH_SHARING and estimate(work) >= costs.WORK_WORTH_SHARING
     call = functools.partial(as_general_call, target=batch.target) if is_large else as_call
     driver = Driver(steps, program, work, call, symbol, is_timed)
-    _add_entry(batch, "run", driver.fn)
+    batch.add_entry("run", driver.fn.text("run"))
     if driver.task:
-        _add_entry(batch, "task", driver.task)
+        batch.add_entry("task", driver.task.text("task"))
 
 
 def add_measure(batch: Batch, program: Program, nonnegative: list[Dim], measured: list[Size]) -> None:
     if program.size_names:
-        _add_entry(batch, "measure", emit_measure(program.size_names, nonnegative, measured))
-
-
-def _add_entry(batch: Batch, name: str, function: Function) -> None:
-    batch.add(Unit(name, jit.module_of(function, name, is_tuned=False)))
+        batch.add_entry("measure", emit_measure(program.size_names, nonnegative, measured).text("measure"))
 
 
 @functools.lru_cache(_KEPT_IN_MEMORY)
 def _units(kernel: Callee, target: Target) -> list[Unit]:
     """All that it calls, and then the kernel."""
     if not isinstance(kernel, Loop):
-        return [_unit(kernel.emit(target), {}, is_tuned=True)]
+        return [_unit(kernel.emit(target), {}, Effort.TUNED)]
     fn, callees = emit_kernel(kernel, target)
     needed = {name: _units(callee, target) for callee, name in callees.items()}
     symbols = {name: units[-1].symbol for name, units in needed.items()}
-    return [*itertools.chain(*needed.values()), _unit(fn, symbols, is_tuned=False)]
+    return [*itertools.chain(*needed.values()), _unit(fn, symbols, Effort.PLAIN)]
 
 
-def _unit(function: Function, callees: dict[str, str], is_tuned: bool) -> Unit:
+def _unit(function: Function, callees: dict[str, str], effort: Effort) -> Unit:
     """A function is named after its text, so that equal ones are one, within a program and on disk."""
-    text = jit.module_of(function, _UNNAMED, is_tuned)
+    text = function.text(_UNNAMED, "weak_odr")  # several objects of a program may define it
     for name, symbol in callees.items():
         text = text.replace(f"@{name}(", f"@{symbol}(")
     symbol = "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:32]
-    return Unit(symbol, text.replace(_UNNAMED, symbol))
+    return Unit(symbol, text.replace(_UNNAMED, symbol), effort)

@@ -205,13 +205,13 @@ class Function:
     def callees(self) -> list[str]:
         return list(self._declarations)
 
-    def text(self, name: str) -> str:
+    def text(self, name: str, linkage: str = "external") -> str:
         parameters = ", ".join(f"{p.kind} {p.names[0]}" for p in self.parameters)
         # Without these widths, LLVM halves 512-bit vectors on some processors.
         attributes = '"min-legal-vector-width"="512" "prefer-vector-width"="512" nounwind'
         attributes += "" if self.is_optimised else " noinline optnone"
         end = "ret void" if self.result == "void" else "unreachable"
-        header = f"define {self.result} @{name}({parameters}) {attributes} {{"
+        header = f"define {linkage} {self.result} @{name}({parameters}) {attributes} align 64 {{"
         return "\n".join([*self._declarations.values(), header, *self._entry, *self._lines, end, "}", ""])
 
     def reg(self, term: Term, kind: str = "i64") -> Reg:
@@ -243,11 +243,11 @@ class Function:
         self._lines.append(text if kind == "void" else f"{name} = {text}")
         return Reg(self, kind, lanes, (name,))
 
-    def call(self, callee: str | Reg, result: str, *arguments: Int, lanes: int = 1) -> Reg:
+    def call(self, callee: str | Reg, result: str, *arguments: Int, lanes: int = 1, linkage: str = "external") -> Reg:
         regs = [self.reg(argument) for argument in arguments]
         returned, types = type_name(result, lanes), [reg.type for reg in regs]
         if isinstance(callee, str):
-            self._declarations[callee] = f"declare {returned} @{callee}({', '.join(types)})"
+            self._declarations[callee] = f"declare {linkage} {returned} @{callee}({', '.join(types)})"
         target = f"@{callee}" if isinstance(callee, str) else callee.names[0]
         return self.op(result, lanes, f"call {returned} {target}({', '.join([f'{x} {{}}' for x in types])})", *regs)
 

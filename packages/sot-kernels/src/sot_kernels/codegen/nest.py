@@ -43,7 +43,9 @@ class Frame:
     callees: dict[Callee, str]  # the names of those that have been called
 
     def call(self, callee: Callee, *arguments: Int, result: str = "void") -> Reg:
-        return self.fn.call(self.callees.setdefault(callee, f"callee{len(self.callees)}"), result, *arguments)
+        """The reference is weak, since this function's object may come into a program that needs neither of them."""
+        name = self.callees.setdefault(callee, f"callee{len(self.callees)}")
+        return self.fn.call(name, result, *arguments, linkage="extern_weak")
 
     def knowing(self, sizes: Mapping[Size, Int]) -> Frame:
         return replace(self, size=lambda size: sizes[size] if size in sizes else self.size(size))

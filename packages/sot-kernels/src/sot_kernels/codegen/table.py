@@ -124,7 +124,7 @@ class TableFunction(Function):
         self.constants("table", "i32", [*self._table, len(self._cases)])
         self.constants("formulas", "i32", self._formulas)
         for name, function in {"compute": _emit_compute(), "invoke": _emit_invoke(self._arguments)}.items():
-            self._declarations[name] = "define private" + function.text(name).partition("define")[2]
+            self._declarations[name] = "define" + function.text(name, "private").partition("define")[2]
         numbers = range(len(self._cases))
         self._lines += [
             "store ptr @table, ptr %next\nbr label %dispatch",

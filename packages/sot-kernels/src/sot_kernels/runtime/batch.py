@@ -4,48 +4,68 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sot_kernels.runtime import disk_cache, jit
+from sot_kernels.runtime.jit import Effort
 from sot_kernels.runtime.workers import Worker
 from sot_kernels.target import Target
 
-_TEXT_FOR_A_WORKER = 80_000  # characters, which LLVM compiles in about the time that a worker takes to start
-_TEXT_IN_ADVANCE = 200_000  # so that a worker is not idle while this process compiles a long function
+# In characters of LLVM's text.
+_TEXT_IN_A_MODULE = 40_000  # setting LLVM up for a module takes as long as 2,000 do
+_TEXT_FOR_A_WORKER = 80_000  # LLVM compiles this in about the time that a worker takes to start
+_TEXT_IN_ADVANCE = 200_000  # so that a worker is not idle while this process compiles a long module
 
 
 @dataclass(eq=False)
 class Unit:
-    """One function: its text, until that is replaced by its object code."""
+    """One function: its text, until that is replaced by an object that defines it, and maybe others too."""
 
     symbol: str
     content: str | bytes
+    effort: Effort
+
+
+@dataclass(eq=False)
+class _Module:
+    """Functions that LLVM takes at once."""
+
+    effort: Effort
+    texts: dict[str, str] = field(default_factory=dict)  # by their symbols
+    is_done: bool = False
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.texts.values()))
 
 
 class Batch:
-    """Workers take functions from the front as they are added, and `finish` takes them from the back.
+    """Workers take modules from the front as they fill, and `finish` takes them from the back.
 
     So this process never waits for a worker, and one that fails or hangs costs only time.
     """
 
     def __init__(self, target: Target, most_workers: int) -> None:
         self.target, self._most_workers = target, most_workers
+        self.entries: list[str] = []
         self._units: dict[str, Unit] = {}
-        self._waiting: deque[Unit] = deque()
+        self._filling: dict[Effort, _Module] = {}
+        self._modules: list[_Module] = []
+        self._waiting: deque[_Module] = deque()
         self._text = 0  # characters that have been left to compile
-        self._workers: dict[Worker, deque[Unit]] = {}  # with what each has been given
+        self._workers: dict[Worker, deque[_Module]] = {}  # with what each has been given
 
     def add(self, unit: Unit) -> None:
-        if self._units.setdefault(unit.symbol, unit) is not unit or isinstance(text := unit.content, bytes):
-            return
-        if (found := disk_cache.read(jit.key_of(text, self.target))) is not None:
-            unit.content = found
-            return
-        self._waiting.append(unit)
-        self._text += len(text)
-        if len(self._workers) < self._text // _TEXT_FOR_A_WORKER:
-            self.start_worker()
-        self._exchange()
+        """Its symbol must follow from its text, since its object comes into any program that needs a part of that."""
+        self._add(unit, self._filling.setdefault(unit.effort, _Module(unit.effort)))
+        if self._filling[unit.effort].length >= _TEXT_IN_A_MODULE:
+            self._queue(self._filling.pop(unit.effort))
+
+    def add_entry(self, symbol: str, text: str) -> None:
+        """A function with a fixed name, which therefore has an object to itself."""
+        self.entries.append(symbol)
+        self._add(Unit(symbol, text, Effort.PLAIN), module := _Module(Effort.PLAIN))
+        self._queue(module)
 
     def start_worker(self) -> None:
         """Unless there are as many as there may be."""
@@ -53,31 +73,54 @@ class Batch:
             with suppress(OSError):
                 self._workers[Worker()] = deque()
 
-    def finish(self) -> dict[str, bytes]:
-        """The object code of each symbol."""
-        objects = {}
-        for symbol, unit in reversed(self._units.items()):
-            if isinstance(code := unit.content, str):
-                self._keep(unit, code := jit.object_code(code, self.target))
-                self._exchange()
-            objects[symbol] = code
-        return objects
+    def finish(self) -> list[bytes]:
+        """Objects that define all the symbols."""
+        while self._filling:
+            self._queue(self._filling.popitem()[1])
+        for module in reversed(self._modules):
+            self._exchange()
+            if not module.is_done:
+                self._keep(module, jit.object_code(module.texts, module.effort, self.target))
+        return list(dict.fromkeys(x.content for x in self._units.values() if isinstance(x.content, bytes)))
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
 
+    def _add(self, unit: Unit, module: _Module) -> None:
+        is_new = unit.symbol not in self._units
+        if isinstance(text := self._units.setdefault(unit.symbol, unit).content, bytes) or not is_new:
+            return
+        if (found := disk_cache.read(self._key(text, unit.effort))) is not None:
+            unit.content = found
+            return
+        module.texts[unit.symbol] = text
+        self._text += len(text)
+        if len(self._workers) < self._text // _TEXT_FOR_A_WORKER:
+            self.start_worker()
+        self._exchange()
+
+    def _queue(self, module: _Module) -> None:
+        if module.texts:
+            self._modules.append(module)
+            self._waiting.append(module)
+            self._exchange()
+
     def _exchange(self) -> None:
         for worker, given in self._workers.items():
-            while self._waiting and sum(len(unit.content) for unit in given) < _TEXT_IN_ADVANCE:
-                if isinstance(text := self._waiting[0].content, str):
-                    given.append(self._waiting[0])
-                    worker.submit(jit.object_code, text, self.target)
-                self._waiting.popleft()
+            while self._waiting and sum(module.length for module in given) < _TEXT_IN_ADVANCE:
+                if not (module := self._waiting.popleft()).is_done:
+                    given.append(module)
+                    worker.submit(jit.object_code, module.texts, module.effort, self.target)
             for code in worker.poll():
                 self._keep(given.popleft(), code)
 
-    def _keep(self, unit: Unit, code: bytes) -> None:
-        if isinstance(text := unit.content, str):
-            disk_cache.write(jit.key_of(text, self.target), code)
-            unit.content = code
+    def _keep(self, module: _Module, code: bytes) -> None:
+        if not module.is_done:
+            module.is_done = True
+            for symbol, text in module.texts.items():
+                disk_cache.write(self._key(text, module.effort), code)
+                self._units[symbol].content = code
+
+    def _key(self, text: str, effort: Effort) -> str:
+        return jit.key_of(f"{effort} {text}", self.target)

@@ -33,7 +33,8 @@ class Binary(NamedTuple):
     """Plain data, which holds no address of any process."""
 
     key: str  # in the disk cache; empty if the program has none
-    objects: dict[str, bytes]  # by symbol
+    objects: list[bytes]
+    entries: list[str]  # the symbols of those among "run", "task" and "measure" that it has
     measured: tuple[int, ...]  # what `measure` gives, with 0 for what varies
 
     @classmethod
@@ -47,6 +48,6 @@ class Binary(NamedTuple):
 
     def load(self, team: Team | None, more: Mapping[str, Code] | None = None) -> Entries:
         pool = pool_functions()
-        imports = {**pool, **(team.functions if team and "task" in self.objects else {}), **(more or {})}
-        loaded = jit.load(self.objects, self.objects.keys() & {"run", "measure"}, imports)
+        imports = {**pool, **(team.functions if team and "task" in self.entries else {}), **(more or {})}
+        loaded = jit.load(self.objects, self.entries, imports)
         return Entries(loaded["run"], loaded.get("measure"), pool["acquire"], pool["release"])

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
+import hashlib
 import itertools
 import mmap
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +26,8 @@ from sot_kernels.target import Target
 if TYPE_CHECKING:  # a worker has no use for NumPy
     from sot_kernels.codegen.emitter import Function
 
-_CONSTANTS = ".constants"  # after a function's symbol: where its constants begin
-_UNTUNED = "; untuned"
+_NAME_LENGTH = 32  # an object begins with its name
+_CONSTANTS, _CODE = "constants.", "code."  # before that name: symbols in each of its two parts
 # LLVM keeps a record of each library that a linker has ever had, and searches them all. So linkers are replaced.
 _LIBRARIES_PER_LINKER = 128
 _serials = itertools.count()
@@ -35,6 +37,15 @@ _LIBC = ctypes.CDLL(None)
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Effort(enum.IntEnum):
+    """LLVM's level of optimisation. It changes no result."""
+
+    PLAIN = 1
+    # Loop strength reduction and a second pass of instruction scheduling take two fifths of LLVM's time, and gain
+    # nothing but in a loop that is bound by arithmetic, as a tile's is.
+    TUNED = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,17 +63,19 @@ class Code:
 
 def link(function: Function, target: Target, imports: Mapping[str, Code] | None = None) -> Code:
     """Compile one function, or find it on disk, and load it."""
-    text = module_of(function, "entry")
-    produce, cache = functools.partial(object_code, text, target), disk_cache.in_use()
+    text = function.text("entry")
+    produce, cache = functools.partial(object_code, {"entry": text}, Effort.TUNED, target), disk_cache.in_use()
     code = cache.fetch(key_of(text, target), produce) if cache else produce()
-    return load({"entry": code}, ["entry"], imports or {})["entry"]
+    return load([code], ["entry"], imports or {})["entry"]
 
 
-def load(objects: Mapping[str, bytes], wanted: Iterable[str], imports: Mapping[str, Code]) -> dict[str, Code]:
-    """Link objects, given by their symbols, as one library. What `imports` lacks is looked up in the process."""
-    builder = llvm.JITLibraryBuilder()
-    for symbol, code in objects.items():
-        builder.add_object_img(code).export_symbol(symbol).export_symbol(symbol + _CONSTANTS)
+def load(objects: Sequence[bytes], wanted: Sequence[str], imports: Mapping[str, Code]) -> dict[str, Code]:
+    """Link objects as one library. What `imports` lacks is looked up in the process."""
+    builder, names = llvm.JITLibraryBuilder(), [code[:_NAME_LENGTH].decode() for code in objects]
+    for name, code in zip(names, objects, strict=True):
+        builder.add_object_img(code[_NAME_LENGTH:]).export_symbol(_CONSTANTS + name).export_symbol(_CODE + name)
+    for symbol in wanted:
+        builder.export_symbol(symbol)
     for name, imported in imports.items():
         builder.import_symbol(name, imported.address)
     with _lock:
@@ -71,8 +84,8 @@ def load(objects: Mapping[str, bytes], wanted: Iterable[str], imports: Mapping[s
         library = builder.add_current_process().link(linker, f"sot{serial}")
     owner = Code(0, tuple(imports.values()))
     weakref.finalize(owner, _unload, [library, linker]).atexit = False
-    for symbol in objects:
-        _merge_mappings(library[symbol + _CONSTANTS], library[symbol])
+    for name in names:
+        _merge_mappings(library[_CONSTANTS + name], library[_CODE + name])
     return {symbol: Code(library[symbol], (owner,)) for symbol in wanted}
 
 
@@ -91,39 +104,35 @@ def _merge_mappings(constants: int, entry: int) -> None:
         _LIBC.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(entry - start), mmap.PROT_READ | mmap.PROT_EXEC)
 
 
-def module_of(function: Function, symbol: str, is_tuned: bool = True) -> str:
-    """Only what `is_tuned` gets loop strength reduction and a second pass of instruction scheduling.
-
-    They take two fifths of LLVM's time, and gain nothing but in a loop that is bound by arithmetic, as a tile's is.
-    """
-    return f"@{symbol}{_CONSTANTS} = constant i8 0\n{function.text(symbol)}{'' if is_tuned else _UNTUNED}"
-
-
 def key_of(content: str, target: Target) -> str:
     """For the disk cache: `content`, and all else that the code for it depends on."""
     return f"{COMPILER.digest} {llvmlite.__version__} {llvm.llvm_version_info} {target}\n{content}"
 
 
-def object_code(text: str, target: Target) -> bytes:
-    """Relocatable code that holds no address of this process, for any target that LLVM knows."""
-    is_tuned = not text.endswith(_UNTUNED)
+def object_code(functions: Mapping[str, str], effort: Effort, target: Target) -> bytes:
+    """For some texts, given by their symbols. It holds no address of this process, and any target of LLVM's will do."""
+    symbols, texts = zip(*functions.items(), strict=True)
+    name = hashlib.sha256("".join(texts).encode()).hexdigest()[:_NAME_LENGTH]
+    marks = f"@{_CONSTANTS}{name} = constant i8 0\n@{_CODE}{name} = alias i8, ptr @{symbols[0]}\n"
     with _lock:
-        module = _optimised(text, target)
+        module = _optimised([marks + texts[0], *texts[1:]], target)
         try:
-            llvm.set_option("sot", f"-disable-lsr={not is_tuned}")  # it has no switch for one function
-            return bytes(_machine(target, 2 if is_tuned else 1).emit_object(module))
+            llvm.set_option("sot", f"-disable-lsr={effort < Effort.TUNED}")  # it has no switch for one function
+            return name.encode() + bytes(_machine(target, effort).emit_object(module))
         finally:
             llvm.set_option("sot", "-disable-lsr=false")
 
 
 def assembly(function: Function, target: Target) -> str:
     with _lock:
-        return str(_machine(target, 2).emit_assembly(_optimised(function.text("entry"), target)))
+        return str(_machine(target, Effort.TUNED).emit_assembly(_optimised([function.text("entry")], target)))
 
 
-def _optimised(text: str, target: Target) -> Any:
-    machine = _machine(target, 2)
-    module = llvm.parse_assembly(text, llvm.create_context())
+def _optimised(texts: Sequence[str], target: Target) -> Any:
+    machine, context = _machine(target, Effort.TUNED), llvm.create_context()
+    module, *others = (llvm.parse_assembly(text, context) for text in texts)
+    for other in others:
+        module.link_in(other)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised, unrolled and hoisted, so the standard pipeline would only cost time.
@@ -135,15 +144,15 @@ def _optimised(text: str, target: Target) -> Any:
 
 
 @functools.cache
-def _machine(target: Target, level: int) -> Any:
+def _machine(target: Target, effort: Effort) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(target.cpu, target.features, opt=level, reloc="pic", codemodel="small")
+    return family.create_target_machine(target.cpu, target.features, opt=effort, reloc="pic", codemodel="small")
 
 
 @functools.lru_cache(1)
 def _linker(_generation: int) -> Any:
-    _machine(Target.host(), 2)
+    _machine(Target.host(), Effort.TUNED)
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
