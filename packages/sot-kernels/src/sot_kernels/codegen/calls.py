@@ -139,7 +139,7 @@ def _with_arguments(loop: Loop, target: Target, arguments: _Arguments, longest_k
 
     is_copy = len(loop.accesses) == 2
     shape = tuple(itertools.starmap(length, enumerate(loop.shape)))
-    return replace(loop.map_accesses(general), shape=shape)
+    return loop.map_accesses(general, shape=shape)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ BITS = {
     "ptr": 64,
 }
 _FLOATS = {"float": "f32", "double": "f64"}
+_IN_NAMES = {**_FLOATS, "ptr": "p0"}  # of intrinsics
 
 
 def _operator(integer: str, floating: str = "", reflected: bool = False) -> Callable[[Reg, Term], Reg]:
@@ -63,7 +65,7 @@ class Reg:
     @property
     def suffix(self) -> str:
         """The type as the name of an intrinsic spells it."""
-        return (f"v{self.lanes}" if self.lanes > 1 else "") + {**_FLOATS, "ptr": "p0"}.get(self.kind, self.kind)
+        return (f"v{self.lanes}" if self.lanes > 1 else "") + _IN_NAMES.get(self.kind, self.kind)
 
     def parts(self) -> list[Reg]:
         return [Reg(self.fn, self.kind, self.lanes, (name,)) for name in self.names]
@@ -234,14 +236,19 @@ class Function:
 
     def op(self, kind: str, lanes: int, template: str, *operands: Reg) -> Reg:
         """One instruction, or one for each part of the operands that have several."""
-        given = [name for operand in operands for name in operand.names]
-        if len(given) > len(operands):
-            parts = [operand.parts() for operand in operands]
-            rows = ([each[part % len(each)] for each in parts] for part in range(max(map(len, parts))))
-            return joined([self.op(kind, lanes, template, *row) for row in rows])
-        name, text = f"%v{next(self._serials)}", template.format(*given)
+        given: tuple[str, ...] = ()
+        for operand in operands:
+            given += operand.names
+        if len(given) == len(operands):
+            return Reg(self, kind, lanes, (self._instruction(kind, template.format(*given)),))
+        count = max([len(operand.names) for operand in operands])
+        texts = map(template.format, *[(operand.names * count)[:count] for operand in operands])
+        return Reg(self, kind, lanes, tuple([self._instruction(kind, text) for text in texts]))
+
+    def _instruction(self, kind: str, text: str) -> str:
+        name = f"%v{next(self._serials)}"
         self._lines.append(text if kind == "void" else f"{name} = {text}")
-        return Reg(self, kind, lanes, (name,))
+        return name
 
     def call(self, callee: str | Reg, result: str, *arguments: Int, lanes: int = 1, linkage: str = "external") -> Reg:
         regs = [self.reg(argument) for argument in arguments]
@@ -322,6 +329,7 @@ def joined(parts: Sequence[Reg]) -> Reg:
     return Reg(parts[0].fn, parts[0].kind, parts[0].lanes, tuple(name for part in parts for name in part.names))
 
 
+@functools.cache
 def type_name(kind: str, lanes: int) -> str:
     return kind if lanes == 1 else f"<{lanes} x {kind}>"
 

@@ -105,7 +105,7 @@ class TableFunction(Function):
         self._follow("invoke", list(zip(self._arguments, arguments, strict=False)), callee, len(arguments))
 
     def constants(self, name: str, kind: str, entries: Sequence[int | str]) -> Reg:
-        items = ", ".join([f"{kind} {entry}" for entry in entries])
+        items = f"{kind} " * bool(entries) + f", {kind} ".join(map(str, entries))
         self._declarations[name] = f"@{name} = private constant [{len(entries)} x {kind}] [{items}]"
         return Reg(self, "ptr", 1, (f"@{name}",))
 

@@ -50,7 +50,8 @@ def _with_distinct_results(program: Program) -> Program:
         return value
 
     updates = {target: distinct(value) for target, value in program.updates.items() if unshaped(value) is not target}
-    return Program(program.params, [distinct(output) for output in program.outputs], updates, program.checks)
+    changed = Program(program.params, [distinct(output) for output in program.outputs], updates, program.checks)
+    return program if changed.results == program.results else changed
 
 
 def _choose_stored(program: Program) -> set[Value]:
@@ -86,10 +87,9 @@ def _store_costly_values(program: Program, stored: set[Value]) -> None:
     costs: dict[Value, int] = {}
     counts: dict[Value, int] = {}
     for value in program.body:
-        inlined = set(value.operands) - stored
-        loads = len(set(value.operands) & stored)
-        cost = costs[value] = PRIMITIVES[value.op].cost + sum(costs[x] for x in inlined)
-        counts[value] = 1 + loads + sum(counts[x] for x in inlined)
+        inlined = (operands := set(value.operands)) - stored
+        cost = costs[value] = PRIMITIVES[value.op].cost + sum(map(costs.__getitem__, inlined))
+        counts[value] = 1 + len(operands) - len(inlined) + sum(map(counts.__getitem__, inlined))
         if (
             (uses[value] > 1 and cost > _CHEAP_TO_REPEAT)
             or cost > limits.get(value, cost)
@@ -113,6 +113,8 @@ def _limits_of_repeated_values(program: Program) -> dict[Value, int]:
 
 def _store_values_that_outlive_their_source(program: Program, stored: set[Value]) -> None:
     """Reading a little of a tensor after its update would force that update to copy all of it."""
+    if all(value.op != "update" for value in program.body):
+        return
     sources = _sources(program, stored)
     updated: set[Value] = set()
     intact: dict[Value, set[Value]] = {}  # the sources that had not been updated when a value was made

@@ -156,6 +156,6 @@ def _without_dead_stores(steps: Sequence[Lowered]) -> list[Lowered]:
         if not isinstance(step, Loop):
             kept.append(step)
         elif stores := tuple(store for store in step.stores if store.access.buffer in needed):
-            kept.append(replace(step, stores=stores))
+            kept.append(step if len(stores) == len(step.stores) else replace(step, stores=stores))
         needed.update(step.reads)
     return kept[::-1]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from sot_kernels.ir.orders import MARGIN
 from sot_kernels.ir.primitives import VIEWS, Slide, Span, Window
 from sot_kernels.ir.program import Program
-from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, volume
+from sot_kernels.ir.sizes import Shape, Size, dense_strides, inner_product, may_exceed, memoized, volume
 from sot_kernels.ir.values import Value, whole, window
 from sot_kernels.loops.buffers import BufferAssignment, assign_buffers, unshaped
 from sot_kernels.loops.fusion import fuse
@@ -66,7 +66,7 @@ class _Expression:
     def __init__(self, buffers: _Buffers, rank: int) -> None:
         self.buffers = buffers
         self.body = Body()
-        self.point = tuple(tuple(int(i == axis) for i in range(rank + 1)) for axis in range(rank))
+        self.point = _loop_variables(rank)
         self._zero: _Index = (0,) * (rank + 1)
         self._known: dict[tuple[Value, tuple[_Index, ...]], int] = {}
 
@@ -116,11 +116,20 @@ class _Expression:
         return (*at[:axis], self._zero, *at[end:]), position
 
     def _combine(self, offset: Size, scales: Shape, at: Sequence[_Index]) -> _Index:
-        total = [*self._zero[1:], offset]
-        for scale, index in zip(scales, at, strict=True):
-            if scale != 0:
-                total = [old + scale * new for old, new in zip(total, index, strict=True)]
-        return tuple(total)
+        return _combination((*self._zero[1:], offset), scales, tuple(at))
+
+
+@memoized
+def _loop_variables(rank: int) -> tuple[_Index, ...]:
+    return tuple(tuple(int(i == axis) for i in range(rank + 1)) for axis in range(rank))
+
+
+@memoized
+def _combination(total: _Index, scales: Shape, at: tuple[_Index, ...]) -> _Index:
+    for scale, index in zip(scales, at, strict=True):
+        if scale != 0:
+            total = tuple([old + scale * new for old, new in zip(total, index, strict=True)])
+    return total
 
 
 def _addressed(buffers: _Buffers, value: Value) -> Layout:
@@ -355,7 +364,9 @@ def without_unit_axes(loop: Loop) -> Loop:
     """One spelling for equal loops, so that fusion can compare them."""
     if 1 in loop.shape:
         loop = loop.with_axes([axis for axis, size in enumerate(loop.shape) if size != 1])
-    return loop if loop.reduced else replace(loop, stores=tuple(s._replace(combine=None) for s in loop.stores))
+    if loop.reduced or not any(store.combine for store in loop.stores):
+        return loop
+    return replace(loop, stores=tuple(store._replace(combine=None) for store in loop.stores))
 
 
 def _staged(loop: Loop) -> list[Loop]:

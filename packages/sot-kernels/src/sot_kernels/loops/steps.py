@@ -138,7 +138,7 @@ class Loop:
 
     @cached_property
     def accesses(self) -> list[Access]:
-        return [*(access for instr in self.body for access in instr.accesses), *(s.access for s in self.stores)]
+        return [access for instr in self.body for access in instr.accesses] + [s.access for s in self.stores]
 
     @cached_property
     def reads(self) -> set[Buffer]:
@@ -148,7 +148,7 @@ class Loop:
     def writes(self) -> set[Buffer]:
         return {store.access.buffer for store in self.stores if store.access.buffer}
 
-    @property
+    @cached_property
     def gathered(self) -> set[Buffer | None]:
         """The buffers that it reads at places which depend on data."""
         return {instr.accesses[0].buffer for instr in self.body if instr.op == "load" and instr.args}
@@ -182,15 +182,19 @@ class Loop:
     def with_dot(self, dot: Instr) -> Self:
         return replace(self, body=tuple(dot if instr.op == "dot" else instr for instr in self.body))
 
-    def map_accesses(self, change: Callable[[Access], Access]) -> Self:
+    def map_accesses(self, change: Callable[[Access], Access], **fields: Any) -> Self:
+        """Any other `fields` are replaced too."""
         body = [Instr(*i[:3], tuple(map(change, i.accesses)), i.attr) if i.accesses else i for i in self.body]
-        return replace(self, body=tuple(body), stores=tuple(Store(change(s.access), *s[1:]) for s in self.stores))
+        stores = [Store(change(store.access), *store[1:]) for store in self.stores]
+        return replace(self, body=tuple(body), stores=tuple(stores), **fields)
 
     def with_axes(self, axes: Sequence[int], shape: Sequence[Size] | None = None) -> Loop:
         """Keep these axes, in this order, and with these lengths."""
-        moved = self.map_accesses(lambda a: Access(a.buffer, a.offset, tuple([a.strides[axis] for axis in axes])))
-        reduced = frozenset(new for new, old in enumerate(axes) if old in self.reduced)
-        return replace(moved, shape=tuple(shape or [self.shape[axis] for axis in axes]), reduced=reduced)
+        return self.map_accesses(
+            lambda access: Access(access.buffer, access.offset, tuple(map(access.strides.__getitem__, axes))),
+            shape=tuple(shape or map(self.shape.__getitem__, axes)),
+            reduced=frozenset([new for new, old in enumerate(axes) if old in self.reduced]),
+        )
 
     def at(self, point: Sequence[Size]) -> Self:
         """The rest of the loop, at one index of its first axes, which are not reduced."""
@@ -209,7 +213,7 @@ class Loop:
 
         reduced = frozenset(other + (len(lengths) - 1) * (other > axis) for other in self.reduced)
         shape = (*self.shape[:axis], *lengths, *self.shape[axis + 1 :])
-        return replace(self.map_accesses(spread), shape=shape, reduced=reduced)
+        return self.map_accesses(spread, shape=shape, reduced=reduced)
 
 
 def copy_loop(shape: Shape, source: Access, target: Access) -> Loop:

@@ -19,7 +19,7 @@ class Sources:
     def digest(self) -> str:
         """Of their contents. If those may not be what this process runs, it equals no other digest."""
         try:
-            contents = [path.read_bytes() for path in self._paths]
+            contents = list(map(_contents, self._paths))
         except OSError:
             contents = []
         is_known = contents and self.are_unchanged()
@@ -28,16 +28,22 @@ class Sources:
     def are_unchanged(self) -> bool:
         """Modules are imported as they are needed, so an edit at any time can reach this process."""
         try:
-            times = [path.stat().st_ctime_ns for path in self._paths]
+            times = [os.stat(path).st_ctime_ns for path in self._paths]  # noqa: PTH116
         except OSError:
             return False
         now = time.time_ns()
         return not any(self._since < changed <= now for changed in times)
 
     @cached_property
-    def _paths(self) -> list[Path]:
+    def _paths(self) -> list[str]:
+        """Not as `Path`s, which would double the time that a digest takes."""
         found = [(root, name) for root, _, names in os.walk(self._folder) for name in names if name.endswith(".py")]
-        return [Path(*parts) for parts in sorted(found)]
+        return [f"{root}{os.sep}{name}" for root, name in sorted(found)]
+
+
+def _contents(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.read()
 
 
 COMPILER = Sources(Path(__file__).parents[1], time.time_ns())

@@ -50,6 +50,8 @@ def scattered_accesses(loop: Loop, axis: int) -> int:
 
 def _gathers(loop: Loop, axis: int) -> int:
     """The loads whose displacement changes along the axis."""
+    if not loop.gathered:
+        return 0
     varies: list[bool] = []
     for instr in loop.body:
         varies.append(any(a.strides[axis] != 0 for a in instr.accesses) or any(varies[arg] for arg in instr.args))
@@ -59,7 +61,7 @@ def _gathers(loop: Loop, axis: int) -> int:
 def ordered(loop: Loop) -> Loop:
     """The loop with at least one axis, and its kept axes before its reduced ones."""
     axes = sorted(range(len(loop.shape)), key=lambda axis: axis in loop.reduced)
-    loop = collapsed(loop.with_axes(axes) if loop.reduced else loop)
+    loop = collapsed(loop if axes == sorted(axes) else loop.with_axes(axes))
     if loop.is_scan and (len(loop.shape) == 1 or loop.stores[0].access.strides[-2] != 1):
         return with_unit_axis(loop, len(loop.shape) - 1)  # one lane is faster than gathering across the rows
     return loop if loop.shape else with_unit_axis(loop, 0)
@@ -84,7 +86,7 @@ def with_transpositions_first(loop: Loop) -> Iterator[Loop]:
                 dense = Access(Buffer("temporary", instr.dtype, volume(loop.shape)), 0, dense_strides(loop.shape))
                 yield copy_loop(loop.shape, instr.accesses[0], dense)
                 body[position] = instr._replace(accesses=(dense,))
-    yield replace(loop, body=tuple(body))
+    yield loop if tuple(body) == loop.body else replace(loop, body=tuple(body))
 
 
 def with_unit_axis(loop: Loop, at: int) -> Loop:

@@ -78,10 +78,8 @@ def _marked(step: Step) -> Step:
         return replace(step, is_parallel=True)
     if isinstance(step, For) and _can_change_hands(step):
         return replace(step, body=tuple(map(_marked, step.body)))
-    if isinstance(step, Loop) and (isinstance(step, Product) or _has_rows(step)):
-        return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))
-    if isinstance(step, Sort) and may_exceed(step.rows, 1):
-        return replace(step, is_parallel=may_exceed(step.work, costs.WORK_WORTH_DIVIDING))
+    if isinstance(step, Loop | Sort) and may_exceed(step.work, costs.WORK_WORTH_DIVIDING) and _is_divisible(step):
+        return replace(step, is_parallel=True)
     return step
 
 
@@ -91,6 +89,8 @@ def _can_change_hands(loop: For) -> bool:
     return not has_flags and all(users == 1 for x, users in count_users(loop.body).items() if x.role == "scratch")
 
 
-def _has_rows(loop: Loop) -> bool:
+def _is_divisible(loop: Loop | Sort) -> bool:
+    if isinstance(loop, Sort | Product):
+        return isinstance(loop, Product) or may_exceed(loop.rows, 1)
     adds_rows_up = 0 in loop.reduced or (loop.is_scatter and loop.stores[0].access.strides[0] == 0)
     return not adds_rows_up and may_exceed(loop.shape[0], granule(loop))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -70,7 +69,7 @@ def transform_loop(
         start, strides = (source, steps) if access.buffer is _SOURCE else (target, target_steps)
         return Access(start.buffer, start.offset + inner_product(access.strides, strides), start.strides)
 
-    return replace(square.map_accesses(placed), shape=shape)
+    return square.map_accesses(placed, shape=shape)
 
 
 @functools.cache

@@ -28,16 +28,16 @@ def separate_pools(program: Program) -> Program:
 
 
 def _respelt(program: Program, rules: Mapping[str, Sequence[Callable[..., Value | None]]]) -> Program:
-    if not any(value.op in rules for value in program.body):
-        return program
+    def respelt(value: Value, operands: Sequence[Value]) -> Value | None:
+        spellings = (rule(value, *operands) for rule in rules[value.op])
+        return next((better for better in spellings if better is not None), None)
 
     def rewrite(value: Value, operands: Sequence[Value]) -> Value:
-        for rule in rules.get(value.op, ()):
-            if (better := rule(value, *operands)) is not None:
-                return better
-        return with_operands(value, operands)
+        better = respelt(value, operands) if value.op in rules else None
+        return with_operands(value, operands) if better is None else better
 
-    return rebuild(program, rewrite)
+    changes = any(respelt(value, value.operands) is not None for value in program.body if value.op in rules)
+    return rebuild(program, rewrite) if changes else program
 
 
 def _joined_images(conv: Value, image: Value, filters: Value) -> Value | None:

@@ -113,6 +113,8 @@ _annotations = functools.cache(typing.get_type_hints)
 
 
 def _fits(arg: object, annotation: Any) -> bool:
+    if annotation is object or type(arg) is annotation:
+        return True
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
         return any(_fits(arg, member) for member in members)
@@ -120,4 +122,4 @@ def _fits(arg: object, annotation: Any) -> bool:
         return isinstance(arg, (list, tuple)) and all(_fits(item, members[0]) for item in arg)
     if origin is Literal:
         return any(type(arg) is type(member) and arg == member for member in members)
-    return annotation is object or type(arg) is annotation or (annotation is float and type(arg) is int)
+    return annotation is float and type(arg) is int
