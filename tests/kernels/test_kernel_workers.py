@@ -60,7 +60,7 @@ def test_a_worker_gives_the_code_that_this_process_would(monkeypatch):
         for unit in given:
             work.add(unit)
         wait_until(lambda: work._exchange() or isinstance(given[2].content, bytes))
-        assert work.finish() == objects(5)
+        assert work.finish(given) == objects(5)
 
 
 @pytest.mark.parametrize(
@@ -71,9 +71,7 @@ def test_the_work_of_a_worker_that_fails_or_hangs_is_done_here(monkeypatch, comm
     monkeypatch.setattr(batch, "_TEXT_IN_A_MODULE", 1)
     monkeypatch.setattr(workers, "_command", lambda: command)
     with closing(Batch(HOST, 2)) as work:
-        for unit in units(5):
-            work.add(unit)
-        assert work.finish() == objects(5)
+        assert work.finish([*map(work.add, units(5))]) == objects(5)
 
 
 def test_a_process_that_can_open_no_more_files_does_the_work_itself(monkeypatch):
@@ -83,8 +81,7 @@ def test_a_process_that_can_open_no_more_files_does_the_work_itself(monkeypatch)
     monkeypatch.setattr(batch, "_TEXT_FOR_A_WORKER", 1)
     monkeypatch.setattr(socket, "socketpair", socketpair)
     with closing(Batch(HOST, 1)) as work:
-        work.add(*units(1))
-        assert work.finish() == objects(1)
+        assert work.finish([work.add(*units(1))]) == objects(1)
 
 
 def test_objects_may_overlap_and_may_hold_functions_whose_callees_are_missing():
@@ -155,7 +152,7 @@ def test_a_hit_runs_no_pass(tmp_path, monkeypatch):
     arrays = np.ones((3, 24), "float32"), np.eye(24, dtype="float32")
     with DiskCache(tmp_path).in_use():
         (first,) = compile_program(layers(1))(*arrays)
-        monkeypatch.setattr(Request, "build", None)
+        monkeypatch.setattr(Request, "start", None)
         np.testing.assert_array_equal(compile_program(layers(1))(*arrays)[0], first)
 
 

@@ -145,7 +145,7 @@ def checked(function):
 
 
 def test_a_graph_is_replayed_until_another_process_has_built_it(held_back, monkeypatch, lowered):
-    monkeypatch.setattr(Request, "build", None)
+    monkeypatch.setattr(Request, "start", None)
     call = checked(lambda x: x.sin() * 7)
     for _ in range(3):
         call()

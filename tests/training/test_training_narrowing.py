@@ -16,16 +16,16 @@ pytestmark = pytest.mark.needs_paddle_3_3("keeps its own nodes")
 @pytest.fixture(autouse=True)
 def narrowed(monkeypatch):
     """For each backward program that was compiled, whether it leaves rows out."""
-    found, bind_program = [], passes.bind_program
+    found, start_binding = [], passes.start_binding
 
-    def watched(program, *args, must_run=False):
+    def watched(batch, program, *args, must_run=False):
         if must_run:
             found.append(bool(program.checks))
-        return bind_program(program, *args, must_run=must_run)
+        return start_binding(batch, program, *args, must_run=must_run)
 
     monkeypatch.setattr("sot_kernels.autodiff.sparsity._WORTH_A_CHECK", 1)
     monkeypatch.setattr("sot_kernels.autodiff.sparsity._WORTH_A_COPY", 0)
-    monkeypatch.setattr(passes, "bind_program", watched)
+    monkeypatch.setattr(passes, "start_binding", watched)
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,24 +46,30 @@ class Request:
 
     def build(self, workers: int = 0) -> Binary:
         """At most this many other processes share LLVM's part."""
-        binary = self._build(workers)
-        binary.write()
-        return binary
+        with closing(Batch(self.target, workers)) as batch:
+            return self.start(batch)()
 
-    def _build(self, workers: int) -> Binary:
-        program, target = self.program, self.target
-        with closing(Batch(target, workers)) as batch:
-            if len(program.body) > _VALUES_FOR_A_WORKER:  # it loads LLVM while the passes run
-                batch.start_worker()
-            from sot_kernels import objects  # a process that finds its programs on disk needs no code generator
+    def start(self, batch: Batch) -> Callable[[], Binary]:
+        """Run the passes, and give a function that finishes. The batch's workers go on in the meantime."""
+        program = self.program
+        if len(program.body) > _VALUES_FOR_A_WORKER:  # it loads LLVM while the passes run
+            batch.start_worker()
+        from sot_kernels import objects  # a process that finds its programs on disk needs no code generator
 
-            nonnegative = verify(program)
-            steps, work = scheduled(program, target, self.is_threaded)
-            measured = measured_sizes(program, work)
-            objects.add_run(batch, program, steps, work, self.is_timed)
-            objects.add_measure(batch, program, nonnegative, measured)
+        nonnegative = verify(program)
+        steps, work = scheduled(program, self.target, self.is_threaded)
+        measured = measured_sizes(program, work)
+        entries, kernels = objects.add_run(batch, program, steps, work, self.is_timed)
+        if program.size_names:
+            entries.append(objects.add_measure(batch, program, nonnegative, measured))
+
+        def finish() -> Binary:
             known = tuple(x if isinstance(x, int) else 0 for x in measured)
-            return Binary(self.key, batch.finish(), batch.entries, known)
+            binary = Binary(self.key, batch.finish([*entries, *kernels]), [x.symbol for x in entries], known)
+            binary.write()
+            return binary
+
+        return finish
 
     def build_in(self, worker: Worker) -> Binary | None:
         """All of the work, in another process. None if that fails, for any reason."""
@@ -82,7 +89,7 @@ class Request:
 
 def _build_record(record: bytes, options: tuple[Target, bool, bool], folder: Path, limit: int) -> Binary:
     with disk_cache.DiskCache(folder, limit).in_use():
-        return Request(from_record(record), *options)._build(0)
+        return Request(from_record(record), *options).build()
 
 
 def scheduled(program: Program, target: Target, is_threaded: bool) -> tuple[list[Step], Size]:

@@ -24,25 +24,26 @@ _KEPT_IN_MEMORY = 1024  # kernels: a function that is translated again mostly ne
 _UNNAMED = "unnamed.function"
 
 
-def add_run(batch: Batch, program: Program, steps: list[Step], work: Size, is_timed: bool) -> None:
+def add_run(
+    batch: Batch, program: Program, steps: list[Step], work: Size, is_timed: bool
+) -> tuple[list[Unit], list[Unit]]:
+    """Gives the entries that drive the steps, and the kernels."""
+    kernels: list[Unit] = []
+
     @functools.cache
     def symbol(kernel: Callee) -> str:
-        units = _units(kernel, batch.target)
-        for unit in units:
-            batch.add(unit)
-        return units[-1].symbol
+        kernels.extend(map(batch.add, _units(kernel, batch.target)))
+        return kernels[-1].symbol
 
     is_large = len(steps) >= costs.STEPS_WORTH_SHARING and estimate(work) >= costs.WORK_WORTH_SHARING
     call = functools.partial(as_general_call, target=batch.target) if is_large else as_call
     driver = Driver(steps, program, work, call, symbol, is_timed)
-    batch.add_entry("run", driver.fn.text("run"))
-    if driver.task:
-        batch.add_entry("task", driver.task.text("task"))
+    entries = {"run": driver.fn, "task": driver.task}
+    return [batch.add_entry(name, fn.text(name)) for name, fn in entries.items() if fn], kernels
 
 
-def add_measure(batch: Batch, program: Program, nonnegative: list[Dim], measured: list[Size]) -> None:
-    if program.size_names:
-        batch.add_entry("measure", emit_measure(program.size_names, nonnegative, measured).text("measure"))
+def add_measure(batch: Batch, program: Program, nonnegative: list[Dim], measured: list[Size]) -> Unit:
+    return batch.add_entry("measure", emit_measure(program.size_names, nonnegative, measured).text("measure"))
 
 
 @functools.lru_cache(_KEPT_IN_MEMORY)

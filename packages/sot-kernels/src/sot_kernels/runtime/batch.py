@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import cast
 
 from sot_kernels.runtime import disk_cache, jit
 from sot_kernels.runtime.jit import Effort
@@ -31,12 +33,16 @@ class _Module:
     """Functions that LLVM takes at once."""
 
     effort: Effort
-    texts: dict[str, str] = field(default_factory=dict)  # by their symbols
+    texts: dict[Unit, str] = field(default_factory=dict)
     is_done: bool = False
 
     @property
     def length(self) -> int:
         return sum(map(len, self.texts.values()))
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return {unit.symbol: text for unit, text in self.texts.items()}
 
 
 class Batch:
@@ -47,25 +53,27 @@ class Batch:
 
     def __init__(self, target: Target, most_workers: int) -> None:
         self.target, self._most_workers = target, most_workers
-        self.entries: list[str] = []
-        self._units: dict[str, Unit] = {}
+        self._kernels: dict[str, Unit] = {}
         self._filling: dict[Effort, _Module] = {}
         self._modules: list[_Module] = []
         self._waiting: deque[_Module] = deque()
         self._text = 0  # characters that have been left to compile
         self._workers: dict[Worker, deque[_Module]] = {}  # with what each has been given
 
-    def add(self, unit: Unit) -> None:
-        """Its symbol must follow from its text, since its object comes into any program that needs a part of that."""
-        self._add(unit, self._filling.setdefault(unit.effort, _Module(unit.effort)))
-        if self._filling[unit.effort].length >= _TEXT_IN_A_MODULE:
-            self._queue(self._filling.pop(unit.effort))
+    def add(self, unit: Unit) -> Unit:
+        """Gives the first with that symbol, which must follow from the text: its object can come into any program."""
+        if unit.symbol not in self._kernels:
+            self._kernels[unit.symbol] = unit
+            self._add(unit, module := self._filling.setdefault(unit.effort, _Module(unit.effort)))
+            if module.length >= _TEXT_IN_A_MODULE:
+                self._queue(self._filling.pop(unit.effort))
+        return self._kernels[unit.symbol]
 
-    def add_entry(self, symbol: str, text: str) -> None:
+    def add_entry(self, symbol: str, text: str) -> Unit:
         """A function with a fixed name, which therefore has an object to itself."""
-        self.entries.append(symbol)
-        self._add(Unit(symbol, text, Effort.PLAIN), module := _Module(Effort.PLAIN))
+        self._add(unit := Unit(symbol, text, Effort.PLAIN), module := _Module(unit.effort))
         self._queue(module)
+        return unit
 
     def start_worker(self) -> None:
         """Unless there are as many as there may be."""
@@ -73,28 +81,27 @@ class Batch:
             with suppress(OSError):
                 self._workers[Worker()] = deque()
 
-    def finish(self) -> list[bytes]:
-        """Objects that define all the symbols."""
+    def finish(self, units: Iterable[Unit]) -> list[bytes]:
+        """Compile all that has been added, and give the objects of these."""
         while self._filling:
             self._queue(self._filling.popitem()[1])
         for module in reversed(self._modules):
             self._exchange()
             if not module.is_done:
-                self._keep(module, jit.object_code(module.texts, module.effort, self.target))
-        return list(dict.fromkeys(x.content for x in self._units.values() if isinstance(x.content, bytes)))
+                self._keep(module, jit.object_code(module.functions, module.effort, self.target))
+        return list(dict.fromkeys(cast(bytes, unit.content) for unit in units))
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
 
     def _add(self, unit: Unit, module: _Module) -> None:
-        is_new = unit.symbol not in self._units
-        if isinstance(text := self._units.setdefault(unit.symbol, unit).content, bytes) or not is_new:
+        if isinstance(text := unit.content, bytes):
             return
         if (found := disk_cache.read(self._key(text, unit.effort))) is not None:
             unit.content = found
             return
-        module.texts[unit.symbol] = text
+        module.texts[unit] = text
         self._text += len(text)
         if len(self._workers) < self._text // _TEXT_FOR_A_WORKER:
             self.start_worker()
@@ -111,16 +118,16 @@ class Batch:
             while self._waiting and sum(module.length for module in given) < _TEXT_IN_ADVANCE:
                 if not (module := self._waiting.popleft()).is_done:
                     given.append(module)
-                    worker.submit(jit.object_code, module.texts, module.effort, self.target)
+                    worker.submit(jit.object_code, module.functions, module.effort, self.target)
             for code in worker.poll():
                 self._keep(given.popleft(), code)
 
     def _keep(self, module: _Module, code: bytes) -> None:
         if not module.is_done:
             module.is_done = True
-            for symbol, text in module.texts.items():
+            for unit, text in module.texts.items():
                 disk_cache.write(self._key(text, module.effort), code)
-                self._units[symbol].content = code
+                unit.content = code
 
     def _key(self, text: str, effort: Effort) -> str:
         return jit.key_of(f"{effort} {text}", self.target)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 from sot_executor.backends.native import background, loading
@@ -19,9 +20,9 @@ from sot_executor.weights.heap import trim_heap
 from sot_executor.weights.stored import as_tensor
 from sot_kernels import DiskCache, Program, Target
 from sot_kernels.constants import separate
-from sot_kernels.host import Profiler, Request, Worker, spare_cores
+from sot_kernels.host import Batch, Profiler, Request, Worker, spare_cores
 
-__all__ = ["Bound", "bind_program"]
+__all__ = ["Bound", "bind_program", "building", "start_binding"]
 
 _WORTH_A_TRIM = 4 << 20  # bytes of constants
 _MOST_WORKERS = 3  # this process could not write LLVM's text fast enough for more
@@ -32,14 +33,36 @@ def bind_program(program: Program, numbers: int, layouts: Sequence[Layout] = (),
 
     `layouts` are those that the first tensors are likely to have. A tensor with another is copied for the call.
     """
+    with building() as batch:
+        return start_binding(batch, program, numbers, layouts, must_run=must_run)()
+
+
+@contextmanager
+def building() -> Iterator[Batch]:
+    """Programs that are started in one block share its workers, which compile one during the passes of the next."""
+    with store.disk_cache().in_use(), closing(Batch(Target.host(), min(spare_cores(), _MOST_WORKERS))) as batch:
+        yield batch
+
+
+def start_binding(
+    batch: Batch, program: Program, numbers: int, layouts: Sequence[Layout] = (), *, must_run: bool = False
+) -> Callable[[], Bound]:
+    """Gives the rest of `bind_program`."""
     program, arrays = separate(program)
-    call, constants = _bind(program, numbers, layouts, must_run), tuple(map(as_tensor, arrays))
-    if sum(array.nbytes for array in arrays) >= _WORTH_A_TRIM:
-        trim_heap()  # of the weights that were unpacked for the translation, and of what folding has left
-    return (lambda *args: call(*args, *constants)) if constants else call
+    bind = _start(batch, program, numbers, layouts, must_run)
+
+    def finish() -> Bound:
+        call, constants = bind(), tuple(map(as_tensor, arrays))
+        if sum(array.nbytes for array in arrays) >= _WORTH_A_TRIM:
+            trim_heap()  # of the weights that were unpacked for the translation, and of what folding has left
+        return (lambda *args: call(*args, *constants)) if constants else call
+
+    return finish
 
 
-def _bind(program: Program, numbers: int, layouts: Sequence[Layout], must_run: bool) -> Bound:
+def _start(
+    batch: Batch, program: Program, numbers: int, layouts: Sequence[Layout], must_run: bool
+) -> Callable[[], Bound]:
     tensors, laps = program.params[numbers:], timing.laps.get()
     likely = zip(tensors, layouts if laps is None else (), strict=False)  # the profiler knows no strides
     strided = {x: layout for x, layout in likely if layout and x not in program.updates}
@@ -51,21 +74,21 @@ def _bind(program: Program, numbers: int, layouts: Sequence[Layout], must_run: b
         name=_name_of(program, must_run),
     )
     program = with_strided_params(program, strided)
-    with store.disk_cache().in_use():
-        if laps is not None:
-            profiler = Profiler(program, team=paddle_team())
-            call = loading.bind(profiler.executable.binary, profiler.executable.entries, signature)
-            return functools.partial(_timed, call, profiler, laps)
-        request = Request(program, Target.host(), is_threaded=bool(paddle_team()))
-        if (tasks := background.collecting.get()) is None:
-            return loading.load(request.find() or request.build(min(spare_cores(), _MOST_WORKERS)), signature)
-        if binary := request.find():
-            return loading.load(binary, signature)
-        later = loading.Later()
-        if request.key:
-            loading.recipes[later] = request.key, signature
-        tasks.append(functools.partial(_finish, later, request, signature, store.disk_cache()))
-        return later
+    if laps is not None:
+        profiler = Profiler(program, team=paddle_team())
+        call = loading.bind(profiler.executable.binary, profiler.executable.entries, signature)
+        return lambda: functools.partial(_timed, call, profiler, laps)
+    request = Request(program, Target.host(), is_threaded=bool(paddle_team()))
+    if binary := request.find():
+        return functools.partial(loading.load, binary, signature)
+    if (tasks := background.collecting.get()) is None:
+        build = request.start(batch)
+        return lambda: loading.load(build(), signature)
+    later = loading.Later()
+    if request.key:
+        loading.recipes[later] = request.key, signature
+    tasks.append(functools.partial(_finish, later, request, signature, store.disk_cache()))
+    return lambda: later
 
 
 def _finish(

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import sot_hook
 from sot_executor.backends.native import background
 from sot_executor.backends.native.aliases import Storage
 from sot_executor.backends.native.autograd.grad_nodes import GradNode
-from sot_executor.backends.native.binding import Bound, bind_program
+from sot_executor.backends.native.binding import Bound, building, start_binding
 from sot_executor.backends.native.regions import Region
 from sot_kernels import Program, Target, Value, ops, param, verify
 from sot_kernels.autodiff import Step, ancestors, backpropagate, narrow_passes, split
+from sot_kernels.host import Batch
 from sot_kernels.schedule.conv_methods import choose_layouts, choose_saved_layouts
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Variant:
     program: Program
     numbers: int
@@ -25,8 +26,11 @@ class Variant:
 
     @functools.cached_property
     def call(self) -> Bound:
-        with sot_hook.intercept(None):
-            return bind_program(self.program, self.numbers, must_run=True)
+        with sot_hook.intercept(None), building() as batch:
+            return self.start(batch)()
+
+    def start(self, batch: Batch) -> Callable[[], Bound]:
+        return start_binding(batch, self.program, self.numbers, must_run=True)
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,19 @@ def compile_passes(region: Region) -> Passes:
         read = set(variants[0].params)
         flags = [step for step, flag in asked.items() if flag in read]
         lazy = [Variant(x, len(flags), [*map(forward.size_names.index, x.size_names)]) for x in variants]
-        # Now, while a failure can still be answered by replay; and all of them, if no later call may wait.
-        _ = [variant.call for variant in (lazy[:1] if background.collecting.get() is None else lazy)]
         backwards.append(BackwardPass(lazy, flags, [at for at, value in enumerate(readable) if value in read]))
-    return Passes(forward, bind_program(forward, len(region.numbers), region.layouts), backwards)
+    return Passes(forward, _bind_together(region, forward, backwards), backwards)
+
+
+def _bind_together(region: Region, forward: Program, backwards: Sequence[BackwardPass]) -> Bound:
+    """Each first variant now, while a failure can still be answered by replay; all, if no later call may wait."""
+    count = 1 if background.collecting.get() is None else None
+    with building() as batch:
+        started = {variant: variant.start(batch) for backward in backwards for variant in backward.variants[:count]}
+        finish_forward = start_binding(batch, forward, len(region.numbers), region.layouts)
+        for variant, finish in started.items():
+            variant.call = finish()
+        return finish_forward()
 
 
 def _gradients(
