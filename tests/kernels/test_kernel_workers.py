@@ -19,6 +19,7 @@ from sot_kernels.codegen.calls import as_call
 from sot_kernels.codegen.driver import Driver
 from sot_kernels.codegen.emitter import Function
 from sot_kernels.ir.records import from_record, to_record
+from sot_kernels.objects import _units
 from sot_kernels.runtime import batch, jit, workers
 from sot_kernels.runtime.batch import Batch, Unit
 from sot_kernels.runtime.workers import Worker
@@ -110,9 +111,11 @@ def test_a_folder_that_a_worker_cannot_write_is_reported(tmp_path):
 
 
 def test_a_whole_program_is_built_alike_in_a_worker(tmp_path):
+    _units.cache_clear()  # which may hold its functions in other company
+    here = Request(layers(2), HOST, is_threaded=False).build()
     with DiskCache(tmp_path).in_use(), closing(Worker()) as worker:
         request = Request(layers(2), HOST, is_threaded=False)
-        assert request.build_in(worker) == request.find() == request.build()
+        assert request.build_in(worker) == request.find() == here._replace(key=request.key)
         assert not worker.call(eval, "{'paddle', 'pytest'} & set(__import__('sys').modules)")
         with pytest.raises(ConnectionError):
             worker.call(int, "no number")
