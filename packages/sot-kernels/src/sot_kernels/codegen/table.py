@@ -105,7 +105,7 @@ class TableFunction(Function):
         self._follow("invoke", list(zip(self._arguments, arguments, strict=False)), callee, len(arguments))
 
     def constants(self, name: str, kind: str, entries: Sequence[int | str]) -> Reg:
-        items = ", ".join([f"{kind} {entry}" for entry in entries])
+        items = f"{kind} " * bool(entries) + f", {kind} ".join(map(str, entries))
         self._declarations[name] = f"@{name} = private constant [{len(entries)} x {kind}] [{items}]"
         return Reg(self, "ptr", 1, (f"@{name}",))
 
@@ -124,7 +124,7 @@ class TableFunction(Function):
         self.constants("table", "i32", [*self._table, len(self._cases)])
         self.constants("formulas", "i32", self._formulas)
         for name, function in {"compute": _emit_compute(), "invoke": _emit_invoke(self._arguments)}.items():
-            self._declarations[name] = "define private" + function.text(name).partition("define")[2]
+            self._declarations[name] = "define" + function.text(name, "private").partition("define")[2]
         numbers = range(len(self._cases))
         self._lines += [
             "store ptr @table, ptr %next\nbr label %dispatch",
