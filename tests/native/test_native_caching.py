@@ -64,6 +64,18 @@ def test_a_cached_region_that_declines_replays_the_new_graph(compiled, lowered):
     assert len(lowered) == 1
 
 
+def test_a_replayed_index_may_have_an_ellipsis(compiled, lowered):
+    def assign(x):
+        y = x * 2
+        y[..., x[0] > -1.5] = 0.0
+        return y + 1
+
+    for _ in range(2):
+        sot.reset()
+        assert compiled(assign).check(lambda: [ramp(2, 4)])
+    assert len(lowered) == 1
+
+
 def test_any_file_of_the_cache_may_be_missing(compiled, own_cache):
     def check():
         sot.reset()

@@ -45,6 +45,7 @@ _PICKLED = (
     loading.Signature,
     functools.partial,
     slice,
+    EllipsisType,
     type,
     FunctionType,
 )
