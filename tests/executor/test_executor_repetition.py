@@ -143,3 +143,13 @@ def test_a_loop_with_a_key_value_cache_has_one_translation_for_all_turns_but_the
     same_as_eager(lambda jit: jit(generate)(token, layers, 6))
     first, turn = traced_ops(generate, token, layers, 6)
     assert first == turn + 4
+
+
+def test_a_loop_over_layers_that_was_given_a_cache_stays_whole():
+    def forward(token, layers, cache):
+        for weight, (keys, values) in zip(layers, cache):
+            token = token @ weight + (keys * values).sum(1, keepdim=True)
+        return token
+
+    cache = [[paddle.randn([2, 5, 3, WIDTH]) for _ in "kv"] for _ in range(3)]
+    assert len(traced_ops(forward, paddle.randn([2, 1, 3, WIDTH]), weights(3), cache)) == 1

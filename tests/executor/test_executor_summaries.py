@@ -359,7 +359,9 @@ def test_each_layer_has_its_own(same_as_eager, make, body, dynamic):
 
 
 @pytest.mark.parametrize("bad", [None, 6])
-def test_layers_with_dropout_are_copied_and_draw_as_in_eager(same_as_eager, copied, bad):
+def test_layers_with_dropout_are_copied_and_draw_as_in_eager(same_as_eager, copied, monkeypatch, bad):
+    monkeypatch.setattr("sot_executor.base.threads.program_has_several", lambda: False)  # pytest-xdist has one more
+
     def body(block, x):
         return nn.functional.dropout(x) + nn.functional.embedding(block.ids, block.linear.weight)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 
+from sot_executor.base import threads
 from sot_executor.base.locations import Location
-from sot_executor.base.threads import program_has_several
 from sot_executor.capture.recording.operands import tensor_ref
 from sot_executor.capture.summaries.reads import Answers, Reads
 from sot_executor.capture.summaries.signatures import UnsuitedError, type_of
@@ -87,10 +87,12 @@ class Ops:
         """None if that fails, so that the interpreted call meets the error. The ops are pure, so it does no harm."""
         tensors = {var: answers.values[number] for var, number in self._given.items()}
         tensors |= {var: t.tape.inputs[var] for var in self._shared}
-        draws = any(node.random for node in self._nodes)
-        if any(weight in t.tape.lent for weight in answers.weights.values()) or (draws and program_has_several()):
+        draws, is_alone = any(node.random for node in self._nodes), not threads.program_has_several()
+        if draws and not is_alone and any(node.fallible for node in self._nodes):
+            return None  # other threads share the generator, so it could not be rewound
+        if any(weight in t.tape.lent for weight in answers.weights.values()):
             return None
-        generators = paddle.get_rng_state() if draws else None
+        generators = paddle.get_rng_state() if draws and is_alone else None
         try:
             names = {var: tensor_ref(t, tensor).var for var, tensor in tensors.items()}
             if any(type_of(t, old) != type_of(t, new) for old, new in names.items()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sot_executor.base import reasons
 from sot_executor.capture.bytecode.frame import NULL, Frame
@@ -68,9 +68,12 @@ class Repetition:
         return start
 
     def _has_new_cache(self) -> bool:
-        """Then one turn is enough to tell. A loop over layers has no key-value cache, or has its caller's."""
+        """Then one turn is enough to tell. A loop over layers has no key-value cache, or one that it was given."""
         *outer, inner = self._t.frames
-        return bool(own := _caches_in([inner])) and not own <= _caches_in(outer)
+        if not (own := _caches_in([inner])):
+            return False
+        made = {id(tensor()) for tensor in self._t.tensors_in_statements.values()}
+        return any(id(own[key][-1][0]) in made for key in own.keys() - _caches_in(outer))
 
     def _inputs_of(self, nodes: Sequence[Node]) -> set[Var | Stored]:
         inputs = self._t.tape.inputs
@@ -78,8 +81,8 @@ class Repetition:
         return {*tensors, *stored_among([node.args for node in nodes])}
 
 
-def _caches_in(frames: Sequence[Frame[Value]]) -> set[int]:
-    return {*map(id, caches_among(value.obj for frame in frames for value in frame.values()))}
+def _caches_in(frames: Sequence[Frame[Value]]) -> dict[int, Any]:
+    return {id(cache): cache for cache in caches_among(value.obj for frame in frames for value in frame.values())}
 
 
 def _counters_of(frame: Frame[Value]) -> list[Value]:
