@@ -245,6 +245,16 @@ def test_one_call_is_enough_for_a_summary(same_as_eager, copied):
     assert copied.count(4) == DEPTH - 1
 
 
+def test_a_translation_serves_within_a_handler_too():
+    fast, x = sot.symbolic_translate(Stack(plain)), paddle.ones([3, WIDTH])
+    fast(x)
+    try:
+        raise KeyError
+    except KeyError:
+        fast(x)
+    assert sot.stats().translations == 1
+
+
 def _by_parent(stack):
     for block in stack.blocks:
         vars(block)["first"] = lambda: stack.blocks[0]

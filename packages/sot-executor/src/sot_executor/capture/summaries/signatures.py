@@ -31,8 +31,8 @@ class Signature:
         self.parameters = [layer]
         self.sequences: dict[Value, int] = {}  # each with the number of its edits
         self.others: list[Value] = []  # objects from outside, which are the same ones in each call
-        described = tuple(map(self._describe, (*args, *kwargs.values(), t.handled)))
-        self.key = id(t.type_of(layer)), described, tuple(kwargs), t.tape.wrote_input
+        described = tuple(map(self._describe, (*args, *kwargs.values())))
+        self.key = id(t.type_of(layer)), described, tuple(kwargs), self._same(t.handled), t.tape.wrote_input
 
     @property
     def variables(self) -> list[Value]:
@@ -42,10 +42,8 @@ class Signature:
     def settled_key(self) -> Hashable:
         """After the call, which may have found that a size is static, as the next call will know at its start."""
         later = Signature(self._t, self.parameters[0], self._args, self._kwargs)
-        if (
-            any(tensor.parts.edits for tensor in self.parameters[1:])
-            or self.sequences.items() - later.sequences.items()
-        ):
+        has_changed_a_list = self.sequences.items() - later.sequences.items()
+        if has_changed_a_list or any(tensor.parts.edits for tensor in self.parameters[1:]):
             raise UnsuitedError
         return later.key if later.parameters == self.parameters else self.key
 
@@ -64,6 +62,9 @@ class Signature:
                 return "the same", [*self.sequences].index(value)
             self.sequences[value] = len(value.origin.edits) if isinstance(value.origin, Statement) else 0
             return type(value.obj), *map(self._describe, parts)
+        return self._same(value)
+
+    def _same(self, value: Value) -> Value:
         if value.is_new:
             raise UnsuitedError
         self.others.append(value)
