@@ -84,7 +84,7 @@ def precisions(lab: Laboratory) -> str:
 
 
 def startup(lab: Laboratory) -> str:
-    run = lab.run("waiting", "waiting.py", ["infer_", "generate_sampling", "train_resnet18"])
+    run = lab.run("waiting", "waiting.py", [])
     named = {**run["workloads"], "**geometric mean**": run["means"]}
     rows = [[name, *(run["unit_s"] * debt for debt in figures[::2])] for name, figures in named.items()]
     headings = ["", "Empty cache, s", "Full cache, s", "Longest stall with `background_compile`, s"]
