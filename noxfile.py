@@ -42,6 +42,9 @@ TESTS_ONLY_ON = {
 }
 PYTEST = ["pytest", "-q", "--numprocesses=2", "--dist=worksteal"]
 CONFORMANCE = "tests/conformance/run.py"
+CASES_ABOUT_PYTHON = [
+    f"{group}." for group in "control_flow exceptions functions graph_breaks objects runtime side_effects".split()
+]
 EXPORTS = "tests/export/run.py"
 FUZZERS = {
     "tests/fuzz/run.py": 6700,
@@ -71,7 +74,7 @@ def tests(session: nox.Session) -> None:
     elsewhere = [path for python, paths in TESTS_ONLY_ON.items() if python != session.python for path in paths]
     session.run(*PYTEST, *(session.posargs or (f"--ignore={path}" for path in elsewhere)))
     if not session.posargs:
-        session.run("python", CONFORMANCE)
+        session.run("python", CONFORMANCE, *(() if session.python == PYTHONS[-1] else CASES_ABOUT_PYTHON))
 
 
 @nox.session(python=PYTHONS[0], allow_parallel=True)
